@@ -1,0 +1,27 @@
+"""Runs clang-tidy on the host C++, one file for each core."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from torch.utils import cpp_extension
+
+INCLUDES = [*cpp_extension.include_paths(), f"{cpp_extension.CUDA_HOME}/include"]
+FLAGS = ["-std=c++20", "-Icsrc", "-DTORCH_EXT_HOPPER", *(f"-isystem{path}" for path in INCLUDES)]
+
+
+def is_clean(source: Path) -> bool:
+    command = ["clang-tidy", "--quiet", str(source), "--", *FLAGS]
+    process = subprocess.run(command, capture_output=True, text=True, check=False)
+    if process.returncode != 0:
+        print(process.stdout, process.stderr, flush=True)
+    return process.returncode == 0
+
+
+if __name__ == "__main__":
+    sources = [Path(name) for name in sys.argv[1:]] or sorted(Path("csrc").rglob("*.cpp"))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(is_clean, sources))
+    sys.exit(0 if all(results) else 1)

@@ -1,0 +1,1 @@
+"""Races torch_ext against its peers: python -m benchmarks [family ...]."""

@@ -1,0 +1,68 @@
+"""Races torch_ext against its peers by family, prints a table and writes JSON."""
+
+import argparse
+import dataclasses
+import json
+import statistics
+from collections.abc import Iterable
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import gemm
+from benchmarks.timing import Case, race
+
+
+def run_family(name: str, cases: Iterable[Case]) -> dict[str, Any]:
+    print(f"\n{name:32}   ratio TFLOP/s   TB/s  microseconds")
+    results = []
+    for case in cases:
+        results.append(result := race(case))
+        times = "  ".join(f"{peer} {time:.1f}" for peer, time in result.microseconds.items())
+        print(
+            f"  {result.name:32}{result.ratio:6.2f}{result.teraflops:8.0f}"
+            f"{result.terabytes_per_second:7.2f}  {times}",
+            flush=True,
+        )
+        torch.cuda.empty_cache()
+    ratios = [result.ratio for result in results]
+    return {
+        "geometric_mean": statistics.geometric_mean(ratios),
+        "worst": min(ratios),
+        "cases": [dataclasses.asdict(result) for result in results],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "families", nargs="*", default=["*"], help="names or patterns like 'sweep*'"
+    )
+    parser.add_argument("--json", type=Path, default=Path("benchmark-results.json"))
+    parser.add_argument("--seed", type=int, default=0, help="of the data and the sweep's shapes")
+    args = parser.parse_args()
+    known = gemm.families(args.seed)
+    for pattern in args.families:
+        if not any(fnmatch(name, pattern) for name in known):
+            parser.error(f"expected a family among {', '.join(known)}, got {pattern!r}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmarks need a CUDA device")
+
+    torch.manual_seed(args.seed)
+    families: dict[str, Any] = {}
+    report = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "families": families}
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for name, cases in known.items():
+            if any(fnmatch(name, pattern) for pattern in args.families):
+                families[name] = run_family(name, cases())
+                args.json.write_text(json.dumps(report, indent=1))
+
+    print(f"\n{report['gpu']}: the fastest peer's time over ours, geometric mean / worst case")
+    for name, family in families.items():
+        print(f"  {name:32}{family['geometric_mean']:6.3f} / {family['worst']:.3f}")
+
+
+if __name__ == "__main__":
+    main()

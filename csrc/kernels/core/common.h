@@ -1,0 +1,51 @@
+// Host and device basics that every kernel header needs.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define TX_HOST_DEVICE __host__ __device__ __forceinline__
+#define TX_DEVICE __device__ __forceinline__
+#else
+#define TX_HOST_DEVICE inline
+#endif
+
+namespace torch_ext {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xffffffffU;
+// The widest load or store of one thread, and the alignment that TMA asks for.
+inline constexpr int kVectorBytes = 16;
+
+enum class DType : uint8_t { Half, BFloat16, Float, Double, Int32, Int64 };
+
+TX_HOST_DEVICE constexpr int size_of(DType dtype) {
+  if (dtype == DType::Half || dtype == DType::BFloat16) return 2;
+  return dtype == DType::Float || dtype == DType::Int32 ? 4 : 8;
+}
+
+template <class T, class U>
+TX_HOST_DEVICE constexpr T ceil_div(T value, U divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T, class U>
+TX_HOST_DEVICE constexpr T round_up(T value, U multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+TX_HOST_DEVICE bool is_aligned(const void* pointer, int bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+#ifdef __CUDACC__
+TX_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
+#endif
+
+// Names a type in a call to a generic lambda.
+template <class T>
+struct Type {
+  using type = T;
+};
+
+}  // namespace torch_ext

@@ -1,0 +1,59 @@
+// What a launch needs from its caller: a device, a stream and scratch memory.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <stdexcept>
+#include <string>
+
+#include "kernels/core/matrix.h"
+
+namespace torch_ext {
+
+class Context {
+ public:
+  Context(const cudaDeviceProp& properties, int device, cudaStream_t stream)
+      : properties_(&properties), device_(device), stream_(stream) {}
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  virtual ~Context() = default;
+
+  int device() const { return device_; }
+  cudaStream_t stream() const { return stream_; }
+  int sm_count() const { return properties_->multiProcessorCount; }
+  int compute_capability() const { return properties_->major * 10 + properties_->minor; }
+
+  // Uninitialised, aligned to 256 bytes, and valid for launches made while the context lives.
+  virtual void* allocate(size_t bytes) = 0;
+
+  template <class T>
+  T* allocate_array(int64_t count) {
+    return static_cast<T*>(allocate(count * sizeof(T)));
+  }
+
+ private:
+  const cudaDeviceProp* properties_;
+  int device_;
+  cudaStream_t stream_;
+};
+
+// Row-major scratch memory, with each row padded to a multiple of `row_alignment` bytes.
+inline MatrixView allocate_matrix(const Coord& size, DType dtype, int row_alignment,
+                                  Context& context) {
+  const int64_t pitch = round_up(size.col, row_alignment / size_of(dtype));
+  const auto unless_single = [](int64_t count, int64_t stride) { return count == 1 ? 0 : stride; };
+  return {context.allocate(size.outer * size.inner * size.row * pitch * size_of(dtype)),
+          dtype,
+          {unless_single(size.outer, size.inner * size.row * pitch),
+           unless_single(size.inner, size.row * pitch), unless_single(size.row, pitch),
+           unless_single(size.col, 1)}};
+}
+
+inline void check_cuda(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Clears the error, so that it is not blamed on the next caller.
+  throw std::runtime_error(std::string("torch_ext: CUDA error: ") + cudaGetErrorString(status));
+}
+
+}  // namespace torch_ext

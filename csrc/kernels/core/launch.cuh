@@ -1,0 +1,57 @@
+// Kernel launch with programmatic dependent launch: a kernel starts, and sets itself up, while
+// the one before it on the stream drains.
+#pragma once
+
+#include <algorithm>
+#include <climits>
+
+#include "kernels/core/context.h"
+
+namespace torch_ext {
+
+// Every kernel calls this before it reads or writes global memory. Kernel pointers are never
+// `__restrict__`, as that lets the compiler move loads above the wait.
+TX_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// PTX of an older target also runs on a new GPU, but lacks the wait and so must not start early.
+inline constexpr bool kCompiledWithWait = std::max({__CUDA_ARCH_LIST__}) >= 900;
+
+struct LaunchShape {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster_size = 1;
+};
+
+template <class Params>
+void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params,
+            const Context& context) {
+  if (shape.blocks > INT_MAX) {
+    throw std::length_error("torch_ext: the call needs more than 2^31 - 1 thread blocks");
+  }
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(shape.blocks);
+  config.blockDim = dim3(shape.threads);
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = context.stream();
+  config.attrs = attributes;
+  if (context.compute_capability() >= 90 && kCompiledWithWait) {
+    cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster_size > 1) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster_size), 1, 1};
+  }
+  check_cuda(cudaLaunchKernelEx(&config, kernel, params));
+}
+
+}  // namespace torch_ext

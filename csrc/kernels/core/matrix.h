@@ -1,0 +1,46 @@
+// Strided batches of matrices: how the kernels see a tensor.
+#pragma once
+
+#include "kernels/core/common.h"
+
+namespace torch_ext {
+
+// An index, a size or a stride in each of two batch dimensions and the matrix's own two.
+// Two batch dimensions cover attention's [batch, head] views, which do not merge into one.
+struct Coord {
+  int64_t outer = 0;
+  int64_t inner = 0;
+  int64_t row = 0;
+  int64_t col = 0;
+
+  TX_HOST_DEVICE int64_t dot(const Coord& other) const {
+    return outer * other.outer + inner * other.inner + row * other.row + col * other.col;
+  }
+  TX_HOST_DEVICE int64_t volume() const { return outer * inner * row * col; }
+  TX_HOST_DEVICE Coord transposed() const { return {outer, inner, col, row}; }
+  bool operator==(const Coord&) const = default;
+};
+
+// Strides count elements, and are 0 along a broadcast dimension or one of size 1.
+struct MatrixView {
+  void* data = nullptr;
+  DType dtype = DType::Float;
+  Coord stride;
+
+  TX_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  TX_HOST_DEVICE char* address(const Coord& index) const {
+    return static_cast<char*>(data) + index.dot(stride) * size_of(dtype);
+  }
+
+  MatrixView transposed() const { return {data, dtype, stride.transposed()}; }
+
+  // Whether every row is contiguous and starts on a 16-byte boundary.
+  bool has_aligned_rows(int64_t cols) const {
+    const int elements = kVectorBytes / size_of(dtype);
+    return (stride.col == 1 || cols == 1) && is_aligned(data, kVectorBytes) &&
+           (stride.outer | stride.inner | stride.row) % elements == 0;
+  }
+};
+
+}  // namespace torch_ext

@@ -1,0 +1,85 @@
+// Asynchronous copies between global and shared memory, and matrix moves to and from registers.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/core/ptx/barrier.cuh"
+
+namespace torch_ext::ptx {
+
+// The corner of a box in a four-dimensional tensor map; x is the contiguous dimension.
+struct BoxCorner {
+  int x, y, z, w;
+};
+
+TX_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+TX_DEVICE void tma_prefetch(const CUtensorMap& map, BoxCorner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+               : "memory");
+}
+
+TX_DEVICE void tma_load(uint32_t to, const CUtensorMap& map, BoxCorner at, Mbarrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(done.address)
+      : "memory");
+}
+
+// Writes the box, and signals the barrier, at the same offsets in both blocks of a cluster.
+TX_DEVICE void tma_load_to_pair(uint32_t to, const CUtensorMap& map, BoxCorner at, Mbarrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(done.address), "h"(uint16_t{0b11})
+      : "memory");
+}
+
+// Each store is a group of its own, for tma_wait_for_reads.
+TX_DEVICE void tma_store(const CUtensorMap& map, BoxCorner at, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
+      : "memory");
+}
+
+// Returns once all but this thread's last kPending stores have read their shared memory.
+template <int kPending>
+TX_DEVICE void tma_wait_for_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to the copy engine.
+TX_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+TX_DEVICE void copy_vector_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+TX_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+TX_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i / 8.
+TX_DEVICE void store_matrices(uint32_t row, const uint32_t (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+TX_DEVICE void load_matrices(uint32_t row, uint32_t (&pairs)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(row)
+               : "memory");
+}
+
+}  // namespace torch_ext::ptx

@@ -1,0 +1,92 @@
+// Warpgroup matrix multiply-add, and the register hand-over that makes room for it (sm_90a).
+#pragma once
+
+#include "kernels/core/fragment.cuh"
+
+namespace torch_ext::ptx {
+
+template <int kRegisters>
+TX_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+TX_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+TX_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+TX_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+TX_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving uses of an accumulator across the wait for its wgmma.
+template <int kSize>
+TX_DEVICE void pin_registers(Fragment<float, kSize>& d) {
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+// A shared-memory operand under the 128-byte swizzle, in groups of eight 128-byte rows.
+// `box_bytes` separates the 64-element boxes of an M- or N-major operand.
+TX_DEVICE uint64_t wgmma_descriptor(uint32_t address, uint32_t box_bytes) {
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  constexpr uint64_t kGroupStride = uint64_t{1024 >> 4} << 32;
+  return kSwizzle128 | kGroupStride | (box_bytes >> 4 << 16) | (address & 0x3ffff) >> 4;
+}
+
+// Inline assembly takes neither arrays nor packs, so each width spells out its registers.
+// clang-format off
+#define TX_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                 "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define TX_OPERANDS_16 TX_D8(0)
+#define TX_OPERANDS_32 TX_OPERANDS_16, TX_D8(8)
+#define TX_OPERANDS_64 TX_OPERANDS_32, TX_D8(16), TX_D8(24)
+#define TX_OPERANDS_96 TX_OPERANDS_64, TX_D8(32), TX_D8(40)
+#define TX_OPERANDS_128 TX_OPERANDS_96, TX_D8(48), TX_D8(56)
+#define TX_OPERANDS_160 TX_OPERANDS_128, TX_D8(64), TX_D8(72)
+#define TX_OPERANDS_192 TX_OPERANDS_160, TX_D8(80), TX_D8(88)
+#define TX_OPERANDS_224 TX_OPERANDS_192, TX_D8(96), TX_D8(104)
+#define TX_OPERANDS_256 TX_OPERANDS_224, TX_D8(112), TX_D8(120)
+#define TX_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define TX_NAMES_32 TX_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define TX_NAMES_64 TX_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define TX_NAMES_96 TX_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define TX_NAMES_128 TX_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define TX_NAMES_160 TX_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define TX_NAMES_192 TX_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define TX_NAMES_224 TX_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define TX_NAMES_256 TX_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+
+#define TX_WGMMA_OF(type, n, i_a, i_b, i_accumulate, i_a_flag, i_b_flag)                     \
+  asm volatile("{ .reg .pred accumulate; setp.ne.b32 accumulate, %" #i_accumulate ", 0;"     \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type               \
+               "{" TX_NAMES_##n "}, %" #i_a ", %" #i_b ", accumulate, 1, 1, "                \
+               "%" #i_a_flag ", %" #i_b_flag "; }"                                           \
+               : TX_OPERANDS_##n                                                             \
+               : "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{!kAKMajor}), "n"(int{!kBKMajor}))
+
+#define TX_DEFINE_WGMMA(n, ...)                                                              \
+  template <Float16 T, bool kAKMajor, bool kBKMajor>                                         \
+  TX_DEVICE void wgmma(Fragment<float, n / 2>& d, uint64_t a, uint64_t b, bool accumulate) { \
+    if constexpr (std::is_same_v<T, __half>) TX_WGMMA_OF("f16", n, __VA_ARGS__);             \
+    else TX_WGMMA_OF("bf16", n, __VA_ARGS__);                                                \
+  }
+
+// d[64, n] = a[64, 16] * b[16, n] + (accumulate ? d : 0). After n come the inputs' asm numbers.
+TX_DEFINE_WGMMA(16, 8, 9, 10, 11, 12)
+TX_DEFINE_WGMMA(32, 16, 17, 18, 19, 20)
+TX_DEFINE_WGMMA(64, 32, 33, 34, 35, 36)
+TX_DEFINE_WGMMA(96, 48, 49, 50, 51, 52)
+TX_DEFINE_WGMMA(128, 64, 65, 66, 67, 68)
+TX_DEFINE_WGMMA(160, 80, 81, 82, 83, 84)
+TX_DEFINE_WGMMA(192, 96, 97, 98, 99, 100)
+TX_DEFINE_WGMMA(224, 112, 113, 114, 115, 116)
+TX_DEFINE_WGMMA(256, 128, 129, 130, 131, 132)
+// clang-format on
+
+}  // namespace torch_ext::ptx

@@ -1,0 +1,106 @@
+// The fragment stream: load, convert and store, by vector where the memory allows it and by
+// element at a ragged edge or under an odd stride.
+#pragma once
+
+#include "kernels/core/fragment.cuh"
+#include "kernels/core/matrix.h"
+
+namespace torch_ext {
+
+template <class T>
+inline constexpr int kVectorSize = kVectorBytes / sizeof(T);
+
+template <int kBytes>
+using Word = std::conditional_t<
+    kBytes >= 16, uint4,
+    std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+
+// A fragment as the widest words that hold it. Values in flight are kept in this form, since a
+// 16-bit element would take a whole register and a load of its own.
+template <class T, int kSize = kVectorSize<T>>
+struct Vector {
+  static constexpr int kBytes = sizeof(T) * kSize;
+  Word<kBytes> words[ceil_div(kBytes, kVectorBytes)];
+
+  TX_DEVICE static Vector at(const T* first) { return *reinterpret_cast<const Vector*>(first); }
+
+  TX_DEVICE static Vector of(const Fragment<T, kSize>& fragment) {
+    Vector vector;
+    memcpy(&vector, &fragment, kBytes);
+    return vector;
+  }
+
+  TX_DEVICE Fragment<T, kSize> unpack() const {
+    Fragment<T, kSize> fragment;
+    memcpy(&fragment, this, kBytes);
+    return fragment;
+  }
+};
+
+template <int kSize, class T>
+TX_DEVICE bool is_whole_vector(const T* first, int64_t stride, int count) {
+  return stride == 1 && count >= kSize && is_aligned(first, alignof(Vector<T, kSize>));
+}
+
+template <int kSize, class T>
+TX_DEVICE Fragment<T, kSize> load_vector(const T* first) {
+  return Vector<T, kSize>::at(first).unpack();
+}
+
+template <class T, int kSize>
+TX_DEVICE void store_vector(T* first, const Fragment<T, kSize>& fragment) {
+  *reinterpret_cast<Vector<T, kSize>*>(first) = Vector<T, kSize>::of(fragment);
+}
+
+// The first `count` elements at `stride`; the rest of the fragment is zero.
+template <int kSize, class T>
+TX_DEVICE Fragment<T, kSize> load_elements(const T* first, int64_t stride, int count) {
+  return make_fragment<kSize>([&](int i) { return i < count ? first[i * stride] : T{}; });
+}
+
+template <int kSize, class T>
+TX_DEVICE Fragment<T, kSize> load(const T* first, int64_t stride, int count) {
+  if (is_whole_vector<kSize>(first, stride, count)) return load_vector<kSize>(first);
+  return load_elements<kSize>(first, stride, count);
+}
+
+template <class T, int kSize>
+TX_DEVICE void store(T* first, int64_t stride, int count, const Fragment<T, kSize>& fragment) {
+  if (is_whole_vector<kSize>(first, stride, count)) return store_vector(first, fragment);
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    if (i < count) first[i * stride] = fragment[i];
+  }
+}
+
+// Loads along a row of a matrix whose floating type is known only at run time.
+template <class Compute, int kSize>
+TX_DEVICE Fragment<Compute, kSize> load_as(const MatrixView& matrix, const Coord& index,
+                                           int count) {
+  const void* first = matrix.address(index);
+  return visit_floating(matrix.dtype, [&]<class T>(Type<T>) {
+    return convert_each<Compute>(
+        load<kSize>(static_cast<const T*>(first), matrix.stride.col, count));
+  });
+}
+
+template <class Compute, int kSize>
+TX_DEVICE void store_as(const MatrixView& matrix, const Coord& index, int count,
+                        const Fragment<Compute, kSize>& fragment) {
+  void* first = matrix.address(index);
+  visit_floating(matrix.dtype, [&]<class T>(Type<T>) {
+    store(static_cast<T*>(first), matrix.stride.col, count, convert_each<T>(fragment));
+  });
+}
+
+TX_DEVICE void prefetch_to_l2(const void* pointer) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer) : "memory");
+}
+
+template <class Compute>
+TX_DEVICE Compute load_scalar(const void* pointer, DType dtype) {
+  return visit_floating(
+      dtype, [&]<class T>(Type<T>) { return convert<Compute>(*static_cast<const T*>(pointer)); });
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,141 @@
+// The persistent, warp-specialised GEMM kernel: one producer warpgroup and two consumers.
+// No block waits for one outside its cluster, so it finishes however few SMs it is given.
+#pragma once
+
+#include <atomic>
+#include <utility>
+
+#include "kernels/core/launch.cuh"
+#include "kernels/gemm/hopper/epilogue.cuh"
+
+namespace torch_ext::gemm::hopper {
+
+inline constexpr int kProducerRegisters = 40;
+inline constexpr int kConsumerRegisters = 232;
+
+struct BlockId {
+  int worker;
+  int rank;  // Within the cluster.
+};
+
+TX_DEVICE void produce(const KernelParams& params, BlockId block) {
+  const TileOrder& order = params.schedule.order;
+  WorkQueue queue(params.schedule, block.worker);
+  Pipeline pipeline(params);
+  Work work;
+  bool has_work = queue.next(work);
+
+  // L2 is coherent, so it can be filled while the previous kernel may still write.
+  const TileLoader first(params, order.origin(work.tile, block.rank), block.rank);
+  for (int i = work.k_begin; i < min(work.k_begin + params.prefetch, work.k_end); ++i)
+    first.prefetch(i);
+  wait_for_previous_kernel();
+
+  for (; has_work; has_work = queue.next(work)) {
+    TileLoader(params, order.origin(work.tile, block.rank), block.rank).load(work, pipeline);
+  }
+}
+
+template <class T, int kRows, int kCols>
+TX_DEVICE void consume(const KernelParams& params, BlockId block, int warp) {
+  const Schedule& schedule = params.schedule;
+  const int consumer = warp / kWarpgroupWarps;
+  const int first_row = params.pingpong ? 0 : consumer * kRows;
+  WorkQueue queue(schedule, block.worker);
+  Pipeline pipeline(params);
+  wait_for_previous_kernel();
+  Epilogue<T, kRows, kCols> epilogue(params, warp);
+
+  Work work;
+  for (unsigned index = 0; queue.next(work); ++index) {
+    const int k_blocks = work.k_end - work.k_begin;
+    if (params.pingpong && index % kConsumers != consumer) {
+      pipeline.skip(k_blocks);
+      continue;
+    }
+    TileOrigin origin = schedule.order.origin(work.tile, block.rank);
+    origin.row += first_row;
+    if (work.slot == Work::kWholeTile) epilogue.begin(origin);
+
+    // Consumer 0 starts on parity 1, which a fresh barrier lets through.
+    if (params.pingpong) Pipeline::turn(consumer).wait((index / kConsumers + consumer + 1) % 2);
+    Accumulators<kRows, kCols> accumulators;
+    multiply_tile<T>(accumulators, params, pipeline, first_row, k_blocks, [&] {
+      if (params.pingpong && lane_id() == 0) Pipeline::turn(1 - consumer).arrive();
+    });
+
+    if (work.slot == Work::kWholeTile) {
+      epilogue.store(accumulators, origin);
+    } else {
+      float* partial = params.partials + schedule.partial_offset(work.slot, block.rank);
+      epilogue.store_partial(accumulators, origin, partial + first_row * kCols);
+    }
+  }
+  epilogue.end();
+}
+
+// Narrow tiles need few registers. Two of their blocks fit on an SM, so that one kernel can set
+// up beside the one before it.
+template <int kRows, int kCols>
+inline constexpr bool kIsLight = kRows* kCols <= 64 * 64;
+
+template <class T, int kRows, int kCols>
+__global__ void __launch_bounds__(kThreads, kIsLight<kRows, kCols> ? 2 : 1)
+    gemm_kernel(const __grid_constant__ KernelParams params) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  // The shuffle tells the compiler that the index is the same across the warp.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  const bool clustered = params.schedule.order.cluster_size() > 1;
+  const int id = blockIdx.x;
+  const BlockId block = clustered ? BlockId{id / 2, id % 2} : BlockId{id, 0};
+
+  if (warp == 0 && ptx::elect_one()) {
+    ptx::prefetch_tensor_map(params.a_map);
+    ptx::prefetch_tensor_map(params.b_map);
+    if (params.out_by_tma) ptx::prefetch_tensor_map(params.out_map);
+  }
+  if (warp == 1) Pipeline::init(params, lane_id());
+  __syncthreads();
+  if (clustered) ptx::cluster_sync();
+
+  if (warp < kWarpgroupWarps) {
+    ptx::shrink_registers<kProducerRegisters>();
+    if (warp == 0 && ptx::elect_one()) produce(params, block);
+    // The next kernel may start only when every warp has said so.
+    __syncwarp();
+    wait_for_previous_kernel();
+  } else {
+    ptx::grow_registers<kIsLight<kRows, kCols> ? 96 : kConsumerRegisters>();
+    consume<T, kRows, kCols>(params, block, warp - kWarpgroupWarps);
+  }
+
+  // The other block may still arrive at this one's barriers.
+  __syncwarp();
+  if (clustered) ptx::cluster_sync();
+#else
+  __trap();
+#endif
+}
+
+template <class T, size_t kIndex = 0>
+void launch_kernel(ConsumerShape shape, const KernelParams& params, const Context& context) {
+  constexpr ConsumerShape kShape = kConsumerShapes[kIndex];
+  if constexpr (kIndex + 1 < kConsumerShapes.size()) {
+    if (shape != kShape) return launch_kernel<T, kIndex + 1>(shape, params, context);
+  }
+  const auto kernel = gemm_kernel<T, kShape.rows, kShape.cols>;
+  static std::atomic<uint64_t> prepared_devices = 0;
+  const uint64_t device_bit = context.device() < 64 ? uint64_t{1} << context.device() : 0;
+  if ((prepared_devices & device_bit) == 0) {
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    shared::kMaxBytes));
+    prepared_devices |= device_bit;
+  }
+  const int cluster_size = params.schedule.order.cluster_size();
+  launch(kernel,
+         {params.schedule.workers * cluster_size, kThreads,
+          shared::kStages + params.stages * params.stage_bytes, cluster_size},
+         params, context);
+}
+
+}  // namespace torch_ext::gemm::hopper

@@ -1,0 +1,9 @@
+#include "kernels/gemm/hopper/kernel.cuh"
+
+namespace torch_ext::gemm::hopper {
+
+void launch_bf16(ConsumerShape shape, const KernelParams& params, const Context& context) {
+  launch_kernel<__nv_bfloat16>(shape, params, context);
+}
+
+}  // namespace torch_ext::gemm::hopper

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "kernels/core/context.h"
+#include "kernels/gemm/plan.h"
+#include "kernels/gemm/problem.h"
+
+namespace torch_ext::gemm::hopper {
+
+// Runs a problem with aligned fp16 or bf16 operands and k > 0 on an sm_90 device.
+void run(const Problem& problem, const Plan& plan, Context& context);
+
+}  // namespace torch_ext::gemm::hopper

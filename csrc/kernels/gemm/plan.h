@@ -1,0 +1,86 @@
+// How the Hopper kernel runs one product. Plain C++: planning needs no GPU.
+#pragma once
+
+#include <array>
+
+#include "kernels/core/matrix.h"
+
+namespace torch_ext::gemm {
+
+// A k block is one 128-byte swizzle row of 16-bit values.
+inline constexpr int kBlockK = 64;
+inline constexpr int kBlockKBytes = 128;
+inline constexpr int kMmaRows = 64;
+inline constexpr int kConsumers = 2;
+// What is left of an SM's shared memory beside the epilogue's staging and the barriers.
+inline constexpr int kPipelineBytes = 192 * 1024;
+inline constexpr int kMaxStages = 24;
+// Split tiles run in rounds whose fp32 partials fit in this much.
+inline constexpr int64_t kMaxWorkspaceBytes = int64_t{64} << 20;
+
+// The accumulators of one consumer warpgroup: the only compile-time choice of the kernel.
+struct ConsumerShape {
+  int rows;
+  int cols;
+  bool operator==(const ConsumerShape&) const = default;
+};
+
+inline constexpr auto kConsumerShapes = std::to_array<ConsumerShape>({
+    {64, 256},
+    {64, 224},
+    {64, 192},
+    {64, 160},
+    {64, 128},
+    {64, 96},
+    {64, 64},
+    {64, 32},
+    {64, 16},
+    {128, 192},
+    {128, 160},
+    {128, 128},
+    {128, 96},
+});
+
+// All that a plan depends on.
+struct Shape {
+  int64_t batch = 1;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  bool a_k_major = true;
+  bool b_k_major = true;
+  int sm_count = 0;
+
+  Shape swapped() const { return {batch, n, m, k, b_k_major, a_k_major, sm_count}; }
+  bool operator==(const Shape&) const = default;
+};
+
+struct Plan {
+  ConsumerShape consumer = kConsumerShapes[0];
+  // The consumers take whole tiles in turn, rather than half of each tile.
+  bool pingpong = false;
+  // Two blocks in a column share their loads of b; two in a row, their loads of a.
+  int cluster_rows = 1;
+  int cluster_cols = 1;
+  // The kernel computes the transposed result, which puts n on the tensor cores' 64 rows.
+  bool swapped = false;
+  // Slices of k for each tile.
+  int split_k = 1;
+  // The k blocks of the last, partial wave of tiles are dealt evenly to all SMs.
+  bool stream_k = false;
+  int max_stages = kMaxStages;
+  int prefetch = 0;
+
+  int tile_rows() const { return consumer.rows * (pingpong ? 1 : kConsumers); }
+  int tile_cols() const { return consumer.cols; }
+  int cluster_size() const { return cluster_rows * cluster_cols; }
+};
+
+// Shared memory for one k block of an operand. An m- or n-major one comes in boxes of 64.
+constexpr int operand_stage_bytes(int rows, bool k_major) {
+  return (k_major ? rows : round_up(rows, kMmaRows)) * kBlockKBytes;
+}
+
+Plan choose_plan(const Shape& shape);
+
+}  // namespace torch_ext::gemm

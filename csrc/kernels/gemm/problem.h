@@ -1,0 +1,55 @@
+#pragma once
+
+#include <limits>
+
+#include "kernels/core/output.h"
+
+namespace torch_ext::gemm {
+
+// Coordinates are 32-bit in TMA and cuBLAS, and a tile may hang over the edge.
+inline constexpr int64_t kMaxDimension = std::numeric_limits<int32_t>::max() - 1023;
+
+// An operand, indexed [m, k] for a and [n, k] for b, so that both are handled alike.
+struct Operand {
+  MatrixView view;
+  // Batch sizes of 1 where the operand is broadcast.
+  Coord size;
+
+  Operand(const MatrixView& matrix, const Coord& batch, int64_t rows, int64_t k)
+      : view(matrix),
+        size{matrix.stride.outer != 0 ? batch.outer : 1, matrix.stride.inner != 0 ? batch.inner : 1,
+             rows, k} {}
+
+  // Whether k, rather than m or n, is the dimension that is closest in memory.
+  bool k_major() const {
+    const Coord& stride = view.stride;
+    if (size.row == 1 || size.col == 1) return stride.row != 1 && stride.col <= 1;
+    return stride.row == 0 || (stride.col != 0 && stride.col <= stride.row);
+  }
+
+  // The same memory with that closest dimension as its columns.
+  MatrixView storage() const { return k_major() ? view : view.transposed(); }
+  Coord storage_size() const { return k_major() ? size : size.transposed(); }
+
+  // Whether the stored rows are contiguous, distinct and on 16-byte boundaries.
+  bool is_aligned() const {
+    const Coord stored = storage_size();
+    return storage().has_aligned_rows(stored.col) &&
+           (stored.row == 1 || storage().stride.row >= stored.col);
+  }
+};
+
+// output(a * b^T) for a result of `size`.
+struct Problem {
+  Coord size;
+  Operand a;
+  Operand b;
+  Output output;
+
+  int64_t k() const { return a.size.col; }
+
+  // The same result, computed as b * a^T.
+  Problem swapped() const { return {size.transposed(), b, a, output.transposed()}; }
+};
+
+}  // namespace torch_ext::gemm

@@ -1,0 +1,109 @@
+// Which worker computes which k blocks of which tile. A worker is a cluster, and a tile here is
+// the cluster's: one block tile for each of its blocks. The same code runs on the host, in tests.
+#pragma once
+
+#include <vector>
+
+#include "kernels/core/divisor.h"
+#include "kernels/gemm/plan.h"
+
+namespace torch_ext::gemm {
+
+struct TileOrigin {
+  int outer, inner, row, col;
+};
+
+// Tiles run down a band of a few rows, then across it, and the next band comes back the other
+// way: the tiles in flight then form a near square, and share the most operand bytes in L2.
+struct TileOrder {
+  int tile_rows, tile_cols;
+  int cluster_rows, cluster_cols;
+  int cols, full_bands;
+  Divisor per_matrix, per_band, band_rows, last_band_rows, inner_batch;
+
+  TX_HOST_DEVICE int cluster_size() const { return cluster_rows * cluster_cols; }
+
+  TX_HOST_DEVICE TileOrigin origin(int tile, int rank) const {
+    const int batch = tile / per_matrix;
+    const int band = tile % per_matrix / per_band;
+    const int in_band = tile % per_matrix % per_band;
+    const Divisor height = band < full_bands ? band_rows : last_band_rows;
+    const int row = band * band_rows.value() + in_band % height;
+    const int col = band % 2 == 0 ? in_band / height : cols - 1 - in_band / height;
+    return {batch / inner_batch, batch % inner_batch,
+            (row * cluster_rows + (cluster_rows > 1 ? rank : 0)) * tile_rows,
+            (col * cluster_cols + (cluster_cols > 1 ? rank : 0)) * tile_cols};
+  }
+};
+
+// One launch. Tiles below `whole_tiles` each go to one worker. The k blocks of the split tiles
+// lie on a line, `pitch` apart, which is cut into shares of `share_length`. Split-K is a pitch of
+// several whole shares; under stream-K, shares run on from one tile into the next.
+struct Schedule {
+  TileOrder order;
+  int workers;
+  int k_blocks;
+  int whole_tiles;
+  int first_split_tile;
+  int split_tiles;
+  Divisor pitch;
+  Divisor share_length;
+
+  TX_HOST_DEVICE int line_length() const { return split_tiles * pitch.value(); }
+
+  // A piece's partial goes to slot (share + split tile): each new piece raises one of the two,
+  // so the slots of a tile are consecutive and in the order of k.
+  TX_HOST_DEVICE int first_slot(int split_tile) const {
+    return split_tile * pitch.value() / share_length + split_tile;
+  }
+  TX_HOST_DEVICE int end_slot(int split_tile) const {
+    return (split_tile * pitch.value() + k_blocks - 1) / share_length + split_tile + 1;
+  }
+  int slots() const { return split_tiles > 0 ? end_slot(split_tiles - 1) : 0; }
+
+  // Floats in one block's partial tile; a slot holds one for each block of the cluster.
+  TX_HOST_DEVICE int partial_size() const { return order.tile_rows * order.tile_cols; }
+  TX_HOST_DEVICE int64_t partial_offset(int slot, int rank) const {
+    return (int64_t{slot} * order.cluster_size() + rank) * partial_size();
+  }
+};
+
+struct Work {
+  static constexpr int kWholeTile = -1;
+  int tile, k_begin, k_end, slot;
+};
+
+class WorkQueue {
+ public:
+  TX_HOST_DEVICE WorkQueue(const Schedule& schedule, int worker)
+      : schedule_(schedule), tile_(worker), position_(worker * schedule.share_length.value()) {}
+
+  TX_HOST_DEVICE bool next(Work& work) {
+    const Schedule& s = schedule_;
+    if (tile_ < s.whole_tiles) {
+      work = {tile_, 0, s.k_blocks, Work::kWholeTile};
+      tile_ += s.workers;
+      return true;
+    }
+    if (position_ >= s.line_length()) return false;
+    const int share = position_ / s.share_length;
+    const int tile = position_ / s.pitch;
+    const int tile_begin = tile * s.pitch.value();
+    const int tile_end = tile_begin + s.pitch.value();
+    const int share_end = (share + 1) * s.share_length.value();
+    const int k_end = share_end - tile_begin < s.k_blocks ? share_end - tile_begin : s.k_blocks;
+    work = {s.first_split_tile + tile, position_ - tile_begin, k_end, share + tile};
+    position_ = tile_end < share_end ? tile_end : (share + s.workers) * s.share_length.value();
+    return true;
+  }
+
+ private:
+  const Schedule& schedule_;
+  int tile_;
+  int position_;
+};
+
+// The launches that run `plan` on a result of `size`, which is already swapped if the plan is.
+std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int64_t k, int sm_count);
+
+}  // namespace torch_ext::gemm

@@ -1,0 +1,72 @@
+#include "ops/common/autograd.h"
+
+#include <ATen/OpMathType.h>
+
+#include "ops/splitk/operator.h"
+
+namespace torch_ext::ops {
+
+// Flat lists, which compiled autograd can trace: ranks (-1 if absent) with dtypes, and sizes.
+void SavedInputs::save(AutogradContext* context, std::initializer_list<OptionalTensor> inputs) {
+  std::vector<int64_t> kinds;
+  std::vector<c10::SymInt> sizes;
+  for (const OptionalTensor& input : inputs) {
+    kinds.push_back(given(input) ? input->dim() : -1);
+    if (!given(input)) continue;
+    kinds.push_back(static_cast<int64_t>(input->scalar_type()));
+    sizes.insert(sizes.end(), input->sym_sizes().begin(), input->sym_sizes().end());
+  }
+  context->saved_data["kinds"] = std::move(kinds);
+  context->saved_data["sizes"] = std::move(sizes);
+}
+
+SavedInputs::SavedInputs(AutogradContext* context) {
+  const auto kinds = context->saved_data["kinds"].toIntVector();
+  const auto sizes = context->saved_data["sizes"].toSymIntVector();
+  auto size = sizes.begin();
+  // Autograd numbers only the tensors that were given.
+  size_t edge = 0;
+  for (auto kind = kinds.begin(); kind != kinds.end();) {
+    Input& input = inputs_.emplace_back();
+    const int64_t rank = *kind++;
+    if (rank < 0) continue;
+    input = {context->needs_input_grad(edge++), static_cast<at::ScalarType>(*kind++),
+             c10::SymDimVector(size, size + rank)};
+    size += rank;
+  }
+}
+
+BroadcastDims::BroadcastDims(c10::SymIntArrayRef full, c10::SymIntArrayRef shape, int64_t rank) {
+  const auto leading = static_cast<int64_t>(full.size() - shape.size());
+  for (int64_t d = 0; d < rank; ++d) {
+    if ((d < leading || is_known_one(shape[d - leading])) && !is_known_one(full[d])) {
+      summed.push_back(d);
+      summed_size *= full[d];
+    } else {
+      kept.push_back(d);
+    }
+  }
+}
+
+Tensor scaled_sum_to(const Tensor& x, const Factor& factor, c10::SymIntArrayRef shape,
+                     at::ScalarType dtype) {
+  const BroadcastDims dims(x.sym_sizes(), shape, x.dim());
+  if (dims.summed.empty() && factor.is_number(1)) return x.to(dtype).view_symint(shape);
+  c10::DimVector order = dims.summed;
+  order.append(dims.kept);
+  c10::SymDimVector stacked{dims.summed_size};
+  stacked.append(shape.begin(), shape.end());
+  return run_splitk_reduce({.partials = x.permute(order).reshape_symint(stacked),
+                            .scaling = {.alpha = factor},
+                            .out_dtype = dtype});
+}
+
+Tensor factor_gradient(const Tensor& grad, const Tensor& x, const Tensor& factor) {
+  if (!x.defined()) return factor.new_zeros_symint(factor.sym_sizes());
+  const auto compute = at::toOpMathType(c10::promoteTypes(grad.scalar_type(), x.scalar_type()));
+  // A 0-d operand takes no part in type promotion, hence the extra dimension.
+  const Tensor sum = grad.to(compute).unsqueeze(0).mul(x.unsqueeze(0)).sum();
+  return sum.to(factor.options()).view_symint(factor.sym_sizes());
+}
+
+}  // namespace torch_ext::ops

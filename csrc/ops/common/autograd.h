@@ -1,0 +1,79 @@
+// What the backward passes of gemm and splitk_reduce share.
+#pragma once
+
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "ops/common/scaling.h"
+
+namespace torch_ext::ops {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+inline OptionalTensor as_optional(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+inline bool requires_grad(const OptionalTensor& tensor) {
+  return given(tensor) && tensor->requires_grad();
+}
+
+inline void save_numbers(AutogradContext* context, const Scaling& scaling) {
+  context->saved_data["alpha"] = scaling.alpha.number;
+  context->saved_data["beta"] = scaling.beta.number;
+}
+
+inline std::pair<Factor, Factor> saved_factors(AutogradContext* context, const Tensor& alpha,
+                                               const Tensor& beta) {
+  const auto number = [&](const char* name) {
+    return context->saved_data[name].toSymFloat().guard_float(__FILE__, __LINE__);
+  };
+  return {{as_optional(alpha), number("alpha")}, {as_optional(beta), number("beta")}};
+}
+
+// Applies Function to (tensors..., args), or spares its cost when no gradient is wanted.
+template <class Function, auto kRun, class Args, class... Tensors>
+Tensor apply_if_tracked(const Args& args, const Tensors&... tensors) {
+  if ((tracks_gradient(tensors) || ...)) return Function::apply(tensors..., args);
+  const at::AutoDispatchBelowADInplaceOrView below;
+  return kRun(args);
+}
+
+// The shapes and types of a function's leading tensor arguments, some of which may be absent.
+// A gradient needs them even where the tensor itself is not kept.
+class SavedInputs {
+ public:
+  static void save(AutogradContext* context, std::initializer_list<OptionalTensor> inputs);
+  explicit SavedInputs(AutogradContext* context);
+
+  bool needs_grad(size_t input) const { return inputs_[input].needs_grad; }
+  c10::SymIntArrayRef shape(size_t input) const { return inputs_[input].shape; }
+  at::ScalarType dtype(size_t input) const { return inputs_[input].dtype; }
+
+ private:
+  struct Input {
+    bool needs_grad = false;
+    at::ScalarType dtype = at::kFloat;
+    c10::SymDimVector shape;
+  };
+  c10::SmallVector<Input, 6> inputs_;
+};
+
+// The first `rank` dimensions of `full`, apart by whether a tensor of `shape`, aligned to the
+// right of `full`, was broadcast along them.
+struct BroadcastDims {
+  c10::DimVector kept;
+  c10::DimVector summed;
+  c10::SymInt summed_size = 1;
+
+  BroadcastDims(c10::SymIntArrayRef full, c10::SymIntArrayRef shape, int64_t rank);
+};
+
+// factor * x, summed down to `shape` and rounded once.
+Tensor scaled_sum_to(const Tensor& x, const Factor& factor, c10::SymIntArrayRef shape,
+                     at::ScalarType dtype);
+
+// The gradient of `factor` in factor * x: the sum of grad * x, or 0 if x is undefined.
+Tensor factor_gradient(const Tensor& grad, const Tensor& x, const Tensor& factor);
+
+}  // namespace torch_ext::ops

@@ -1,0 +1,141 @@
+// Registration glue for an operator with alpha, beta and out=.
+//
+// A schema argument is either a number or a tensor, so the public operator has an overload for each
+// combination. All of them forward to one private operator, `_name` or `_name_out`, which alone has
+// kernels. `Op` supplies kName, Args, pack (flat arguments to Args), first (the leading
+// tensor), check and check_memory.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
+
+#include "ops/common/scaling.h"
+
+namespace torch_ext::ops {
+
+template <class Op, class Pack = decltype(Op::pack)>
+struct ScaledOperator;
+
+template <class Op, class... Flat>
+struct ScaledOperator<Op, typename Op::Args(Flat...)> {
+  using Args = typename Op::Args;
+  using Compute = void (*)(const Args&, const Tensor& out);
+
+  static Tensor call(Flat... flat) {
+    static const auto op = find("").template typed<Tensor(Flat...)>();
+    return op.call(flat...);
+  }
+
+  static void call_out(Flat... flat, const Tensor& out) {
+    static const auto op = find("_out").template typed<void(Flat..., const Tensor&)>();
+    op.call(flat..., out);
+  }
+
+  // Defines both private operators from their common arguments.
+  static void define(torch::Library& library, const std::string& arguments) {
+    const std::vector tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
+    library.def(c10::str(name(""), "(", arguments, ") -> Tensor").c_str(), tags);
+    // Before PyTorch 2.13, a mutating operator compiles only if it returns nothing.
+    library.def(c10::str(name("_out"), "(", arguments, ", Tensor(a!) out) -> ()").c_str(), tags);
+    library.impl(name("_out").c_str(),
+                 torch::dispatch(c10::DispatchKey::ADInplaceOrView, TORCH_FN(bump_version)));
+    library.impl(name("_out").c_str(),
+                 torch::dispatch(c10::DispatchKey::Autograd, TORCH_FN(refuse_gradients)));
+    implement<nullptr>(library, c10::DispatchKey::Meta);
+  }
+
+  template <Compute kCompute>
+  static void implement(torch::Library& library, c10::DispatchKey backend) {
+    library.impl(name("").c_str(), torch::dispatch(backend, TORCH_FN(allocating<kCompute>)));
+    library.impl(name("_out").c_str(), torch::dispatch(backend, TORCH_FN(into_out<kCompute>)));
+  }
+
+  // Registers a function of Args, such as an autograd kernel, for an operator with these arguments.
+  template <Tensor (*kKernel)(const Args&)>
+  static void wrap(torch::Library& library, c10::DispatchKey key,
+                   const std::string& op = name("")) {
+    library.impl(op.c_str(), torch::dispatch(key, TORCH_FN(packed<kKernel>)));
+  }
+
+ private:
+  static std::string name(const char* suffix) { return c10::str("_", Op::kName, suffix); }
+
+  static c10::OperatorHandle find(const char* suffix) {
+    return c10::Dispatcher::singleton().findSchemaOrThrow(("torch_ext::" + name(suffix)).c_str(),
+                                                          "");
+  }
+
+  template <Tensor (*kKernel)(const Args&)>
+  static Tensor packed(Flat... flat) {
+    return kKernel(Op::pack(flat...));
+  }
+
+  template <Compute kCompute>
+  static Tensor allocating(Flat... flat) {
+    const Args args = Op::pack(flat...);
+    const ResultSpec result = Op::check(args, std::nullopt);
+    Tensor out =
+        at::empty_symint(result.shape, Op::first(args).tensor.options().dtype(result.dtype));
+    if constexpr (kCompute != nullptr) {
+      if (out.numel() > 0) kCompute(args, out);
+    }
+    return out;
+  }
+
+  template <Compute kCompute>
+  static void into_out(Flat... flat, const Tensor& out) {
+    const Args args = Op::pack(flat...);
+    check_out(Op::kName, out, Op::check(args, out.scalar_type()), Op::first(args));
+    if constexpr (kCompute != nullptr) {
+      Op::check_memory(args, out);
+      if (out.numel() > 0) kCompute(args, out);
+    }
+  }
+
+  static void bump_version(Flat... flat, const Tensor& out) {
+    // First, so that an inference tensor is refused before it is written.
+    out.unsafeGetTensorImpl()->bump_version();
+    const at::AutoDispatchBelowADInplaceOrView below;
+    call_out(flat..., out);
+  }
+
+  static void refuse_gradients(Flat... flat, const Tensor& out) {
+    TORCH_CHECK(!(tracks_gradient(flat) || ...) && !tracks_gradient(out), Op::kName,
+                ": out= does not support automatic differentiation, but an argument requires "
+                "grad; leave out= away, or call under torch.no_grad()");
+    const at::AutoDispatchBelowAutograd below;
+    call_out(flat..., out);
+  }
+};
+
+inline Factor to_factor(const Tensor& tensor) { return {tensor}; }
+
+inline Factor to_factor(const at::Scalar& number) { return {std::nullopt, number.toDouble()}; }
+
+// Defines the eight public overloads. Overload<Alpha, Beta> has `call` and `call_out`.
+template <template <class, class> class Overload>
+void define_public_overloads(torch::Library& library, const char* name, const char* positional,
+                             const char* keywords) {
+  const auto define = [&]<class Kernels>(Kernels, const std::string& overload,
+                                         const char* factors) {
+    const auto schema = [&](const std::string& suffix, const char* ending) {
+      return c10::str(name, suffix.empty() ? "" : ".", suffix, "(", positional, ", *, ", factors,
+                      ", ", keywords, ending);
+    };
+    const std::vector tags{at::Tag::pt2_compliant_tag};
+    library.def(torch::schema(schema(overload, ") -> Tensor").c_str()), TORCH_FN(Kernels::call),
+                tags);
+    library.def(torch::schema(schema(overload.empty() ? "out" : overload + "_out",
+                                     ", Tensor(a!) out) -> Tensor(a!)")
+                                  .c_str()),
+                TORCH_FN(Kernels::call_out), tags);
+  };
+  using at::Scalar;
+  define(Overload<Tensor, Tensor>{}, "tensor_scalars", "Tensor alpha, Tensor beta");
+  define(Overload<Tensor, Scalar>{}, "tensor_alpha", "Tensor alpha, Scalar beta=1");
+  define(Overload<Scalar, Tensor>{}, "tensor_beta", "Scalar alpha=1, Tensor beta");
+  define(Overload<Scalar, Scalar>{}, "", "Scalar alpha=1, Scalar beta=1");
+}
+
+}  // namespace torch_ext::ops

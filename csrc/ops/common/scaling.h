@@ -1,0 +1,35 @@
+// The part that gemm and splitk_reduce share: alpha * result + beta * c.
+#pragma once
+
+#include "ops/common/checks.h"
+
+namespace torch_ext::ops {
+
+// alpha or beta: the tensor if there is one, else the number.
+struct Factor {
+  OptionalTensor tensor;
+  double number = 1;
+
+  bool is_number(double value) const { return !given(tensor) && number == value; }
+  // Reads a CPU tensor.
+  double host_value() const { return given(tensor) ? tensor->item<double>() : number; }
+};
+
+struct Scaling {
+  OptionalTensor c;
+  Factor alpha;
+  Factor beta;
+};
+
+void check_scaling(const char* op, const Scaling& scaling, c10::SymIntArrayRef shape,
+                   Named reference);
+
+// `out` may be c, and must be apart from the rest.
+void check_scaling_memory(const char* op, const Scaling& scaling, const Tensor& out);
+
+// out = alpha * accumulated + beta * c + bias on the CPU. `accumulated` is overwritten; it may be
+// `out` itself unless c is.
+void store_scaled_cpu(const Tensor& accumulated, const Scaling& scaling, const OptionalTensor& bias,
+                      const Tensor& out);
+
+}  // namespace torch_ext::ops

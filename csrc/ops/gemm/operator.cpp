@@ -1,0 +1,166 @@
+// Schemas and checks of gemm, and linear and autocast, which only rearrange its arguments.
+#include "ops/gemm/operator.h"
+
+#include <ATen/autocast_mode.h>
+
+#include "ops/common/overlap.h"
+
+namespace torch_ext::ops {
+namespace {
+
+// Keeps the partials of a single tile within the workspace's bound.
+constexpr int64_t kMaxSplitK = 256;
+
+void check_operand_or_float(const char* op, const char* name, at::ScalarType dtype,
+                            const Tensor& operand) {
+  TORCH_CHECK(dtype == operand.scalar_type() || dtype == at::kFloat, op, ": expected ", name,
+              " to be torch.float32 or the operands' ", dtype_name(operand.scalar_type()), ", got ",
+              dtype_name(dtype));
+}
+
+void check_operands(const char* op, Named first, Named second) {
+  check_floating(op, first.name, first.tensor.scalar_type());
+  check_same_device(op, second, first);
+  check_same_dtype(op, second, first);
+}
+
+c10::SymDimVector product_shape(const Tensor& a, const Tensor& b) {
+  TORCH_CHECK(a.dim() >= 2, "gemm: expected a of shape [..., M, K], got ", a.sym_sizes());
+  TORCH_CHECK(b.dim() >= 2, "gemm: expected b of shape [..., K, N], got ", b.sym_sizes());
+  TORCH_SYM_CHECK(a.sym_size(-1).sym_eq(b.sym_size(-2)), "gemm: expected b of shape [..., ",
+                  a.sym_size(-1), ", N] for a of shape ", a.sym_sizes(), ", got ", b.sym_sizes());
+  c10::SymDimVector shape;
+  for (int64_t d = -std::max(a.dim(), b.dim()); d < -2; ++d) {
+    const c10::SymInt of_a = d >= -a.dim() ? a.sym_size(d) : 1;
+    const c10::SymInt of_b = d >= -b.dim() ? b.sym_size(d) : 1;
+    if (!is_known_one(of_a) && !is_known_one(of_b)) {
+      TORCH_SYM_CHECK(of_a.sym_eq(of_b), "gemm: expected the batch dimensions of a and b to ",
+                      "broadcast, got shapes ", a.sym_sizes(), " and ", b.sym_sizes());
+    }
+    shape.push_back(is_known_one(of_a) ? of_b : of_a);
+  }
+  shape.append({a.sym_size(-2), b.sym_size(-1)});
+  return shape;
+}
+
+// `a` is the input, `b` the weight and `c` the residual.
+Tensor linear(const GemmArgs& given_args) {
+  GemmArgs args = given_args;
+  const Tensor& input = given_args.a;
+  const Tensor& weight = given_args.b;
+  check_operands("linear", {"input", input}, {"weight", weight});
+  TORCH_CHECK(weight.dim() == 2,
+              "linear: expected weight of shape [out_features, in_features], got ",
+              weight.sym_sizes());
+  TORCH_CHECK(input.dim() > 0 && expect_equal(input.sym_size(-1), weight.sym_size(1)),
+              "linear: expected input of shape [..., ", weight.sym_size(1),
+              "] for weight of shape ", weight.sym_sizes(), ", got ", input.sym_sizes());
+  if (given(args.scaling.c)) {
+    const Named residual{"residual", *args.scaling.c};
+    c10::SymDimVector shape(input.sym_sizes());
+    shape.back() = weight.sym_size(0);
+    check_same_device("linear", residual, {"input", input});
+    check_operand_or_float("linear", residual.name, residual.tensor.scalar_type(), input);
+    check_broadcasts_to("linear", residual, shape);
+  }
+  args.b = weight.t();
+  if (input.dim() > 1) return run_gemm(args);
+  args.a = input.unsqueeze(0);
+  return run_gemm(args).squeeze(0);
+}
+
+// The operands go to the autocast type. fp32 addends stay, since the kernel reads them as they are.
+template <Tensor (*kOperator)(const GemmArgs&), c10::DeviceType kDevice>
+Tensor autocast(const GemmArgs& given_args) {
+  GemmArgs args = given_args;
+  const c10::impl::ExcludeDispatchKeyGuard once(
+      at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
+  const auto cast = [](const Tensor& tensor) {
+    return at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), tensor, kDevice);
+  };
+  args.a = cast(args.a);
+  args.b = cast(args.b);
+  for (OptionalTensor* addend : {&args.scaling.c, &args.bias}) {
+    if (given(*addend) && (*addend)->scalar_type() != at::kFloat) *addend = cast(**addend);
+  }
+  return kOperator(args);
+}
+
+template <class Alpha, class Beta>
+struct PublicGemm {
+  static Tensor call(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Alpha& alpha,
+                     const Beta& beta, const OptionalTensor& bias,
+                     std::optional<at::ScalarType> out_dtype, std::optional<int64_t> split_k) {
+    return run_gemm({a, b, {c, to_factor(alpha), to_factor(beta)}, bias, out_dtype, split_k});
+  }
+
+  static Tensor& call_out(const Tensor& a, const Tensor& b, const OptionalTensor& c,
+                          const Alpha& alpha, const Beta& beta, const OptionalTensor& bias,
+                          std::optional<at::ScalarType> out_dtype, std::optional<int64_t> split_k,
+                          Tensor& out) {
+    const Factor x = to_factor(alpha);
+    const Factor y = to_factor(beta);
+    GemmOperator::call_out(a, b, c, bias, x.tensor, y.tensor, x.number, y.number, out_dtype,
+                           split_k, out);
+    return out;
+  }
+};
+
+}  // namespace
+
+ResultSpec Gemm::check(const Args& args, std::optional<at::ScalarType> dtype_of_out) {
+  const Tensor& a = args.a;
+  check_operands(kName, first(args), {"b", args.b});
+  ResultSpec result{product_shape(a, args.b),
+                    args.out_dtype.value_or(dtype_of_out.value_or(a.scalar_type()))};
+  check_operand_or_float(kName, args.out_dtype ? "out_dtype" : "out", result.dtype, a);
+  if (given(args.scaling.c)) check_operand_or_float(kName, "c", args.scaling.c->scalar_type(), a);
+  check_scaling(kName, args.scaling, result.shape, first(args));
+  if (given(args.bias)) {
+    const Tensor& bias = *args.bias;
+    check_same_device(kName, {"bias", bias}, first(args));
+    check_operand_or_float(kName, "bias", bias.scalar_type(), a);
+    TORCH_CHECK(bias.dim() == 1 && expect_equal(bias.sym_size(0), result.shape.back()),
+                "gemm: expected bias of shape [", result.shape.back(), "], got ", bias.sym_sizes());
+  }
+  const int64_t split_k = args.split_k.value_or(1);
+  TORCH_CHECK(1 <= split_k && split_k <= kMaxSplitK,
+              "gemm: expected split_k to be None or from 1 to ", kMaxSplitK, ", got ", split_k);
+  return result;
+}
+
+void Gemm::check_memory(const Args& args, const Tensor& out) {
+  check_scaling_memory(kName, args.scaling, out);
+  check_no_overlap(kName, out, first(args));
+  check_no_overlap(kName, out, {"b", args.b});
+  if (given(args.bias)) check_no_overlap(kName, out, {"bias", *args.bias});
+}
+
+Tensor run_gemm(const GemmArgs& args) {
+  const auto& [c, alpha, beta] = args.scaling;
+  return GemmOperator::call(args.a, args.b, c, args.bias, alpha.tensor, beta.tensor, alpha.number,
+                            beta.number, args.out_dtype, args.split_k);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  const std::string options =
+      "Tensor? bias, Tensor? alpha_tensor, Tensor? beta_tensor, float alpha, float beta, "
+      "ScalarType? out_dtype, int? split_k";
+  GemmOperator::define(library, "Tensor a, Tensor b, Tensor? c, " + options);
+  define_public_overloads<PublicGemm>(
+      library, "gemm", "Tensor a, Tensor b, Tensor? c=None",
+      "Tensor? bias=None, ScalarType? out_dtype=None, int? split_k=None");
+  // An operator of its own, so that autocast caches the cast weight before it is transposed.
+  library.def(
+      ("_linear(Tensor input, Tensor weight, Tensor? residual, " + options + ") -> Tensor").c_str(),
+      {at::Tag::pt2_compliant_tag});
+
+  using c10::DispatchKey;
+  GemmOperator::wrap<linear>(library, DispatchKey::CompositeImplicitAutograd, "_linear");
+  GemmOperator::wrap<autocast<linear, at::kCUDA>>(library, DispatchKey::AutocastCUDA, "_linear");
+  GemmOperator::wrap<autocast<linear, at::kCPU>>(library, DispatchKey::AutocastCPU, "_linear");
+  GemmOperator::wrap<autocast<run_gemm, at::kCUDA>>(library, DispatchKey::AutocastCUDA);
+  GemmOperator::wrap<autocast<run_gemm, at::kCPU>>(library, DispatchKey::AutocastCPU);
+}
+
+}  // namespace torch_ext::ops

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/gemm/plan.h"
+
+namespace torch_ext::ops {
+
+#ifdef TORCH_EXT_HOPPER
+inline constexpr bool kBuiltForHopper = true;
+#else
+inline constexpr bool kBuiltForHopper = false;
+#endif
+
+// Set by tests and benchmarks, for all threads, to reach a path that would not be chosen.
+struct GemmOverride {
+  bool cublas = false;
+  std::optional<gemm::Plan> plan;
+};
+
+GemmOverride gemm_override();
+
+}  // namespace torch_ext::ops

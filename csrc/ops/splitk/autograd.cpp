@@ -1,0 +1,68 @@
+// The backward pass of splitk_reduce.
+#include "ops/common/autograd.h"
+
+#include <ATen/OpMathType.h>
+
+#include "ops/splitk/operator.h"
+
+namespace torch_ext::ops {
+namespace {
+
+struct SplitKFunction : torch::autograd::Function<SplitKFunction> {
+  static constexpr bool is_traceable = true;
+  enum : uint8_t { kPartials, kC, kAlpha, kBeta, kArgs, kInputs };
+
+  static Tensor forward(AutogradContext* context, const Tensor& partials, const OptionalTensor& c,
+                        const OptionalTensor& alpha, const OptionalTensor& beta,
+                        const SplitKArgs& args) {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    Tensor result = run_splitk_reduce(args);
+    SavedInputs::save(context, {partials, c, alpha, beta});
+    const Tensor none;
+    context->save_for_backward({requires_grad(alpha) ? partials : none,
+                                requires_grad(beta) ? c.value_or(none) : none, alpha.value_or(none),
+                                beta.value_or(none)});
+    save_numbers(context, args.scaling);
+    context->saved_data["dim"] = args.dim;
+    return result;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
+    const SavedInputs inputs(context);
+    const variable_list saved = context->get_saved_variables();
+    const auto [alpha, beta] = saved_factors(context, saved[kAlpha], saved[kBeta]);
+    const int64_t dim = context->saved_data["dim"].toInt();
+    const Tensor& grad = grad_outputs[0];
+    variable_list grads(kInputs);
+    if (inputs.needs_grad(kPartials)) {
+      grads[kPartials] = scaled_sum_to(grad, alpha, grad.sym_sizes(), inputs.dtype(kPartials))
+                             .unsqueeze(dim)
+                             .expand_symint(inputs.shape(kPartials));
+    }
+    if (inputs.needs_grad(kAlpha)) {
+      const Tensor sums =
+          run_splitk_reduce({.partials = saved[kPartials],
+                             .dim = dim,
+                             .out_dtype = at::toOpMathType(inputs.dtype(kPartials))});
+      grads[kAlpha] = factor_gradient(grad, sums, saved[kAlpha]);
+    }
+    if (inputs.needs_grad(kC))
+      grads[kC] = scaled_sum_to(grad, beta, inputs.shape(kC), inputs.dtype(kC));
+    if (inputs.needs_grad(kBeta)) grads[kBeta] = factor_gradient(grad, saved[kC], saved[kBeta]);
+    return grads;
+  }
+};
+
+Tensor splitk_reduce_autograd(const SplitKArgs& args) {
+  const auto& [c, alpha, beta] = args.scaling;
+  return apply_if_tracked<SplitKFunction, run_splitk_reduce>(args, args.partials, c, alpha.tensor,
+                                                             beta.tensor);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  SplitKOperator::wrap<splitk_reduce_autograd>(library, c10::DispatchKey::Autograd);
+}
+
+}  // namespace torch_ext::ops

@@ -1,0 +1,59 @@
+// Schemas and checks of splitk_reduce.
+#include "ops/splitk/operator.h"
+
+#include "ops/common/overlap.h"
+
+namespace torch_ext::ops {
+namespace {
+
+template <class Alpha, class Beta>
+struct PublicSplitK {
+  static Tensor call(const Tensor& partials, const OptionalTensor& c, const Alpha& alpha,
+                     const Beta& beta, int64_t dim, std::optional<at::ScalarType> out_dtype) {
+    return run_splitk_reduce({partials, {c, to_factor(alpha), to_factor(beta)}, dim, out_dtype});
+  }
+
+  static Tensor& call_out(const Tensor& partials, const OptionalTensor& c, const Alpha& alpha,
+                          const Beta& beta, int64_t dim, std::optional<at::ScalarType> out_dtype,
+                          Tensor& out) {
+    const Factor x = to_factor(alpha);
+    const Factor y = to_factor(beta);
+    SplitKOperator::call_out(partials, c, x.tensor, y.tensor, x.number, y.number, dim, out_dtype,
+                             out);
+    return out;
+  }
+};
+
+}  // namespace
+
+ResultSpec SplitK::check(const Args& args, std::optional<at::ScalarType> dtype_of_out) {
+  const Tensor& partials = args.partials;
+  check_floating(kName, "partials", partials.scalar_type());
+  ResultSpec result{c10::SymDimVector(partials.sym_sizes()),
+                    args.out_dtype.value_or(dtype_of_out.value_or(partials.scalar_type()))};
+  result.shape.erase(result.shape.begin() + check_dim(kName, args.dim, first(args)));
+  check_floating(kName, args.out_dtype ? "out_dtype" : "out", result.dtype);
+  check_scaling(kName, args.scaling, result.shape, first(args));
+  return result;
+}
+
+void SplitK::check_memory(const Args& args, const Tensor& out) {
+  check_scaling_memory(kName, args.scaling, out);
+  check_no_overlap(kName, out, first(args));
+}
+
+Tensor run_splitk_reduce(const SplitKArgs& args) {
+  const auto& [c, alpha, beta] = args.scaling;
+  return SplitKOperator::call(args.partials, c, alpha.tensor, beta.tensor, alpha.number,
+                              beta.number, args.dim, args.out_dtype);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  SplitKOperator::define(library,
+                         "Tensor partials, Tensor? c, Tensor? alpha_tensor, Tensor? beta_tensor, "
+                         "float alpha, float beta, int dim, ScalarType? out_dtype");
+  define_public_overloads<PublicSplitK>(library, "splitk_reduce", "Tensor partials, Tensor? c=None",
+                                        "int dim=0, ScalarType? out_dtype=None");
+}
+
+}  // namespace torch_ext::ops

@@ -1,0 +1,67 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from torch_ext._plan import forced
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+HAS_CUDA = torch.cuda.is_available()
+
+
+def _require_cuda():
+    if not HAS_CUDA:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        _require_cuda()
+    return request.param
+
+
+@pytest.fixture(params=["cpu", "cuda", "cublas"])
+def gemm_device(request):
+    """Like `device`, and once more on the path of GPUs other than Hopper."""
+    if request.param == "cpu":
+        yield "cpu"
+        return
+    _require_cuda()
+    with forced(cublas=request.param == "cublas"):
+        yield "cuda"
+
+
+@pytest.fixture
+def cuda():
+    _require_cuda()
+    return "cuda"
+
+
+@pytest.fixture
+def hopper(cuda):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return cuda
+
+
+@pytest.fixture
+def roomy_cuda(cuda):
+    """For tensors of more than 2^31 elements."""
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    yield cuda
+    torch.cuda.empty_cache()

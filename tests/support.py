@@ -1,0 +1,114 @@
+"""Inputs surrounded by NaN, poisoned outputs, and comparison with fp64."""
+
+import contextlib
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+import torch_ext as tx
+
+ROOT = Path(__file__).parents[1]
+NAN, INF = float("nan"), float("inf")
+HALVES = [torch.bfloat16, torch.float16]
+FLOATS = [*HALVES, torch.float32, torch.float64]
+LAYOUTS = ["nt", "nn", "tn", "tt"]
+
+
+def poisoned(shape, dtype, device, *, transposed=False, aligned=True):
+    """A view into a larger buffer of NaN. Its rows start on 16-byte boundaries if `aligned`."""
+    if len(shape) < 2:
+        return poisoned((1, 1, *shape)[-2:], dtype, device, aligned=aligned)[0].view(shape)
+    *batch, rows, cols = shape
+    if transposed:
+        return poisoned((*batch, cols, rows), dtype, device, aligned=aligned).mT
+    start = 8 if aligned else 1
+    pitch = (cols + 23) // 8 * 8 + (0 if aligned else 1)
+    buffer = torch.full((*batch, rows + 2, pitch), NAN, dtype=dtype, device=device)
+    return buffer[..., 1:-1, start : start + cols]
+
+
+def guarded(shape, dtype, device, **layout):
+    """Random values with NaN all around them."""
+    return poisoned(shape, dtype, device, **layout).normal_()
+
+
+def operands(m, n, k, dtype, device, layout="nt", batch=(), aligned=True):
+    a = guarded((*batch, m, k), dtype, device, transposed=layout[0] == "t", aligned=aligned)
+    b = guarded((*batch, k, n), dtype, device, transposed=layout[1] == "t", aligned=aligned)
+    return a, b
+
+
+def assert_only_view_written(view):
+    assert (~view._base.isnan()).sum() == view.numel(), "a write went outside the output"
+
+
+def assert_rounded(actual, exact, magnitude, compute_dtype):
+    """Allows one rounding to the result's type, and a few ulps of the summed magnitudes."""
+    assert actual.shape == exact.shape
+    result, compute = torch.finfo(actual.dtype), torch.finfo(compute_dtype)
+    bound = result.eps / 2 * (exact.abs() + result.tiny) + 8 * compute.eps * magnitude
+    wrong = ~((actual.double() - exact).abs() <= bound)
+    assert not wrong.any(), (
+        f"{wrong.sum()} of {wrong.numel()} wrong, first at {wrong.nonzero()[0].tolist()}: "
+        f"{actual[wrong][0]} for {exact[wrong][0]}"
+    )
+
+
+def scaled_reference(accumulated, magnitude, c=None, alpha=1, beta=1, bias=None):
+    """alpha * accumulated + beta * c + bias in fp64, and the sum of the terms' magnitudes."""
+    alpha, beta = float(alpha), float(beta)
+    if alpha == 0:
+        accumulated = magnitude = torch.zeros_like(accumulated)
+    exact, magnitude = alpha * accumulated, abs(alpha) * magnitude
+    for factor, term in [(beta, c), (1, bias)]:
+        if term is not None and factor != 0:
+            exact = exact + factor * term.double()
+            magnitude = magnitude + (factor * term.double()).abs()
+    return exact, magnitude
+
+
+def check_gemm(a, b, c=None, *, alpha=1, beta=1, bias=None, out=None, **options):
+    """Runs gemm, by default into a poisoned output, and compares it with fp64."""
+    x, y = a.double(), b.double()
+    exact, magnitude = scaled_reference(x @ y, x.abs() @ y.abs(), c, alpha, beta, bias)
+    if out is None:
+        out = poisoned(exact.shape, options.get("out_dtype") or a.dtype, a.device)
+    assert tx.gemm(a, b, c, alpha=alpha, beta=beta, bias=bias, out=out, **options) is out
+    assert_rounded(out, exact, magnitude, torch.promote_types(a.dtype, torch.float32))
+    if out._base is not None:
+        assert_only_view_written(out)
+    return out
+
+
+def capture(function):
+    """Returns a CUDA graph of `function`, and the result that a replay overwrites."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+    return graph, result
+
+
+@contextlib.contextmanager
+def no_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def kernel_names(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize()
+    return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def run_python(source, cwd=ROOT):
+    """Runs a script in a fresh process."""
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)

@@ -1,0 +1,203 @@
+"""Values of gemm against fp64."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import FLOATS, HALVES, LAYOUTS, NAN, check_gemm, guarded, operands, poisoned
+
+import torch_ext as tx
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("aligned", [True, False])
+def test_layouts_and_tails(gemm_device, dtype, layout, aligned):
+    for m, n, k in [(1, 1, 1), (1, 40, 70), (33, 1, 9), (7, 9, 1), (128, 256, 64), (300, 523, 333)]:
+        a, b = operands(m, n, k, dtype, gemm_device, layout, aligned=aligned)
+        check_gemm(a, b, out=poisoned((m, n), dtype, gemm_device, aligned=aligned))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("wide_c", [False, True])
+@pytest.mark.parametrize("wide_out", [False, True])
+@pytest.mark.parametrize("n", [264, 77])
+def test_epilogue_types(gemm_device, dtype, wide_c, wide_out, n):
+    addend_dtype = torch.float32 if wide_c else dtype
+    check_gemm(
+        *operands(150, n, 72, dtype, gemm_device),
+        guarded((150, n), addend_dtype, gemm_device),
+        alpha=0.5,
+        beta=-1.5,
+        bias=guarded((n,), addend_dtype, gemm_device),
+        out_dtype=torch.float32 if wide_out else None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("a_batch", "b_batch", "c_shape"),
+    [
+        ((3,), (3,), (3, 20, 24)),
+        ((3,), (), (20, 24)),
+        ((), (3,), (24,)),
+        ((2, 1), (1, 3), (2, 1, 20, 1)),
+        ((2, 1, 4), (3, 1), ()),
+        ((2, 1, 2, 1), (1, 3, 1, 2), (1, 24)),
+    ],
+)
+def test_broadcasting(gemm_device, a_batch, b_batch, c_shape):
+    shapes = [(*a_batch, 20, 40), (*b_batch, 40, 24), c_shape]
+    check_gemm(*(guarded(shape, torch.bfloat16, gemm_device) for shape in shapes), beta=2)
+
+
+def test_batch_that_merges_with_rows(gemm_device):
+    a = torch.randn(4, 5, 30, 64, dtype=torch.bfloat16, device=gemm_device)
+    b = torch.randn(64, 48, dtype=torch.bfloat16, device=gemm_device)
+    check_gemm(a, b, out=a.new_full((4, 5, 30, 48), NAN))
+
+
+def test_attention_views(gemm_device):
+    q, k = torch.randn(2, 3, 50, 4, 32, dtype=torch.float16, device=gemm_device).transpose(2, 3)
+    check_gemm(q, k.mT)
+
+
+@pytest.mark.parametrize("scalar_dtype", FLOATS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_two_tensor_scalars_each_scale_their_own_term(gemm_device, scalar_dtype, dtype):
+    a, b = operands(40, 48, 56, dtype, gemm_device)
+    c = guarded((40, 48), dtype, gemm_device)
+    alpha, beta = torch.tensor([0.3, -7.0], dtype=scalar_dtype, device=gemm_device)
+    check_gemm(a, b, c, alpha=alpha, beta=beta.view(1, 1))
+    check_gemm(a, b, c, alpha=alpha, beta=2)
+    check_gemm(a, b, c, alpha=2, beta=beta.cpu())
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_term_scaled_by_zero_is_left_out(gemm_device, dtype, as_tensor):
+    zero = torch.zeros((), device=gemm_device) if as_tensor else 0
+    a, b = operands(40, 48, 56, dtype, gemm_device)
+    check_gemm(a, b, poisoned((40, 48), dtype, gemm_device), alpha=2, beta=zero)
+    check_gemm(a.fill_(NAN), b, guarded((40, 48), dtype, gemm_device), alpha=zero, beta=3)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_empty_k_gives_the_bias(gemm_device, dtype):
+    bias = guarded((4,), dtype, gemm_device)
+    assert torch.equal(
+        check_gemm(*operands(3, 4, 0, dtype, gemm_device), bias=bias), bias.expand(3, 4)
+    )
+
+
+@pytest.mark.parametrize(("batch", "m", "n"), [(2, 0, 4), (2, 3, 0), (0, 3, 4)])
+def test_empty_result(device, batch, m, n):
+    a, b = operands(m, n, 8, torch.bfloat16, device, batch=(batch,))
+    assert tx.gemm(a, b).shape == (batch, m, n)
+
+
+@pytest.mark.parametrize("split_k", [None, 1, 2, 3, 7, 64, 256])
+def test_partials_are_not_rounded_to_16_bits(gemm_device, split_k):
+    ones = torch.ones(24, 8648, dtype=torch.float16, device=gemm_device)
+    assert (tx.gemm(ones, ones.T, out_dtype=torch.float32, split_k=split_k) == 8648).all()
+    assert (tx.gemm(ones, ones.T, split_k=split_k) == 8648).all()
+
+
+def test_65536_small_products(gemm_device):
+    a = torch.randn(65536, 8, 64, dtype=torch.bfloat16, device=gemm_device)
+    check_gemm(a, torch.randn_like(a).view(65536, 64, 8))
+
+
+@pytest.mark.parametrize("operand", range(3))
+@pytest.mark.parametrize("dim", range(3))
+def test_stride_zero(gemm_device, operand, dim):
+    inputs = [guarded((3, 40, 40), torch.bfloat16, gemm_device) for _ in range(3)]
+    inputs[operand] = inputs[operand].narrow(dim, 0, 1).expand(3, 40, 40)
+    check_gemm(*inputs)
+
+
+@pytest.mark.parametrize("shifted", range(5))
+def test_one_tensor_starts_two_bytes_into_its_storage(gemm_device, shifted):
+    a, b, c, bias, out = (
+        torch.randn(64 * 64 + 1, dtype=torch.bfloat16, device=gemm_device)
+        .narrow(0, int(i == shifted), 64 * 64)
+        .view(64, 64)
+        .detach()
+        for i in range(5)
+    )
+    expected = check_gemm(a.clone(), b.clone(), c.clone(), bias=bias[0].clone())
+    assert torch.equal(tx.gemm(a, b, c, bias=bias[0], out=out), expected)
+
+
+def test_steps_and_overlapping_rows(gemm_device):
+    a = guarded((60, 144), torch.float16, gemm_device)[::2, ::3]
+    b = guarded((400,), torch.float16, gemm_device).unfold(0, 24, 8)
+    bias = guarded((48,), torch.float16, gemm_device)[::2]
+    check_gemm(a, b, bias=bias, out=poisoned((60, 48), torch.float16, gemm_device)[::2, ::2])
+
+
+@pytest.mark.parametrize("aligned", [True, False])
+def test_column_major_out(gemm_device, aligned):
+    a, b = operands(200, 136, 72, torch.bfloat16, gemm_device)
+    out = poisoned((200, 136), a.dtype, gemm_device, transposed=True, aligned=aligned)
+    c, bias = (guarded(shape, a.dtype, gemm_device) for shape in [(200, 136), (136,)])
+    check_gemm(a, b, c, bias=bias, out=out)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("split_k", [None, 2])
+def test_accumulation_in_place(gemm_device, dtype, split_k):
+    total = guarded((300, 520), dtype, gemm_device)
+    version = total._version
+    a, b = operands(300, 520, 136, torch.bfloat16, gemm_device, "tn")
+    check_gemm(a, b, total, out=total, split_k=split_k)
+    assert total._version > version
+
+
+def test_out_may_interleave_with_an_input(device):
+    buffer = torch.randn(32, 64, device=device)
+    a, b = buffer[:, :32], torch.randn(32, 32, device=device)
+    expected = check_gemm(a, b)
+    torch.testing.assert_close(tx.gemm(a, b, out=buffer[:, 32:]), expected)
+
+
+def test_operators_called_directly(device):
+    op = torch.ops.torch_ext.gemm
+    a, b, c = torch.randn(3, 16, 16, device=device)
+    three = torch.tensor(3.0, device=device)
+    assert torch.equal(op(a, b), tx.gemm(a, b))
+    for alpha in (2, three):
+        for beta in (0.5, three):
+            expected = check_gemm(a, b, c, alpha=alpha, beta=beta)
+            assert torch.equal(op(a, b, c, alpha=alpha, beta=beta), expected)
+            out = torch.full_like(c, NAN)
+            assert op(a, b, c, alpha=alpha, beta=beta, out=out) is out
+            assert torch.equal(out, expected)
+
+
+@given(st.data())
+def test_random_calls(gemm_device, data):
+    draw = data.draw
+    torch.manual_seed(0)
+    m, n, k = (draw(st.integers(1, 300)) for _ in range(3))
+    dtype = draw(st.sampled_from(FLOATS))
+    batch = draw(st.lists(st.integers(1, 3), max_size=2))
+    addend_dtypes = st.sampled_from([dtype, torch.float32])
+
+    def tensor(make, shape, dtype):
+        layout = {"transposed": draw(st.booleans()), "aligned": draw(st.booleans())}
+        return make(shape, dtype, gemm_device, **layout)
+
+    def factor():
+        value = draw(st.sampled_from([1.0, 0.0, -0.75, 3.0]))
+        return torch.tensor(value, device=gemm_device) if draw(st.booleans()) else value
+
+    check_gemm(
+        tensor(guarded, (*batch, m, k), dtype),
+        tensor(guarded, (*batch[draw(st.integers(0, 2)) :], k, n), dtype),
+        tensor(guarded, (m, n), draw(addend_dtypes)) if draw(st.booleans()) else None,
+        alpha=factor(),
+        beta=factor(),
+        bias=tensor(guarded, (n,), draw(addend_dtypes)) if draw(st.booleans()) else None,
+        split_k=draw(st.sampled_from([None, 1, 3])),
+        out=tensor(poisoned, (*batch, m, n), draw(addend_dtypes)),
+    )

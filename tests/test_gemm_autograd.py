@@ -1,0 +1,143 @@
+"""Gradients of gemm and linear, and the layer."""
+
+import copy
+
+import pytest
+import torch
+from support import HALVES, NAN
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+
+import torch_ext as tx
+
+
+def leaves(shapes, device, dtype=torch.float64):
+    return [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
+
+
+def full_gemm(a, b, c, bias, alpha, beta):
+    return tx.gemm(a, b, c, alpha=alpha, beta=beta, bias=bias)
+
+
+def reference_gemm(a, b, c, bias, alpha, beta):
+    return alpha * (a @ b) + beta * c + bias
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(3, 4), (4, 2), (3, 2)],
+        [(2, 3, 4), (4, 2), (2,)],
+        [(3, 2), (2, 2, 2), (2, 3, 1)],
+        [(2, 1, 3, 2), (2, 2, 2), ()],
+        [(3, 0), (0, 2), (3, 2)],
+        [(0, 3, 2), (2, 2), (3, 2)],
+    ],
+)
+@pytest.mark.parametrize("at_zero", [False, True])
+def test_gradcheck(device, shapes, at_zero):
+    inputs = leaves([*shapes, (2,), (), (1,)], device)
+    if at_zero:
+        inputs[-2:] = [torch.zeros_like(x, requires_grad=True) for x in inputs[-2:]]
+    assert gradcheck(full_gemm, inputs)
+    assert gradgradcheck(full_gemm, inputs)
+
+
+@pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (3,), (4,), (5,), (0, 4), (1, 4)])
+def test_gradients_of_some_inputs(device, wanted):
+    inputs = leaves([(2, 3, 4), (4, 2), (3, 2), (2,), (), ()], device)
+    assert gradcheck(full_gemm, [x.requires_grad_(i in wanted) for i, x in enumerate(inputs)])
+
+
+def test_gradcheck_with_numbers_and_transposed_operands(device):
+    def function(a, b, c):
+        return tx.gemm(a.mT, b.mT, c, alpha=0.5, beta=-2)
+
+    inputs = leaves([(2, 4, 3), (2, 4), (3, 2)], device)
+    assert gradcheck(function, inputs)
+    assert gradgradcheck(function, inputs)
+
+
+def test_beta_without_c_has_zero_gradient(device):
+    a, beta = leaves([(2, 2), ()], device)
+    assert torch.autograd.grad(tx.gemm(a, a, beta=beta).sum(), beta)[0] == 0
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("gate", [0.0, 0.7])
+def test_16_bit_gradients_are_rounded_once(gemm_device, dtype, gate):
+    inputs = leaves([(3, 100, 136), (136, 200), (3, 100, 200), (200,)], gemm_device, dtype)
+    inputs += [torch.tensor(x, device=gemm_device, requires_grad=True) for x in (gate, 1.5)]
+    exact_inputs = [x.detach().double().requires_grad_() for x in inputs]
+    upstream = torch.randn_like(inputs[2])
+    actual = torch.autograd.grad(full_gemm(*inputs), inputs, upstream)
+    exact = torch.autograd.grad(reference_gemm(*exact_inputs), exact_inputs, upstream.double())
+    for got, wanted, x in zip(actual, exact, inputs, strict=True):
+        assert got.dtype == x.dtype
+        # The scalars' gradients are fp32 sums of 10^4 terms or more, which cancel.
+        tolerance = torch.finfo(dtype).eps / 2 if x.dim() else 1e-4
+        assert (got - wanted).norm() <= tolerance * wanted.norm()
+
+
+def test_unread_c_does_not_spoil_gradients(device):
+    a, b, alpha = leaves([(3, 4), (4, 2), ()], device)
+    c = torch.full((3, 2), NAN, dtype=a.dtype, device=device, requires_grad=True)
+    tx.gemm(a, b, c, alpha=alpha, beta=0).sum().backward()
+    assert all(x.grad.isfinite().all() for x in (a, b, alpha))
+    assert (c.grad == 0).all()
+
+
+def test_inputs_that_no_gradient_needs_may_change(device):
+    a, b, c = leaves([(2, 2)] * 3, device)
+    residual = c * 1
+    result = tx.gemm(a, b, residual)
+    residual.zero_()
+    result.relu_().sum().backward()
+    assert torch.equal(c.grad, (result > 0).double())
+
+
+def test_a_tangent_is_refused_rather_than_dropped():
+    a = torch.ones(2, 2)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp"):
+        tx.gemm(forward_ad.make_dual(a, a), a)
+
+
+@pytest.mark.parametrize("shape", [(6,), (5, 6), (2, 5, 6), (0, 6)])
+@pytest.mark.parametrize("bias", [False, True])
+def test_layer_matches_torch(device, shape, bias):
+    stock = torch.nn.Linear(6, 4, bias, device, torch.float64)
+    ours = tx.nn.Linear(6, 4, bias, device, torch.float64)
+    ours.load_state_dict(stock.state_dict())
+    assert isinstance(ours, torch.nn.Linear)
+    (x,) = leaves([shape], device)
+    results = []
+    for layer in (copy.deepcopy(ours), stock):
+        y = layer(x)
+        results.append([y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])])
+    torch.testing.assert_close(*results)
+    assert results[0][2].is_contiguous()
+
+
+def test_linear_with_a_gated_residual(device):
+    def function(x, weight, residual, gate):
+        return tx.linear(x, weight, residual=residual, alpha=gate, beta=0.5)
+
+    x, weight, residual, gate = inputs = leaves([(2, 3, 4), (5, 4), (2, 3, 5), ()], device)
+    torch.testing.assert_close(function(*inputs), gate * x @ weight.T + 0.5 * residual)
+    assert gradcheck(function, inputs)
+    assert gradgradcheck(function, inputs)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_autocast(device, dtype):
+    x, weight, bias, gate = inputs = leaves([(9, 16), (8, 16), (8,), ()], device, torch.float32)
+    with torch.autocast(device, dtype):
+        results = [
+            tx.linear(x, weight, bias, alpha=gate),
+            tx.gemm(x, weight.T, bias=bias, alpha=gate),
+        ]
+        assert tx.linear(x.double(), weight.double()).dtype == torch.float64
+    expected = tx.linear(x.to(dtype), weight.to(dtype), bias, alpha=gate)
+    expected_grads = torch.autograd.grad(expected.sum(), inputs)
+    for result in results:
+        torch.testing.assert_close(result, expected)
+        torch.testing.assert_close(torch.autograd.grad(result.sum(), inputs), expected_grads)

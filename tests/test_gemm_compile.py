@@ -1,0 +1,78 @@
+"""gemm under opcheck and torch.compile."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import torch_ext as tx
+
+ops = torch.ops.torch_ext
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch._dynamo.reset()
+    # A cached graph would hide a change to a backward formula.
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
+
+
+def make_inputs(rows, device, dtype=torch.bfloat16, requires_grad=True):
+    shapes = [(2, rows, 16), (16, 24), (rows, 24), (24,), (), ()]
+    return [torch.randn(s, dtype=dtype, device=device, requires_grad=requires_grad) for s in shapes]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_opcheck(device, dtype):
+    a, b, c, bias, alpha, beta = make_inputs(5, device, dtype)
+    torch.library.opcheck(ops._gemm, (a, b, c, bias, alpha, beta, 1.0, 1.0, torch.float32, None))
+    torch.library.opcheck(ops.gemm.default, (a, b))
+    torch.library.opcheck(ops.gemm.tensor_beta, (a, b, c), {"alpha": 2, "beta": beta})
+
+
+def test_opcheck_with_out(device):
+    a, b, c, bias, alpha, _ = make_inputs(5, device, requires_grad=False)
+    out = a.new_zeros(2, 5, 24)
+    torch.library.opcheck(ops._gemm_out, (a, b, c, bias, alpha, None, 1.0, 2.0, None, None, out))
+
+
+def test_one_graph_serves_all_sizes_and_scalars(device):
+    def function(a, b, c, bias, alpha, beta):
+        y = tx.gemm(a, b, c, alpha=alpha, beta=beta, bias=bias)
+        return ops.gemm(tx.linear(y, b), b, y, alpha=2, beta=beta)
+
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    for rows in (5, 9, 40):
+        inputs = make_inputs(rows, device, torch.float64)
+        results = [f(*inputs) for f in (compiled, function)]
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in results))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("gemm", [tx.gemm, ops.gemm])
+def test_compiled_accumulation_in_place(device, gemm):
+    def accumulate(a, b, total):
+        return gemm(a, b, total, out=total) + 1
+
+    a, b, total = torch.randn(3, 16, 16, device=device).unbind()
+    expected = tx.gemm(a, b, total)
+    total = total.clone()
+    result = torch.compile(accumulate, fullgraph=True, dynamic=True)(a.clone(), b.clone(), total)
+    torch.testing.assert_close((total, result), (expected, expected + 1))
+
+
+def test_compiled_autograd(device):
+    a, b, c, bias, alpha, _ = inputs = make_inputs(5, device, torch.float64)
+
+    def loss():
+        return tx.gemm(a, b, c, alpha=alpha, beta=0.5, bias=bias).square().sum()
+
+    expected = torch.autograd.grad(loss(), inputs[:5])
+    value = loss()
+    with torch._dynamo.compiled_autograd._enable(
+        torch.compile(backend="aot_eager", fullgraph=True)
+    ):
+        value.backward()
+    torch.testing.assert_close([x.grad for x in inputs[:5]], expected)

@@ -1,0 +1,38 @@
+"""Loads the compiled operators, after checking that they were built for this PyTorch."""
+
+import json
+from pathlib import Path
+
+import torch
+
+_PACKAGE = Path(__file__).parent
+_REBUILD = (
+    "Rebuild it from its source folder:\n"
+    "  pip install --no-build-isolation --no-deps --force-reinstall ."
+)
+
+
+def _abi(torch_version: str) -> list[str]:
+    """LibTorch's binary interface holds across patch releases only."""
+    return torch_version.split(".")[:2]
+
+
+def _load() -> None:
+    record = _PACKAGE / "_build.json"
+    library = next(_PACKAGE.glob("_C*.so"), None)
+    if library is None or not record.exists():
+        raise ImportError(f"torch_ext has no compiled library in {_PACKAGE}. {_REBUILD}")
+    build = json.loads(record.read_text())
+    cuda_matches = build["cuda"] is None or (
+        build["cuda"].split(".")[0] == str(torch.version.cuda).split(".")[0]
+    )
+    if _abi(build["torch"]) != _abi(torch.__version__) or not cuda_matches:
+        raise ImportError(
+            f"torch_ext was built for PyTorch {build['torch']}, "
+            f"but this is PyTorch {torch.__version__}. {_REBUILD}"
+        )
+    torch.ops.load_library(str(library))
+
+
+_load()
+ops = torch.ops.torch_ext

@@ -1,0 +1,99 @@
+"""Matrix products and the split-K reduction."""
+
+import torch
+from torch import Tensor
+
+from torch_ext._library import ops
+
+# The private operators take each factor as a tensor and a number, which spares overload resolution.
+_gemm, _gemm_out = ops._gemm.default, ops._gemm_out.default
+_linear = ops._linear.default
+_splitk_reduce, _splitk_reduce_out = ops._splitk_reduce.default, ops._splitk_reduce_out.default
+
+
+def _factors(
+    alpha: float | Tensor, beta: float | Tensor
+) -> tuple[Tensor | None, Tensor | None, float, float]:
+    alpha_tensor, alpha = (alpha, 1.0) if isinstance(alpha, Tensor) else (None, alpha)
+    beta_tensor, beta = (beta, 1.0) if isinstance(beta, Tensor) else (None, beta)
+    return alpha_tensor, beta_tensor, alpha, beta
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float | Tensor = 1,
+    beta: float | Tensor = 1,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    split_k: int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Computes ``alpha * a @ b + beta * c + bias`` in fp32 (fp64 for fp64), rounding once.
+
+    Args:
+        a: ``[..., M, K]``, with any strides. Batch dimensions broadcast.
+        b: ``[..., K, N]``, of the dtype of ``a``.
+        c: broadcasts to the result. It is not read when ``beta`` is 0.
+        alpha: a number or a one-element tensor, which the kernel reads without synchronising.
+            At 0 the product is left out.
+        beta: like ``alpha``.
+        bias: ``[N]``.
+        out_dtype: the operands' dtype or ``torch.float32``, as for ``c`` and ``bias``.
+        split_k: how many slices K is cut into; ``None`` lets the planner choose. With a number,
+            a row of the result does not depend on M or on the other rows, bit for bit.
+        out: receives the result. It may be ``c``, and must not overlap another input.
+    """
+    arguments = (a, b, c, bias, *_factors(alpha, beta), out_dtype, split_k)
+    if out is None:
+        result: Tensor = _gemm(*arguments)
+        return result
+    _gemm_out(*arguments, out)
+    return out
+
+
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    residual: Tensor | None = None,
+    alpha: float | Tensor = 1,
+    beta: float | Tensor = 1,
+    out_dtype: torch.dtype | None = None,
+    split_k: int | None = None,
+) -> Tensor:
+    """Computes ``alpha * input @ weight.T + beta * residual + bias``.
+
+    ``input`` is ``[..., K]`` and ``weight`` is ``[N, K]``. The rest is as in :func:`gemm`, with
+    ``residual`` for ``c``.
+    """
+    result: Tensor = _linear(
+        input, weight, residual, bias, *_factors(alpha, beta), out_dtype, split_k
+    )
+    return result
+
+
+def splitk_reduce(
+    partials: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float | Tensor = 1,
+    beta: float | Tensor = 1,
+    dim: int = 0,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Computes ``alpha * partials.sum(dim) + beta * c`` in a fixed order, rounding once.
+
+    ``partials``, ``c`` and the result may each have any floating dtype. The rest is as in
+    :func:`gemm`.
+    """
+    arguments = (partials, c, *_factors(alpha, beta), dim, out_dtype)
+    if out is None:
+        result: Tensor = _splitk_reduce(*arguments)
+        return result
+    _splitk_reduce_out(*arguments, out)
+    return out
