@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_ext as tx
 
@@ -41,14 +40,13 @@ def test_one_graph_serves_all_sizes_and_scalars(device):
         y = tx.gemm(a, b, c, alpha=alpha, beta=beta, bias=bias)
         return ops.gemm(tx.linear(y, b), b, y, alpha=2, beta=beta)
 
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
     for rows in (5, 9, 40):
         inputs = make_inputs(rows, device, torch.float64)
-        results = [f(*inputs) for f in (compiled, function)]
+        with torch.compiler.set_stance("default" if rows == 5 else "fail_on_recompile"):
+            results = [f(*inputs) for f in (compiled, function)]
         torch.testing.assert_close(*results)
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in results))
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("gemm", [tx.gemm, ops.gemm])

@@ -16,7 +16,8 @@ SPLITS = [{}, {"split_k": 3}, {"stream_k": True}]
 def plans(consumer):
     both = (False, True)
     for pingpong, cluster, swapped, split in itertools.product(both, CLUSTERS, both, SPLITS):
-        yield Plan(*consumer, pingpong, *cluster, swapped, **split)
+        for compact in both if consumer[0] * consumer[1] <= 64 * 64 else (False,):
+            yield Plan(*consumer, pingpong, *cluster, swapped, **split, compact=compact)
 
 
 @pytest.mark.parametrize("consumer", CONSUMER_SHAPES, ids=str)

@@ -18,7 +18,7 @@ class Plan(NamedTuple):
     swapped: bool = False
     split_k: int = 1
     stream_k: bool = False
-    max_stages: int = 24
+    compact: bool = False
     prefetch: int = 0
 
 

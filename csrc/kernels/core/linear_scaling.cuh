@@ -15,14 +15,19 @@ class LinearScaling {
 
   TX_DEVICE bool needs_source() const { return beta_ != 0; }
 
-  // `load_source` is called only if the source is needed.
-  template <int kSize, class LoadSource>
-  TX_DEVICE Fragment<Compute, kSize> operator()(Fragment<Compute, kSize> accumulated,
-                                                LoadSource load_source) const {
-    if (alpha_ != 1) {
-      accumulated = alpha_ == 0 ? Fragment<Compute, kSize>{} : multiply(alpha_, accumulated);
-    }
-    return needs_source() ? multiply_add(beta_, load_source(), accumulated) : accumulated;
+  TX_DEVICE bool changes_accumulated() const { return alpha_ != 1; }
+
+  template <int kSize>
+  TX_DEVICE Fragment<Compute, kSize> scale(const Fragment<Compute, kSize>& accumulated) const {
+    const auto unless_left_out = [&](int i) { return alpha_ == 0 ? Compute{0} : accumulated[i]; };
+    return multiply(alpha_, make_fragment<kSize>(unless_left_out));
+  }
+
+  // Only if the source is needed.
+  template <int kSize>
+  TX_DEVICE Fragment<Compute, kSize> add_source(const Fragment<Compute, kSize>& scaled,
+                                                const Fragment<Compute, kSize>& source) const {
+    return multiply_add(beta_, source, scaled);
   }
 
  private:

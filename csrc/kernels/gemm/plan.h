@@ -1,6 +1,7 @@
 // How the Hopper kernel runs one product. Plain C++: planning needs no GPU.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "kernels/core/matrix.h"
@@ -14,6 +15,7 @@ inline constexpr int kMmaRows = 64;
 inline constexpr int kConsumers = 2;
 // What is left of an SM's shared memory beside the epilogue's staging and the barriers.
 inline constexpr int kPipelineBytes = 192 * 1024;
+inline constexpr int kCompactPipelineBytes = 78 * 1024;
 inline constexpr int kMaxStages = 24;
 // Split tiles run in rounds whose fp32 partials fit in this much.
 inline constexpr int64_t kMaxWorkspaceBytes = int64_t{64} << 20;
@@ -22,6 +24,9 @@ inline constexpr int64_t kMaxWorkspaceBytes = int64_t{64} << 20;
 struct ConsumerShape {
   int rows;
   int cols;
+
+  // Few enough registers for two blocks on an SM.
+  constexpr bool is_narrow() const { return rows * cols <= 64 * 64; }
   bool operator==(const ConsumerShape&) const = default;
 };
 
@@ -68,12 +73,20 @@ struct Plan {
   int split_k = 1;
   // The k blocks of the last, partial wave of tiles are dealt evenly to all SMs.
   bool stream_k = false;
-  int max_stages = kMaxStages;
+  // A block takes half an SM (narrow consumers only). Two blocks then hide each other's latency, or
+  // the next kernel sets up beside this one.
+  bool compact = false;
   int prefetch = 0;
 
   int tile_rows() const { return consumer.rows * (pingpong ? 1 : kConsumers); }
   int tile_cols() const { return consumer.cols; }
   int cluster_size() const { return cluster_rows * cluster_cols; }
+  int workers(int sm_count) const {
+    return std::max(sm_count / cluster_size(), 1) * (compact ? 2 : 1);
+  }
+  int stages(int stage_bytes) const {
+    return std::min((compact ? kCompactPipelineBytes : kPipelineBytes) / stage_bytes, kMaxStages);
+  }
 };
 
 // Shared memory for one k block of an operand. An m- or n-major one comes in boxes of 64.

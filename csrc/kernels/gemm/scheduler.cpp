@@ -47,7 +47,7 @@ std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int64_
   }
   const int tiles = static_cast<int>(all_tiles);
   const int k_blocks = static_cast<int>(ceil_div(k, kBlockK));
-  const int workers = std::max(sm_count / plan.cluster_size(), 1);
+  const int workers = plan.workers(sm_count);
   Schedule schedule{.order = make_order(plan, static_cast<int>(rows), static_cast<int>(cols),
                                         static_cast<int>(size.inner), workers),
                     .workers = workers,

@@ -85,8 +85,11 @@ __global__ void __launch_bounds__(kSliceThreads, sizeof(Compute) == 4 ? 4 : 2)
   const auto load_term = [&](const MatrixView& term) {
     return load_as<Compute, kSize>(term, slices.position, slices.cols);
   };
-  sum = LinearScaling<Compute>(output)(sum, [&] { return load_term(output.c); });
+  // In the order of the GEMM epilogue.
+  const LinearScaling<Compute> scaling(output);
+  sum = scaling.scale(sum);
   if (output.bias) sum = add(sum, load_term(output.bias));
+  if (scaling.needs_source()) sum = scaling.add_source(sum, load_term(output.c));
   store_as(output.out, slices.position, slices.cols, sum);
 }
 

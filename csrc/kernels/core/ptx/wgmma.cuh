@@ -39,6 +39,11 @@ TX_DEVICE uint64_t wgmma_descriptor(uint32_t address, uint32_t box_bytes) {
   return kSwizzle128 | kGroupStride | (box_bytes >> 4 << 16) | (address & 0x3ffff) >> 4;
 }
 
+// The address is in the low word, and never carries out of it.
+TX_DEVICE uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
+  return (descriptor & ~uint64_t{0xffffffff}) | (static_cast<uint32_t>(descriptor) + (bytes >> 4));
+}
+
 // Inline assembly takes neither arrays nor packs, so each width spells out its registers.
 // clang-format off
 #define TX_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \

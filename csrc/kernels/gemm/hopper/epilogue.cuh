@@ -1,5 +1,5 @@
-// From a consumer's accumulators to the result. Each warp works through its own pieces, in a
-// loop that is not unrolled: the code stays small whatever the tile and the options.
+// From a consumer's accumulators to the result. Scaling, bias and c are applied in the registers,
+// each in a pass of its own that costs nothing when unused. Then each warp stores its own rows.
 #pragma once
 
 #include "kernels/core/linear_scaling.cuh"
@@ -8,10 +8,21 @@
 
 namespace torch_ext::gemm::hopper {
 
+// Registers cannot be indexed at run time, so a tree of branches turns the index into a constant.
+template <int kFirst, int kEnd, class Visit>
+TX_DEVICE void with_constant(int index, Visit visit) {
+  if constexpr (kEnd - kFirst == 1) {
+    visit(std::integral_constant<int, kFirst>{});
+  } else if (index < (kFirst + kEnd) / 2) {
+    with_constant<kFirst, (kFirst + kEnd) / 2>(index, visit);
+  } else {
+    with_constant<(kFirst + kEnd) / 2, kEnd>(index, visit);
+  }
+}
+
 template <class T, int kRows, int kCols>
 class Epilogue {
   static constexpr int kBlocks = kRows / kMmaRows;
-  static constexpr int kPiecesPerRow = ceil_div(kCols, kPieceCols);
   using Tile = Accumulators<kRows, kCols>;
 
  public:
@@ -20,31 +31,22 @@ class Epilogue {
 
   // Before the main loop, which then hides the latency of bias and c.
   TX_DEVICE void begin(const TileOrigin& origin) {
-    const MatrixView& bias = params_.output.bias;
-    if (bias) {
-      const int thread = threadIdx.x % kWarpgroupSize;
-      const int first = bias_along_rows() ? origin.row : origin.col;
-      const int last = (bias_along_rows() ? params_.rows : params_.cols) - 1;
-      const int64_t stride = bias.stride.row + bias.stride.col;
-#pragma unroll
-      for (int i = 0; i < kBiasPerThread; ++i) {
-        // Kept as raw bits: converting them now would wait for the load.
-        const int64_t offset = min(first + thread + i * kWarpgroupSize, last) * stride;
-        bias_bits_[i] = bias.dtype == DType::Float
-                            ? static_cast<const uint32_t*>(bias.data)[offset]
-                            : static_cast<const uint16_t*>(bias.data)[offset];
-      }
-    }
+    if (params_.output.bias) load_bias(origin);
     if (scaling_.needs_source()) prefetch_c(origin);
   }
 
-  TX_DEVICE void store(const Tile& tile, const TileOrigin& origin) {
-    if (params_.output.bias) share_bias();
-    if (params_.output.out.dtype == DType::Float) {
-      store_pieces<float>(tile, origin);
-    } else {
-      store_pieces<T>(tile, origin);
+  TX_DEVICE void store(Tile& tile, const TileOrigin& origin) {
+    const Output& output = params_.output;
+    if (scaling_.changes_accumulated()) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) tile[block] = scaling_.scale(tile[block]);
     }
+    if (output.bias) add_bias(tile);
+    if (origin.col >= params_.cols) return;
+    if (scaling_.needs_source()) {
+      output.c.dtype == DType::Float ? add_c<float>(tile, origin) : add_c<T>(tile, origin);
+    }
+    output.out.dtype == DType::Float ? store_as<float>(tile, origin) : store_as<T>(tile, origin);
   }
 
   // `partial` is this consumer's rows of a dense fp32 tile.
@@ -54,10 +56,10 @@ class Epilogue {
     for (int block = 0; block < kBlocks; ++block) {
 #pragma unroll
       for (int i = 0; i < kCols / 2; i += 2) {
-        const int row = first_row(block) + row_in_piece(i);
+        const int row = first_row(block) + accumulator_row(i);
         if (origin.row + row < params_.rows && i / 4 * 8 < cols) {
           // Not store_vector: as integer words the accumulators would be copied in the main loop.
-          *reinterpret_cast<float2*>(partial + row * kCols + col_in_piece(i)) =
+          *reinterpret_cast<float2*>(partial + row * kCols + accumulator_col(i)) =
               make_float2(tile[block][i], tile[block][i + 1]);
         }
       }
@@ -70,96 +72,117 @@ class Epilogue {
  private:
   static constexpr int kBiasPerThread = ceil_div(kCols, kWarpgroupSize);
 
-  // Walks over those of this warp's pieces that touch the result.
+  // Walks over those of this warp's strips that touch the result. The loops over it are not
+  // unrolled, which keeps the code small: only the use of the registers is spelled out.
+  template <class Element>
   struct Cursor {
+    static constexpr int kWidth = Strip<Element>::kCols;
+    static constexpr int kPerBlock = ceil_div(kCols, kWidth);
+    const KernelParams& params;
+    const TileOrigin& origin;
+    int row;
     int block = 0;
-    int piece = 0;
+    int strip = 0;
 
-    TX_DEVICE void advance(int cols) {
-      if (++piece * kPieceCols >= cols) *this = {block + 1, 0};
+    TX_DEVICE explicit operator bool() const { return block < kBlocks && row < params.rows; }
+    TX_DEVICE int col() const { return origin.col + strip * kWidth; }
+
+    TX_DEVICE void advance() {
+      if (++strip < kPerBlock && col() < params.cols) return;
+      strip = 0;
+      row += kMmaRows;
+      ++block;
     }
-  };
 
-  struct Region {
-    Coord corner;
-    int rows, cols;
+    // TMA clips a strip at the result's edge, but not at the tile's.
+    TX_DEVICE bool suits_tma() const {
+      return (strip + 1) * kWidth <= kCols || origin.col + kCols >= params.cols;
+    }
+
+    TX_DEVICE Window<Element> window(const MatrixView& matrix, bool by_vector) const {
+      const Coord corner{origin.outer, origin.inner, row, col()};
+      return {static_cast<Element*>(matrix.data) + corner.dot(matrix.stride),
+              matrix.stride.row,
+              matrix.stride.col,
+              min(params.rows - row, kStripRows),
+              min(min(params.cols, origin.col + kCols) - col(), kWidth),
+              by_vector};
+    }
+
+    // Calls visit(square of the strip, its accumulators), and keeps the changes to those.
+    template <class Visit>
+    TX_DEVICE void for_each_square(Tile& tile, Visit visit) const {
+      with_constant<0, kBlocks * kPerBlock>(block * kPerBlock + strip, [&](auto index) {
+        constexpr int kFirst = index % kPerBlock * kWidth / 2;
+        auto& registers = tile[index / kPerBlock];
+#pragma unroll
+        for (int first = kFirst; first < std::min(kFirst + kWidth / 2, kCols / 2);
+             first += kSquareSize) {
+          Square square = make_fragment<kSquareSize>([&](int i) { return registers[first + i]; });
+          visit((first - kFirst) / kSquareSize, square);
+#pragma unroll
+          for (int i = 0; i < kSquareSize; ++i) registers[first + i] = square[i];
+        }
+        // Keeps the branches apart: merged, they would copy the registers first.
+        asm volatile("// strip %0" ::"n"(int{index}));
+      });
+    }
   };
 
   TX_DEVICE int first_row(int block) const {
-    return block * kMmaRows + warp_ % kWarpgroupWarps * kPieceRows;
-  }
-
-  TX_DEVICE bool is_inside(const Cursor& cursor, const TileOrigin& origin) const {
-    return cursor.block < kBlocks && origin.row + first_row(cursor.block) < params_.rows;
-  }
-
-  TX_DEVICE Region region(const Cursor& cursor, const TileOrigin& origin, int cols) const {
-    const int row = origin.row + first_row(cursor.block);
-    const int col = cursor.piece * kPieceCols;
-    return {{origin.outer, origin.inner, row, origin.col + col},
-            min(params_.rows - row, kPieceRows),
-            min(cols - col, kPieceCols)};
-  }
-
-  template <class Out>
-  TX_DEVICE void store_pieces(const Tile& tile, const TileOrigin& origin) {
-    constexpr int kRingSize = StagedPiece<Out>::kRingSize;
-    const Output& output = params_.output;
-    const int cols = min(params_.cols - origin.col, kCols);
-    if (cols <= 0) return;
-
-    // c is fetched into the buffer that its piece of the result will leave from.
-    const bool stages_c = scaling_.needs_source() && params_.c_by_vector;
-    Cursor ahead;
-    const auto fetch_c = [&](unsigned sequence) {
-      if (is_inside(ahead, origin)) {
-        const Region from = region(ahead, origin, cols);
-        StagedPiece<Out>(warp_, sequence)
-            .fetch(pointer<Out>(output.c, from), output.c.stride.row, from.rows, from.cols);
-        ahead.advance(cols);
-      }
-      ptx::commit_copies();
-    };
-    if (stages_c) {
-      wait_for_stores<0>();
-#pragma unroll 1
-      for (int i = 0; i < kRingSize - 1; ++i) fetch_c(sequence_ + i);
-    }
-
-#pragma unroll 1
-    for (Cursor cursor; is_inside(cursor, origin); cursor.advance(cols), ++sequence_) {
-      const Region to = region(cursor, origin, cols);
-      const StagedPiece<Out> staged(warp_, sequence_);
-      if (stages_c) {
-        wait_for_stores<0>();
-        fetch_c(sequence_ + kRingSize - 1);
-        ptx::wait_for_copies<kRingSize - 1>();
-        __syncwarp();
-      } else {
-        wait_for_stores<kRingSize - 1>();
-      }
-
-      Piece piece = scaling_(select(tile, cursor.block * kPiecesPerRow + cursor.piece),
-                             [&] { return stages_c ? staged.read() : gather_c(to); });
-      if (output.bias) piece = add(piece, bias_piece(cursor));
-      staged.write(piece);
-
-      if (params_.out_by_tma) {
-        ptx::fence_for_tma();
-        __syncwarp();
-        const ptx::BoxCorner corner{static_cast<int>(to.corner.col),
-                                    static_cast<int>(to.corner.row), origin.inner, origin.outer};
-        if (ptx::elect_one()) ptx::tma_store(params_.out_map, corner, staged.address());
-      } else {
-        __syncwarp();
-        staged.flush(pointer<Out>(output.out, to), output.out.stride, to.rows, to.cols);
-      }
-    }
+    return block * kMmaRows + warp_ % kWarpgroupWarps * kStripRows;
   }
 
   template <class Element>
-  TX_DEVICE static Element* pointer(const MatrixView& matrix, const Region& region) {
-    return static_cast<Element*>(matrix.data) + region.corner.dot(matrix.stride);
+  TX_DEVICE Cursor<Element> first_strip(const TileOrigin& origin) const {
+    return {params_, origin, origin.row + first_row(0)};
+  }
+
+  template <class Out>
+  TX_DEVICE void store_as(Tile& tile, const TileOrigin& origin) {
+#pragma unroll 1
+    for (auto cursor = first_strip<Out>(origin); cursor; cursor.advance()) {
+      const Strip<Out> strip(warp_, sequence_);
+      wait_for_stores<1>();
+      cursor.for_each_square(tile, [&](int i, const Square& square) { strip.write(i, square); });
+      if (params_.out_by_vector && cursor.suits_tma() && params_.out_by_tma) {
+        ptx::fence_for_tma();
+        __syncwarp();
+        if (ptx::elect_one()) {
+          ptx::tma_store(params_.out_map, {cursor.col(), cursor.row, origin.inner, origin.outer},
+                         strip.address());
+        }
+        ++sequence_;
+      } else {
+        __syncwarp();
+        strip.flush(cursor.window(params_.output.out, params_.out_by_vector));
+      }
+    }
+  }
+
+  template <class Source>
+  TX_DEVICE void add_c(Tile& tile, const TileOrigin& origin) const {
+    wait_for_stores<0>();
+    auto ahead = first_strip<Source>(origin);
+    auto cursor = ahead;
+    // Step n fetches strip n and adds strip n - 1.
+#pragma unroll 1
+    for (unsigned step = 0; cursor; ++step) {
+      if (ahead) {
+        Strip<Source>(warp_, step).fetch(ahead.window(params_.output.c, params_.c_by_vector));
+        ahead.advance();
+      }
+      ptx::commit_copies();
+      if (step == 0) continue;
+      ptx::wait_for_copies<1>();
+      __syncwarp();
+      const Strip<Source> strip(warp_, step - 1);
+      cursor.for_each_square(tile, [&](int i, Square& square) {
+        square = scaling_.add_source(square, strip.read(i));
+      });
+      __syncwarp();
+      cursor.advance();
+    }
   }
 
   template <int kPending>
@@ -168,47 +191,15 @@ class Epilogue {
     __syncwarp();
   }
 
-  // Registers cannot be indexed at run time, so a tree of branches picks the piece.
-  template <int kFirst = 0, int kEnd = kBlocks* kPiecesPerRow>
-  TX_DEVICE static Piece select(const Tile& tile, int index) {
-    if constexpr (kEnd - kFirst > 1) {
-      constexpr int kMiddle = (kFirst + kEnd) / 2;
-      if (index < kMiddle) return select<kFirst, kMiddle>(tile, index);
-      return select<kMiddle, kEnd>(tile, index);
-    } else {
-      return make_fragment<kPieceSize>([&](int i) {
-        const int source = (kFirst % kPiecesPerRow * kPieceSize + i) % (kCols / 2);
-        float value;
-        asm volatile("mov.f32 %0, %1;" : "=f"(value) : "f"(tile[kFirst / kPiecesPerRow][source]));
-        return value;
-      });
-    }
-  }
-
-  // c of any type, strides and alignment.
-  TX_DEVICE Piece gather_c(const Region& from) const {
-    const MatrixView& c = params_.output.c;
-    const auto gather = [&]<class Element>(const Element* corner) {
-      return convert_each<float>(make_fragment<kPieceSize>([&](int i) {
-        const int row = row_in_piece(i);
-        const int col = col_in_piece(i);
-        const bool inside = row < from.rows && col < from.cols;
-        return inside ? corner[row * c.stride.row + col * c.stride.col] : Element{};
-      }));
-    };
-    return c.dtype == DType::Float ? gather(pointer<const float>(c, from))
-                                   : gather(pointer<const T>(c, from));
-  }
-
   TX_DEVICE void prefetch_c(const TileOrigin& origin) const {
     const MatrixView& c = params_.output.c;
     const int line = c.dtype == DType::Float ? 32 : 64;
     const int end = min(origin.col + kCols, params_.cols);
     for (int block = 0; block < kBlocks; ++block) {
-      const int row = origin.row + first_row(block) + lane_id() % kPieceRows;
+      const int row = origin.row + first_row(block) + lane_id() % kStripRows;
       if (row >= params_.rows) return;
 #pragma unroll 1
-      for (int col = origin.col + lane_id() / kPieceRows * line; col < end; col += 2 * line) {
+      for (int col = origin.col + lane_id() / kStripRows * line; col < end; col += 2 * line) {
         prefetch_to_l2(c.address({origin.outer, origin.inner, row, col}));
       }
     }
@@ -217,39 +208,53 @@ class Epilogue {
   // The bias runs along the rows when the operands are swapped.
   TX_DEVICE bool bias_along_rows() const { return params_.output.bias.stride.row != 0; }
 
-  TX_DEVICE float* shared_bias() const {
-    const int offset = shared::kBias + warp_ / kWarpgroupWarps * shared::kBiasPerConsumer;
-    return reinterpret_cast<float*>(shared_memory + offset);
+  // Keeps raw bits: converting them now would wait for the load.
+  TX_DEVICE void load_bias(const TileOrigin& origin) {
+    const MatrixView& bias = params_.output.bias;
+    const int first = (bias_along_rows() ? origin.row : origin.col) + threadIdx.x % kWarpgroupSize;
+    const int last = (bias_along_rows() ? params_.rows : params_.cols) - 1;
+#pragma unroll
+    for (int i = 0; i < kBiasPerThread; ++i) {
+      const int64_t offset =
+          min(first + i * kWarpgroupSize, last) * (bias.stride.row + bias.stride.col);
+      bias_bits_[i] = bias.dtype == DType::Float ? static_cast<const uint32_t*>(bias.data)[offset]
+                                                 : static_cast<const uint16_t*>(bias.data)[offset];
+    }
   }
 
-  TX_DEVICE void share_bias() const {
-    const int barrier = 1 + warp_ / kWarpgroupWarps;
-    ptx::warpgroup_sync(barrier);  // The other warps may still read the last tile's.
+  TX_DEVICE void add_bias(Tile& tile) const {
+    const int consumer = warp_ / kWarpgroupWarps;
+    auto* bias = reinterpret_cast<float*>(shared_memory + shared::kBias +
+                                          consumer * shared::kBiasPerConsumer);
+    ptx::warpgroup_sync(1 + consumer);  // The other warps may still read the last tile's.
 #pragma unroll
     for (int i = 0; i < kBiasPerThread; ++i) {
       T narrow;
       memcpy(&narrow, &bias_bits_[i], sizeof(narrow));
-      shared_bias()[threadIdx.x % kWarpgroupSize + i * kWarpgroupSize] =
+      bias[threadIdx.x % kWarpgroupSize + i * kWarpgroupSize] =
           params_.output.bias.dtype == DType::Float ? __uint_as_float(bias_bits_[i])
                                                     : convert<float>(narrow);
     }
-    ptx::warpgroup_sync(barrier);
-  }
+    ptx::warpgroup_sync(1 + consumer);
 
-  TX_DEVICE Piece bias_piece(const Cursor& cursor) const {
+    const auto add_each = [&](auto term) {
+#pragma unroll
+      for (int i = 0; i < kCols / 2; ++i) {
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) tile[block][i] += term(block, i);
+      }
+    };
     if (bias_along_rows()) {
-      const float* bias = shared_bias() + first_row(cursor.block);
-      return make_fragment<kPieceSize>([&](int i) { return bias[row_in_piece(i)]; });
+      add_each([&](int block, int i) { return bias[first_row(block) + accumulator_row(i)]; });
+    } else {
+      add_each([&](int, int i) { return bias[accumulator_col(i)]; });
     }
-    const float* bias = shared_bias() + cursor.piece * kPieceCols;
-    return make_fragment<kPieceSize>(
-        [&](int i) { return load_vector<2>(bias + col_in_piece(i & ~1))[i % 2]; });
   }
 
   const KernelParams& params_;
   LinearScaling<float> scaling_;
   int warp_;
-  // Counts this warp's pieces, across tiles: its position in the staging ring.
+  // Counts this warp's TMA stores, across tiles. The last one may still be reading its buffer.
   unsigned sequence_ = 0;
   uint32_t bias_bits_[kBiasPerThread] = {};
 };

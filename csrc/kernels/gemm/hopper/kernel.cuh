@@ -10,39 +10,40 @@
 
 namespace torch_ext::gemm::hopper {
 
-inline constexpr int kProducerRegisters = 40;
-inline constexpr int kConsumerRegisters = 232;
+// Registers for each thread of a role. Together they are all that the block starts with.
+template <int kRows, int kCols>
+struct RegisterBudget {
+  static constexpr int kBlocksPerSm = ConsumerShape{kRows, kCols}.is_narrow() ? 2 : 1;
+  static constexpr int kProducer = kRows * kCols > 128 * 160 ? 24 : 40;
+  static constexpr int kConsumer = kBlocksPerSm == 2 ? 96 : kProducer == 24 ? 240 : 232;
+};
 
 struct BlockId {
   int worker;
   int rank;  // Within the cluster.
 };
 
-TX_DEVICE void produce(const KernelParams& params, BlockId block) {
-  const TileOrder& order = params.schedule.order;
+TX_DEVICE void produce(const KernelParams& params, Pipeline& pipeline, BlockId block, int warp) {
   WorkQueue queue(params.schedule, block.worker);
-  Pipeline pipeline(params);
   Work work;
-  bool has_work = queue.next(work);
-
-  // L2 is coherent, so it can be filled while the previous kernel may still write.
-  const TileLoader first(params, order.origin(work.tile, block.rank), block.rank);
-  for (int i = work.k_begin; i < min(work.k_begin + params.prefetch, work.k_end); ++i)
-    first.prefetch(i);
-  wait_for_previous_kernel();
-
-  for (; has_work; has_work = queue.next(work)) {
-    TileLoader(params, order.origin(work.tile, block.rank), block.rank).load(work, pipeline);
+  for (bool first = true; queue.next(work); first = false) {
+    const BoxLoader loader(params, warp, block.rank, work);
+    if (first) {
+      // L2 is coherent, so it can be filled while the previous kernel may still write.
+      loader.prefetch(params.prefetch);
+      wait_for_previous_kernel();
+    }
+    loader.load(pipeline);
   }
+  if (warp == 0 && params.schedule.order.cluster_size() > 1) pipeline.drain();
 }
 
 template <class T, int kRows, int kCols>
-TX_DEVICE void consume(const KernelParams& params, BlockId block, int warp) {
+TX_DEVICE void consume(const KernelParams& params, Pipeline& pipeline, BlockId block, int warp) {
   const Schedule& schedule = params.schedule;
   const int consumer = warp / kWarpgroupWarps;
   const int first_row = params.pingpong ? 0 : consumer * kRows;
   WorkQueue queue(schedule, block.worker);
-  Pipeline pipeline(params);
   wait_for_previous_kernel();
   Epilogue<T, kRows, kCols> epilogue(params, warp);
 
@@ -58,10 +59,10 @@ TX_DEVICE void consume(const KernelParams& params, BlockId block, int warp) {
     if (work.slot == Work::kWholeTile) epilogue.begin(origin);
 
     // Consumer 0 starts on parity 1, which a fresh barrier lets through.
-    if (params.pingpong) Pipeline::turn(consumer).wait((index / kConsumers + consumer + 1) % 2);
+    if (params.pingpong) pipeline.turn(consumer).wait((index / kConsumers + consumer + 1) % 2);
     Accumulators<kRows, kCols> accumulators;
     multiply_tile<T>(accumulators, params, pipeline, first_row, k_blocks, [&] {
-      if (params.pingpong && lane_id() == 0) Pipeline::turn(1 - consumer).arrive();
+      if (params.pingpong && lane_id() == 0) pipeline.turn(1 - consumer).arrive();
     });
 
     if (work.slot == Work::kWholeTile) {
@@ -74,13 +75,8 @@ TX_DEVICE void consume(const KernelParams& params, BlockId block, int warp) {
   epilogue.end();
 }
 
-// Narrow tiles need few registers. Two of their blocks fit on an SM, so that one kernel can set
-// up beside the one before it.
-template <int kRows, int kCols>
-inline constexpr bool kIsLight = kRows* kCols <= 64 * 64;
-
 template <class T, int kRows, int kCols>
-__global__ void __launch_bounds__(kThreads, kIsLight<kRows, kCols> ? 2 : 1)
+__global__ void __launch_bounds__(kThreads, RegisterBudget<kRows, kCols>::kBlocksPerSm)
     gemm_kernel(const __grid_constant__ KernelParams params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // The shuffle tells the compiler that the index is the same across the warp.
@@ -89,29 +85,23 @@ __global__ void __launch_bounds__(kThreads, kIsLight<kRows, kCols> ? 2 : 1)
   const int id = blockIdx.x;
   const BlockId block = clustered ? BlockId{id / 2, id % 2} : BlockId{id, 0};
 
-  if (warp == 0 && ptx::elect_one()) {
-    ptx::prefetch_tensor_map(params.a_map);
-    ptx::prefetch_tensor_map(params.b_map);
-    if (params.out_by_tma) ptx::prefetch_tensor_map(params.out_map);
-  }
-  if (warp == 1) Pipeline::init(params, lane_id());
+  Pipeline pipeline(params);
+  if (warp < 2) ptx::prefetch_tensor_map(params.operand_maps[warp]);
+  if (warp == 2 && params.out_by_tma) ptx::prefetch_tensor_map(params.out_map);
+  if (ptx::elect_one()) pipeline.init(warp);
   __syncthreads();
   if (clustered) ptx::cluster_sync();
 
   if (warp < kWarpgroupWarps) {
-    ptx::shrink_registers<kProducerRegisters>();
-    if (warp == 0 && ptx::elect_one()) produce(params, block);
+    ptx::shrink_registers<RegisterBudget<kRows, kCols>::kProducer>();
+    if (params.jobs[warp].boxes > 0 && ptx::elect_one()) produce(params, pipeline, block, warp);
     // The next kernel may start only when every warp has said so.
     __syncwarp();
     wait_for_previous_kernel();
   } else {
-    ptx::grow_registers<kIsLight<kRows, kCols> ? 96 : kConsumerRegisters>();
-    consume<T, kRows, kCols>(params, block, warp - kWarpgroupWarps);
+    ptx::grow_registers<RegisterBudget<kRows, kCols>::kConsumer>();
+    consume<T, kRows, kCols>(params, pipeline, block, warp - kWarpgroupWarps);
   }
-
-  // The other block may still arrive at this one's barriers.
-  __syncwarp();
-  if (clustered) ptx::cluster_sync();
 #else
   __trap();
 #endif
@@ -134,7 +124,7 @@ void launch_kernel(ConsumerShape shape, const KernelParams& params, const Contex
   const int cluster_size = params.schedule.order.cluster_size();
   launch(kernel,
          {params.schedule.workers * cluster_size, kThreads,
-          shared::kStages + params.stages * params.stage_bytes, cluster_size},
+          shared::kStages + params.stages.value() * params.stage_bytes, cluster_size},
          params, context);
 }
 

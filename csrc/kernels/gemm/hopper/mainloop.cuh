@@ -7,77 +7,62 @@
 
 namespace torch_ext::gemm::hopper {
 
-// 64 rows of a K-major operand, or one box of an M- or N-major one.
-inline constexpr int kBoxBytes = kMmaRows * kBlockKBytes;
-
-// The boxes that one block loads for one operand of one tile.
-class OperandBoxes {
+// Runs a LoadJob over one piece of work, in one thread.
+class BoxLoader {
  public:
-  TX_DEVICE OperandBoxes(const OperandLoad& load, const TileOrigin& origin, int first_row, int rank)
-      : load_(load),
-        half_(load.multicast ? rank * load.box_rows : 0),
-        row_(first_row),
-        inner_(origin.inner * load.inner_step),
-        outer_(origin.outer * load.outer_step) {}
-
-  // Calls visit(corner, offset in the stage) for each box of a k block.
-  template <class Visit>
-  TX_DEVICE void for_each(int k_block, Visit visit) const {
-    const int k = k_block * kBlockK;
-    const int offset = load_.stage_offset + half_ * kBlockKBytes;
-    if (load_.k_major) return visit(ptx::BoxCorner{k, row_ + half_, inner_, outer_}, offset);
-#pragma unroll 1
-    for (int box = 0; box < load_.boxes; ++box) {
-      visit(ptx::BoxCorner{row_ + box * kMmaRows, k + half_, inner_, outer_},
-            offset + box * kBoxBytes);
-    }
+  TX_DEVICE BoxLoader(const KernelParams& params, int warp, int rank, const Work& work)
+      : job_(params.jobs[warp]),
+        map_(params.operand_maps[warp / 2]),
+        k_blocks_(work.k_end - work.k_begin) {
+    const TileOrigin origin = params.schedule.order.origin(work.tile, rank);
+    const int row = (warp < 2 ? origin.row : origin.col) + job_.first_row;
+    const int k = work.k_begin * kBlockK;
+    const int half = rank * job_.multicast_rows;
+    corner_ = {job_.k_major ? k : row, (job_.k_major ? row : k) + half,
+               origin.inner * job_.inner_step, origin.outer * job_.outer_step};
+    offset_ = job_.stage_offset + half * kBlockKBytes;
   }
 
-  TX_DEVICE void load(const CUtensorMap& map, int k_block, uint32_t stage,
-                      ptx::Mbarrier full) const {
-    for_each(k_block, [&](ptx::BoxCorner corner, int offset) {
-      if (load_.multicast) {
-        ptx::tma_load_to_pair(stage + offset, map, corner, full);
-      } else {
-        ptx::tma_load(stage + offset, map, corner, full);
-      }
+  TX_DEVICE void load(Pipeline& pipeline) const {
+    for_each_k_block(k_blocks_, [&](auto for_each_box) {
+      const ptx::Mbarrier full = pipeline.acquire(job_.bytes);
+      for_each_box([&](ptx::BoxCorner corner, int offset) {
+        const uint32_t to = pipeline.stage_address() + offset;
+        if (job_.multicast_rows != 0) {
+          ptx::tma_load_to_pair(to, map_, corner, full);
+        } else {
+          ptx::tma_load(to, map_, corner, full);
+        }
+      });
+      pipeline.advance();
     });
   }
 
-  TX_DEVICE void prefetch(const CUtensorMap& map, int k_block) const {
-    for_each(k_block, [&](ptx::BoxCorner corner, int) { ptx::tma_prefetch(map, corner); });
+  TX_DEVICE void prefetch(int k_blocks) const {
+    for_each_k_block(min(k_blocks, k_blocks_), [&](auto for_each_box) {
+      for_each_box([&](ptx::BoxCorner corner, int) { ptx::tma_prefetch(map_, corner); });
+    });
   }
 
  private:
-  const OperandLoad& load_;
-  int half_, row_, inner_, outer_;
-};
-
-// Runs in one thread.
-class TileLoader {
- public:
-  TX_DEVICE TileLoader(const KernelParams& params, const TileOrigin& origin, int rank)
-      : params_(params),
-        a_(params.a, origin, origin.row, rank),
-        b_(params.b, origin, origin.col, rank) {}
-
-  TX_DEVICE void load(const Work& work, Pipeline& pipeline) const {
+  template <class Visit>
+  TX_DEVICE void for_each_k_block(int count, Visit visit) const {
+    const int x_step = job_.k_major ? kBlockK : 0;
+    ptx::BoxCorner at = corner_;
 #pragma unroll 1
-    for (int k_block = work.k_begin; k_block < work.k_end; ++k_block, pipeline.advance()) {
-      const ptx::Mbarrier full = pipeline.acquire();
-      a_.load(params_.a_map, k_block, pipeline.stage_address(), full);
-      b_.load(params_.b_map, k_block, pipeline.stage_address(), full);
+    for (; count > 0; --count, at.x += x_step, at.y += kBlockK - x_step) {
+      visit([&](auto box) {
+        box(at, offset_);
+        if (job_.boxes > 1) box({at.x + kMmaRows, at.y, at.z, at.w}, offset_ + kBoxBytes);
+      });
     }
   }
 
-  TX_DEVICE void prefetch(int k_block) const {
-    a_.prefetch(params_.a_map, k_block);
-    b_.prefetch(params_.b_map, k_block);
-  }
-
- private:
-  const KernelParams& params_;
-  OperandBoxes a_, b_;
+  const LoadJob job_;
+  const CUtensorMap& map_;
+  int k_blocks_;
+  ptx::BoxCorner corner_;
+  int offset_;
 };
 
 // A consumer's part of a tile, in wgmma's layout: one fragment for each 64 rows.
@@ -91,14 +76,16 @@ TX_DEVICE void multiply_in_layout(Fragment<Fragments, kBlocks>& accumulators,
   constexpr int kStepK = 16;
   // Descriptors count in units of 16 bytes.
   constexpr auto step = [](bool k_major) { return kStepK * (k_major ? 2 : kBlockKBytes) / 16; };
+  const uint32_t stages = pipeline.stages_address();
+  const uint64_t first_a = ptx::wgmma_descriptor(stages + first_row * kBlockKBytes, kBoxBytes);
+  const uint64_t first_b = ptx::wgmma_descriptor(stages + params.b().stage_offset, kBoxBytes);
   int previous_stage = 0;
   int k_block = 0;
   // A loop that might not run would make ptxas copy the accumulators and serialise the wgmmas.
 #pragma unroll 1
   do {
-    const uint32_t stage = pipeline.stage_address();
-    const uint64_t a = ptx::wgmma_descriptor(stage + first_row * kBlockKBytes, kBoxBytes);
-    const uint64_t b = ptx::wgmma_descriptor(stage + params.b.stage_offset, kBoxBytes);
+    const uint64_t a = ptx::advance_descriptor(first_a, pipeline.stage_offset());
+    const uint64_t b = ptx::advance_descriptor(first_b, pipeline.stage_offset());
     pipeline.wait_until_full();
     ptx::wgmma_fence();
 #pragma unroll
@@ -128,11 +115,11 @@ TX_DEVICE void multiply_in_layout(Fragment<Fragments, kBlocks>& accumulators,
 // four copies of the epilogue.
 template <class T, class Fragments, class... Args>
 TX_DEVICE void multiply_tile(Fragments& accumulators, const KernelParams& params, Args&&... args) {
-  if (params.a.k_major && params.b.k_major) {
+  if (params.a().k_major && params.b().k_major) {
     multiply_in_layout<T, true, true>(accumulators, params, args...);
-  } else if (params.a.k_major) {
+  } else if (params.a().k_major) {
     multiply_in_layout<T, true, false>(accumulators, params, args...);
-  } else if (params.b.k_major) {
+  } else if (params.b().k_major) {
     multiply_in_layout<T, false, true>(accumulators, params, args...);
   } else {
     multiply_in_layout<T, false, false>(accumulators, params, args...);

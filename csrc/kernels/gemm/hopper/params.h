@@ -13,13 +13,13 @@ inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
 inline constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
 
-// The epilogue moves a warp's accumulators in pieces of this size.
-inline constexpr int kPieceRows = 16;
-inline constexpr int kPieceCols = 32;
+// The epilogue moves a warp's accumulators in strips of this size.
+inline constexpr int kStripRows = 16;
+inline constexpr int kStripRowBytes = 128;
 
 // Byte offsets. Swizzled regions start on multiples of 1024.
 namespace shared {
-inline constexpr int kStagingPerWarp = 4096;
+inline constexpr int kStagingPerWarp = 2 * kStripRows * kStripRowBytes;
 inline constexpr int kBiasPerConsumer = 1024;
 inline constexpr int kStaging = 0;
 inline constexpr int kBias = kStaging + kConsumers * kWarpgroupWarps * kStagingPerWarp;
@@ -28,32 +28,43 @@ inline constexpr int kStages = kBarriers + 1024;
 inline constexpr int kMaxBytes = kStages + kPipelineBytes;
 }  // namespace shared
 
-// How one block loads its part of one k block of an operand.
-struct OperandLoad {
-  bool k_major;
-  // Both blocks of the cluster need this tile: each loads half of every box, for both.
-  bool multicast;
+// What one producer warp loads for each k block: up to two boxes of one operand. One thread takes
+// about 100 cycles to issue a box, so a single producer would hold up all but the largest tiles.
+struct LoadJob {
+  int boxes;  // 0 for a warp with nothing to do.
+  // Both blocks of the cluster need these boxes: each loads half the rows of each, for both.
+  int multicast_rows;
+  int k_major;
   // 0 along a broadcast batch dimension, else 1.
   int outer_step, inner_step;
-  int boxes;
-  // The extent of a box, or of half of one, along its strided dimension.
-  int box_rows;
+  int first_row;  // Within the tile.
   int stage_offset;
+  int bytes;
 };
 
+// 64 rows of a K-major operand, or one box of an M- or N-major one.
+inline constexpr int kBoxBytes = kMmaRows * kBlockKBytes;
+
 struct KernelParams {
-  CUtensorMap a_map, b_map, out_map;
-  OperandLoad a, b;
+  CUtensorMap operand_maps[2];
+  CUtensorMap out_map;
+  // Two for a, then two for b.
+  LoadJob jobs[kWarpgroupWarps];
+  int active_jobs;
   Schedule schedule;
   Output output;
   float* partials;
   int rows, cols;
-  int stages, stage_bytes;
+  Divisor stages;
+  int stage_bytes;
   int prefetch;
   bool pingpong;
   bool out_by_tma;
-  // c has the result's type and aligned rows, so it can be copied straight into the staging.
-  bool c_by_vector;
+  // The rows are aligned and hold whole vectors.
+  bool out_by_vector, c_by_vector;
+
+  TX_HOST_DEVICE const LoadJob& a() const { return jobs[0]; }
+  TX_HOST_DEVICE const LoadJob& b() const { return jobs[2]; }
 };
 
 // Each is compiled in a file of its own, so that they build side by side.

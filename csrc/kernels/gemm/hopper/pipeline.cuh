@@ -13,28 +13,32 @@ TX_DEVICE uint32_t shared_at(int offset) { return ptx::shared_address(shared_mem
 // One thread's position in the ring.
 class Pipeline {
  public:
+  // Called by whole warps. The shuffle keeps the address in a register: the compiler would rather
+  // derive it from a slow special register in every turn of the main loop.
   TX_DEVICE explicit Pipeline(const KernelParams& params)
-      : params_(params), releases_(lane_id() < params.schedule.order.cluster_size()) {}
+      : params_(params),
+        base_(__shfl_sync(kAllLanes, shared_at(0), 0)),
+        releases_(lane_id() < params.schedule.order.cluster_size()) {}
 
-  // Called by one warp.
-  TX_DEVICE static void init(const KernelParams& params, int lane) {
-    static_assert(kMaxStages <= kWarpSize);
-    const int readers = params.pingpong ? 1 : kConsumers;
-    if (lane < params.stages) {
-      full(lane).init(1);
-      empty(lane).init(readers * kWarpgroupWarps * params.schedule.order.cluster_size());
+  // Called by one thread of each warp, since a warp sets up only one barrier at a time.
+  TX_DEVICE void init(int warp) const {
+    const int readers = params_.pingpong ? 1 : kConsumers;
+#pragma unroll 1
+    for (int stage = warp; stage < params_.stages.value(); stage += kThreads / kWarpSize) {
+      full(stage).init(params_.active_jobs);
+      empty(stage).init(readers * kWarpgroupWarps * params_.schedule.order.cluster_size());
     }
-    if (lane < kConsumers) turn(lane).init(kWarpgroupWarps);
+    if (warp < kConsumers) turn(warp).init(kWarpgroupWarps);
     ptx::fence_barrier_init();
   }
 
   TX_DEVICE int stage() const { return stage_; }
-  TX_DEVICE uint32_t stage_address() const {
-    return shared_at(shared::kStages) + stage_ * params_.stage_bytes;
-  }
+  TX_DEVICE uint32_t stages_address() const { return base_ + shared::kStages; }
+  TX_DEVICE int stage_offset() const { return stage_ * params_.stage_bytes; }
+  TX_DEVICE uint32_t stage_address() const { return stages_address() + stage_offset(); }
 
   TX_DEVICE void advance() {
-    if (++stage_ == params_.stages) {
+    if (++stage_ == params_.stages.value()) {
       stage_ = 0;
       parity_ ^= 1;
     }
@@ -43,15 +47,23 @@ class Pipeline {
   // Passes the stages that the other ping-pong consumer reads.
   TX_DEVICE void skip(int count) {
     stage_ += count;
-    parity_ ^= (stage_ / params_.stages) & 1;
-    stage_ %= params_.stages;
+    const int laps = stage_ / params_.stages;
+    parity_ ^= laps & 1;
+    stage_ -= laps * params_.stages.value();
   }
 
   // Waits until the stage is free in every block of the cluster; returns the barrier to fill.
-  TX_DEVICE ptx::Mbarrier acquire() const {
+  TX_DEVICE ptx::Mbarrier acquire(int bytes) const {
     empty(stage_).wait(parity_ ^ 1);
-    full(stage_).arrive_expecting(params_.stage_bytes);
+    full(stage_).arrive_expecting(bytes);
     return full(stage_);
+  }
+
+  // A block must outlive the other block's arrivals at its barriers. A cluster barrier is no proof
+  // that they have landed; the end of each stage's last phase is.
+  TX_DEVICE void drain() {
+#pragma unroll 1
+    for (int i = 0; i < params_.stages.value(); ++i, advance()) empty(stage_).wait(parity_ ^ 1);
   }
 
   TX_DEVICE void wait_until_full() const { full(stage_).wait(parity_); }
@@ -63,16 +75,17 @@ class Pipeline {
 
   // Ping-pong consumers enter the main loop in turn. Without that order, one could wait on a
   // stage two laps ahead, whose parity looks like the current one.
-  TX_DEVICE static ptx::Mbarrier turn(int consumer) { return barrier(2 * kMaxStages + consumer); }
+  TX_DEVICE ptx::Mbarrier turn(int consumer) const { return barrier(2 * kMaxStages + consumer); }
 
  private:
-  TX_DEVICE static ptx::Mbarrier barrier(int index) {
-    return {shared_at(shared::kBarriers) + index * ptx::Mbarrier::kBytes};
+  TX_DEVICE ptx::Mbarrier barrier(int index) const {
+    return {base_ + shared::kBarriers + index * ptx::Mbarrier::kBytes};
   }
-  TX_DEVICE static ptx::Mbarrier full(int stage) { return barrier(stage); }
-  TX_DEVICE static ptx::Mbarrier empty(int stage) { return barrier(kMaxStages + stage); }
+  TX_DEVICE ptx::Mbarrier full(int stage) const { return barrier(stage); }
+  TX_DEVICE ptx::Mbarrier empty(int stage) const { return barrier(kMaxStages + stage); }
 
   const KernelParams& params_;
+  uint32_t base_;
   bool releases_;
   int stage_ = 0;
   int parity_ = 0;

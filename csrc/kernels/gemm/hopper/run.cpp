@@ -9,15 +9,29 @@
 namespace torch_ext::gemm::hopper {
 namespace {
 
-OperandLoad describe_load(const Operand& operand, int tile_rows, bool multicast, int stage_offset) {
+// Fills the operand's tensor map and its two jobs; returns its bytes in a stage.
+int describe_operand(const Operand& operand, size_t index, int tile_rows, bool multicast,
+                     int stage_offset, KernelParams& params, const Context& context) {
   const bool k_major = operand.k_major();
-  return {.k_major = k_major,
-          .multicast = multicast,
-          .outer_step = operand.size.outer > 1 ? 1 : 0,
-          .inner_step = operand.size.inner > 1 ? 1 : 0,
-          .boxes = k_major ? 1 : ceil_div(tile_rows, kMmaRows),
-          .box_rows = (k_major ? tile_rows : kBlockK) / (multicast ? 2 : 1),
-          .stage_offset = stage_offset};
+  const int bytes = operand_stage_bytes(tile_rows, k_major);
+  const int boxes = k_major ? 1 : bytes / kBoxBytes;
+  const int box_rows = (k_major ? tile_rows : kBlockK) / (multicast ? 2 : 1);
+  params.operand_maps[index] =
+      make_tensor_map(operand.storage(), operand.storage_size(), box_rows, context);
+  for (int job = 0, first_box = 0; first_box < boxes; ++job) {
+    const int count = std::min(ceil_div(boxes, 2), boxes - first_box);
+    params.jobs[2 * index + job] = {.boxes = count,
+                                    .multicast_rows = multicast ? box_rows : 0,
+                                    .k_major = k_major ? 1 : 0,
+                                    .outer_step = operand.size.outer > 1 ? 1 : 0,
+                                    .inner_step = operand.size.inner > 1 ? 1 : 0,
+                                    .first_row = first_box * kMmaRows,
+                                    .stage_offset = stage_offset + first_box * kBoxBytes,
+                                    .bytes = bytes / boxes * count};
+    ++params.active_jobs;
+    first_box += count;
+  }
+  return bytes;
 }
 
 bool has_whole_vectors(const MatrixView& matrix, int64_t cols) {
@@ -26,29 +40,22 @@ bool has_whole_vectors(const MatrixView& matrix, int64_t cols) {
 
 KernelParams make_params(const Problem& problem, const Plan& plan, const Context& context) {
   const auto& [size, a, b, output] = problem;
-  const int a_bytes = operand_stage_bytes(plan.tile_rows(), a.k_major());
   KernelParams params{};
-  params.a = describe_load(a, plan.tile_rows(), plan.cluster_cols > 1, 0);
-  params.b = describe_load(b, plan.tile_cols(), plan.cluster_rows > 1, a_bytes);
-  params.a_map =
-      make_tensor_map(a.storage(), a.storage_size(), params.a.box_rows, kBlockK, context);
-  params.b_map =
-      make_tensor_map(b.storage(), b.storage_size(), params.b.box_rows, kBlockK, context);
+  const int a_bytes =
+      describe_operand(a, 0, plan.tile_rows(), plan.cluster_cols > 1, 0, params, context);
+  const int b_bytes =
+      describe_operand(b, 1, plan.tile_cols(), plan.cluster_rows > 1, a_bytes, params, context);
   params.output = output;
   params.rows = static_cast<int>(size.row);
   params.cols = static_cast<int>(size.col);
-  params.stage_bytes = a_bytes + operand_stage_bytes(plan.tile_cols(), b.k_major());
-  params.stages = std::min(kPipelineBytes / params.stage_bytes, plan.max_stages);
-  params.prefetch = plan.prefetch;
+  params.stage_bytes = a_bytes + b_bytes;
+  params.stages = Divisor(plan.stages(params.stage_bytes));
+  params.prefetch = plan.prefetch % 100;
   params.pingpong = plan.pingpong;
-
-  // TMA clips a piece at the result's edge, but not at the edge of a tile narrower than a piece.
-  params.out_by_tma = has_whole_vectors(output.out, size.col) &&
-                      (plan.tile_cols() % kPieceCols == 0 || size.col <= plan.tile_cols());
-  if (params.out_by_tma) {
-    params.out_map = make_tensor_map(output.out, size, kPieceRows, kPieceCols, context);
-  }
-  params.c_by_vector = output.c.dtype == output.out.dtype && has_whole_vectors(output.c, size.col);
+  params.c_by_vector = has_whole_vectors(output.c, size.col);
+  params.out_by_vector = has_whole_vectors(output.out, size.col);
+  params.out_by_tma = params.out_by_vector && plan.prefetch < 100;
+  if (params.out_by_tma) params.out_map = make_tensor_map(output.out, size, kStripRows, context);
   return params;
 }
 

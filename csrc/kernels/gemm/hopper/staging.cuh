@@ -1,4 +1,4 @@
-// A warp's ring of shared-memory buffers, through which c comes in and the result goes out.
+// A warp's two shared-memory buffers, through which c comes in and the result goes out.
 #pragma once
 
 #include "kernels/core/ptx/copy.cuh"
@@ -7,90 +7,136 @@
 
 namespace torch_ext::gemm::hopper {
 
-// A thread's part of a 16 x 32 piece, in wgmma's accumulator layout.
-inline constexpr int kPieceSize = kPieceRows * kPieceCols / kWarpSize;
-using Piece = Fragment<float, kPieceSize>;
+// A thread's part of 16 x 16 accumulators, in wgmma's layout.
+inline constexpr int kSquareCols = 16;
+inline constexpr int kSquareSize = kStripRows * kSquareCols / kWarpSize;
+using Square = Fragment<float, kSquareSize>;
 
-TX_DEVICE int row_in_piece(int i) { return lane_id() / 4 + i / 2 % 2 * 8; }
-TX_DEVICE int col_in_piece(int i) { return lane_id() % 4 * 2 + i / 4 * 8 + i % 2; }
+// Where a thread's accumulator i lies in its warp's 16 rows.
+TX_DEVICE int accumulator_row(int i) { return lane_id() / 4 + i / 2 % 2 * 8; }
+TX_DEVICE int accumulator_col(int i) { return lane_id() % 4 * 2 + i / 4 * 8 + i % 2; }
 
-// One piece of T, swizzled as the result's tensor map expects.
+// The part of a matrix in global memory that a strip stands for.
 template <class T>
-class StagedPiece {
- public:
-  static constexpr int kRowBytes = kPieceCols * sizeof(T);
-  static constexpr int kBytes = kPieceRows * kRowBytes;
-  static constexpr int kRingSize = shared::kStagingPerWarp / kBytes;
+struct Window {
+  T* corner;
+  int64_t row_stride, col_stride;
+  int rows, cols;
+  // The rows are aligned and hold whole vectors.
+  bool by_vector;
+};
 
-  TX_DEVICE StagedPiece(int consumer_warp, unsigned sequence)
+// 16 rows of 128 bytes, swizzled as the result's tensor map expects.
+template <class T>
+class Strip {
+ public:
+  static constexpr int kCols = kStripRowBytes / sizeof(T);
+  static constexpr int kSquares = kCols / kSquareCols;
+
+  // Consecutive sequence numbers alternate between the buffers.
+  TX_DEVICE Strip(int consumer_warp, unsigned sequence)
       : base_(shared::kStaging + consumer_warp * shared::kStagingPerWarp +
-              sequence % kRingSize * kBytes) {}
+              sequence % 2 * kStripRows * kStripRowBytes) {}
 
   TX_DEVICE uint32_t address() const { return shared_at(base_); }
 
-  TX_DEVICE void write(const Piece& piece) const {
+  TX_DEVICE void write(int square, const Square& values) const {
     if constexpr (Float16<T>) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        uint32_t pairs[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          pairs[i] = pack(piece[8 * half + 2 * i], piece[8 * half + 2 * i + 1]);
-        ptx::store_matrices(matrix_row(half), pairs);
-      }
+      const uint32_t pairs[4] = {pack(values[0], values[1]), pack(values[2], values[3]),
+                                 pack(values[4], values[5]), pack(values[6], values[7])};
+      ptx::store_matrices(matrix_row(square), pairs);
     } else {
 #pragma unroll
-      for (int i = 0; i < kPieceSize; i += 2) {
-        store_vector(at(row_in_piece(i), col_in_piece(i)), Fragment<T, 2>{piece[i], piece[i + 1]});
+      for (int i = 0; i < kSquareSize; i += 2) {
+        *pair(square, i) = make_float2(values[i], values[i + 1]);
       }
     }
   }
 
-  TX_DEVICE Piece read() const {
+  TX_DEVICE Square read(int square) const {
     if constexpr (Float16<T>) {
-      uint32_t pairs[2][4];
-      ptx::load_matrices(matrix_row(0), pairs[0]);
-      ptx::load_matrices(matrix_row(1), pairs[1]);
-      Fragment<T, kPieceSize> values;
+      uint32_t pairs[4];
+      ptx::load_matrices(matrix_row(square), pairs);
+      Fragment<T, kSquareSize> values;
       memcpy(&values, pairs, sizeof(values));
       return convert_each<float>(values);
     } else {
-      return make_fragment<kPieceSize>(
-          [&](int i) { return load_vector<2>(at(row_in_piece(i), col_in_piece(i & ~1)))[i % 2]; });
+      return make_fragment<kSquareSize>([&](int i) {
+        const float2 values = *pair(square, i / 2 * 2);
+        return i % 2 == 0 ? values.x : values.y;
+      });
     }
   }
 
-  // Starts copying in the first `rows` x `cols` elements, from aligned rows of whole vectors.
-  TX_DEVICE void fetch(const T* corner, int64_t row_stride, int rows, int cols) const {
-    constexpr int kLanesPerRow = kRowBytes / kVectorBytes;
-    const int col = lane_id() % kLanesPerRow * kVectorSize<T>;
-#pragma unroll
-    for (int first_row = 0; first_row < kPieceRows; first_row += kWarpSize / kLanesPerRow) {
-      const int row = first_row + lane_id() / kLanesPerRow;
-      if (row < rows && col < cols) {
-        ptx::copy_vector_async(shared_at(offset(row, col)), corner + row * row_stride + col);
-      }
-    }
-  }
-
-  // Copies out under any strides and alignment, with the lanes along the nearer dimension.
-  TX_DEVICE void flush(T* corner, const Coord& stride, int rows, int cols) const {
-    if (rows == 1 || (cols > 1 && stride.col <= stride.row)) {
-      if (lane_id() >= cols) return;
-      T* to = corner + lane_id() * stride.col;
-#pragma unroll 8
-      for (int row = 0; row < rows; ++row, to += stride.row) *to = *at(row, lane_id());
+  // Asynchronous where the window allows vectors.
+  TX_DEVICE void fetch(const Window<T>& from) const {
+    if (from.by_vector) {
+      for_each_vector(from, [](T* staged, const T* global) {
+        ptx::copy_vector_async(ptx::shared_address(staged), global);
+      });
     } else {
-      const int row = lane_id() % kPieceRows;
-      if (row >= rows) return;
-#pragma unroll 4
-      for (int col = lane_id() / kPieceRows; col < cols; col += kWarpSize / kPieceRows) {
-        corner[row * stride.row + col * stride.col] = *at(row, col);
-      }
+      for_each_element(
+          from, [](T*, const T* global) { return *global; },
+          [](T* staged, T*, T value) { *staged = value; });
+    }
+  }
+
+  TX_DEVICE void flush(const Window<T>& to) const {
+    if (to.by_vector) {
+      for_each_vector(to, [](const T* staged, T* global) {
+        *reinterpret_cast<Vector<T>*>(global) = Vector<T>::at(staged);
+      });
+    } else {
+      for_each_element(
+          to, [](const T* staged, T*) { return *staged; },
+          [](T*, T* global, T value) { *global = value; });
     }
   }
 
  private:
+  static constexpr int kVectorsPerRow = kStripRowBytes / kVectorBytes;
+
+  template <class Copy>
+  TX_DEVICE void for_each_vector(const Window<T>& window, Copy copy) const {
+    const int col = lane_id() % kVectorsPerRow * kVectorSize<T>;
+#pragma unroll
+    for (int first_row = 0; first_row < kStripRows; first_row += kWarpSize / kVectorsPerRow) {
+      const int row = first_row + lane_id() / kVectorsPerRow;
+      if (row < window.rows && col < window.cols) {
+        copy(at(row, col), window.corner + row * window.row_stride + col);
+      }
+    }
+  }
+
+  // Any strides and alignment. The lanes run along the dimension that is nearer in memory, and
+  // each reads a few elements before it writes one, to overlap their latencies.
+  template <class Read, class Write>
+  TX_DEVICE void for_each_element(const Window<T>& window, Read read, Write write) const {
+    constexpr int kInFlight = 8;
+    const bool along_rows = window.row_stride != 0 && window.row_stride < window.col_stride;
+    // A lane takes 8 rows of one column, or 8 columns of one row, in each round.
+    const int row_step = along_rows ? 0 : 1;
+    const int col_step = 1 - row_step;
+    const int64_t step = along_rows ? window.col_stride : window.row_stride;
+#pragma unroll 1
+    for (int round = 0; round < kStripRows * kCols / (kWarpSize * kInFlight); ++round) {
+      const int first_col = along_rows ? round * 16 : round / 2 * kWarpSize;
+      if (first_col >= window.cols) break;
+      const int row = along_rows ? lane_id() % kStripRows : round % 2 * kInFlight;
+      const int col = first_col + (along_rows ? lane_id() / kStripRows * kInFlight : lane_id());
+      if (row >= window.rows || col >= window.cols) continue;
+      const int count = along_rows ? window.cols - col : window.rows - row;
+      T* global = window.corner + row * window.row_stride + col * window.col_stride;
+      const auto staged = [&](int i) { return at(row + i * row_step, col + i * col_step); };
+      const auto values = make_fragment<kInFlight>(
+          [&](int i) { return i < count ? read(staged(i), global + i * step) : T{}; });
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (i < count) write(staged(i), global + i * step, values[i]);
+      }
+    }
+  }
+
   TX_DEVICE static uint32_t pack(float low, float high) {
     uint32_t bits;
     if constexpr (std::is_same_v<T, __half>) {
@@ -101,18 +147,23 @@ class StagedPiece {
     return bits;
   }
 
-  // The swizzle XORs the index of a 16-byte chunk with that of its 128-byte line.
+  // The swizzle XORs the index of a 16-byte chunk with the row, modulo 8.
   TX_DEVICE int offset(unsigned row, unsigned col) const {
-    const unsigned line = row * kRowBytes / 128 % (kRowBytes / kVectorBytes);
-    return base_ + row * kRowBytes + (col * unsigned{sizeof(T)} ^ line * kVectorBytes);
+    return base_ + row * kStripRowBytes + (col * unsigned{sizeof(T)} ^ row % 8 * kVectorBytes);
   }
 
   TX_DEVICE T* at(int row, int col) const {
     return reinterpret_cast<T*>(shared_memory + offset(row, col));
   }
 
-  TX_DEVICE uint32_t matrix_row(int half) const {
-    return shared_at(offset(lane_id() % kPieceRows, lane_id() / kPieceRows * 8 + half * 16));
+  TX_DEVICE float2* pair(int square, int i) const {
+    return reinterpret_cast<float2*>(
+        at(accumulator_row(i), square * kSquareCols + accumulator_col(i)));
+  }
+
+  TX_DEVICE uint32_t matrix_row(int square) const {
+    return shared_at(
+        offset(lane_id() % kStripRows, square * kSquareCols + lane_id() / kStripRows * 8));
   }
 
   int base_;

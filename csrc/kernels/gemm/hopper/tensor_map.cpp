@@ -20,7 +20,7 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 
 }  // namespace
 
-CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, int box_rows, int box_cols,
+CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, int box_rows,
                             const Context& context) {
   static const auto encoder = find_encoder();
   const int bytes = size_of(matrix.dtype);
@@ -32,7 +32,7 @@ CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, int box
   const std::array sizes{count(size.col), count(size.row), count(size.inner), count(size.outer)};
   const std::array strides{pitch(matrix.stride.row), pitch(matrix.stride.inner),
                            pitch(matrix.stride.outer)};
-  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(box_cols),
+  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(128 / bytes),
                                       static_cast<cuuint32_t>(box_rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
 
@@ -41,8 +41,7 @@ CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, int box
     return encoder(&map,
                    bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
                    sizes.size(), matrix.data, sizes.data(), strides.data(), box.data(),
-                   steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                   box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                   steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();

@@ -7,8 +7,8 @@
 
 namespace torch_ext::gemm::hopper {
 
-// Describes a matrix with aligned rows to TMA. A box's row is 64 or 128 bytes, and swizzled.
-CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, int box_rows, int box_cols,
+// Describes a matrix with aligned rows to TMA. A box's row is 128 bytes, and swizzled.
+CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, int box_rows,
                             const Context& context);
 
 }  // namespace torch_ext::gemm::hopper
