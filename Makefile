@@ -6,7 +6,7 @@ SETUP := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/.ready)
 # PyTorch's builder looks for ninja on PATH.
 export PATH := $(subst ::,:,$(abspath $(dir $(shell command -v $(PYTHON) || echo $(PYTHON)))):$(wildcard /usr/lib/ccache):$(PATH))
 
-NATIVE := $(shell find csrc -type f)
+NATIVE := $(shell find csrc -type f) $(wildcard benchmarks/*.cu)
 
 .PHONY: build demo test benchmark lint format
 

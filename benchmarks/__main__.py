@@ -11,8 +11,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import gemm
+from benchmarks import gemm, reduce, segment
 from benchmarks.timing import Case, race
+
+
+def show(value: float | None, digits: int = 2) -> str:
+    return f"{value:.{digits}f}" if value else "-"
 
 
 def run_family(name: str, cases: Iterable[Case]) -> dict[str, Any]:
@@ -22,15 +26,16 @@ def run_family(name: str, cases: Iterable[Case]) -> dict[str, Any]:
         results.append(result := race(case))
         times = "  ".join(f"{peer} {time:.1f}" for peer, time in result.microseconds.items())
         print(
-            f"  {result.name:32}{result.ratio:6.2f}{result.teraflops:8.0f}"
+            f"  {result.name:32}{show(result.ratio):>6}{show(result.teraflops, 0):>8}"
             f"{result.terabytes_per_second:7.2f}  {times}",
             flush=True,
         )
         torch.cuda.empty_cache()
-    ratios = [result.ratio for result in results]
+    ratios = [result.ratio for result in results if result.ratio]
     return {
-        "geometric_mean": statistics.geometric_mean(ratios),
-        "worst": min(ratios),
+        "geometric_mean": statistics.geometric_mean(ratios) if ratios else None,
+        "worst": min(ratios, default=None),
+        "lowest_terabytes_per_second": min(result.terabytes_per_second for result in results),
         "cases": [dataclasses.asdict(result) for result in results],
     }
 
@@ -43,7 +48,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("benchmark-results.json"))
     parser.add_argument("--seed", type=int, default=0, help="of the data and the sweep's shapes")
     args = parser.parse_args()
-    known = gemm.families(args.seed)
+    known = gemm.families(args.seed) | reduce.FAMILIES | segment.FAMILIES
     for pattern in args.families:
         if not any(fnmatch(name, pattern) for name in known):
             parser.error(f"expected a family among {', '.join(known)}, got {pattern!r}")
@@ -59,9 +64,12 @@ def main() -> None:
                 families[name] = run_family(name, cases())
                 args.json.write_text(json.dumps(report, indent=1))
 
-    print(f"\n{report['gpu']}: the fastest peer's time over ours, geometric mean / worst case")
+    print(f"\n{report['gpu']:34}geometric mean   worst   lowest TB/s")
     for name, family in families.items():
-        print(f"  {name:32}{family['geometric_mean']:6.3f} / {family['worst']:.3f}")
+        print(
+            f"  {name:32}{show(family['geometric_mean'], 3):>14}{show(family['worst'], 3):>8}"
+            f"{show(family['lowest_terabytes_per_second']):>14}"
+        )
 
 
 if __name__ == "__main__":

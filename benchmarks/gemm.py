@@ -2,14 +2,13 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
 import torch_ext as tx
-from benchmarks.timing import OURS, Candidate, Case, Inputs, relative_error
+from benchmarks.timing import OURS, Candidate, Case, Families, Inputs, relative_error
 
 # (M, N, K, layout), or (M, N, K, layout, batch).
 Shape = tuple[int, int, int, str] | tuple[int, int, int, str, int]
@@ -104,7 +103,7 @@ def product_case(shape: Shape, device_scalars: bool = False) -> Case:
     )
 
 
-def families(seed: int) -> dict[str, Callable[[], Iterator[Case]]]:
+def families(seed: int) -> Families:
     shapes = {
         "train": TRAIN,
         "train-large": LARGE,

@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,8 @@ ROTATED_BYTES = 160e6
 MAX_SETS = 32
 ROUND_MICROSECONDS = 2000
 ROUNDS = 9
+# A peer this many times slower than another on its first run is not timed again.
+HOPELESS = 4
 
 Inputs = Sequence[Any]
 Candidate = Callable[..., Tensor]
@@ -32,13 +35,17 @@ class Case:
     flops: int = 0
     # Peers that synchronise, and so run outside a graph.
     uncapturable: set[str] = field(default_factory=set)
+    on_cpu: bool = False
+
+
+Families = dict[str, Callable[[], Iterator[Case]]]
 
 
 @dataclass
 class Result:
     name: str
     microseconds: dict[str, float]
-    ratio: float  # The fastest peer's time over ours.
+    ratio: float | None  # The fastest peer's time over ours.
     teraflops: float
     terabytes_per_second: float
 
@@ -67,6 +74,13 @@ def enqueue_timed(run: Callable[[], object]) -> Callable[[], float]:
     return elapsed
 
 
+def timed_on_cpu(run: Callable[[], object]) -> Callable[[], float]:
+    start = time.perf_counter()
+    run()
+    elapsed = (time.perf_counter() - start) * 1e6
+    return lambda: elapsed
+
+
 def repeated(
     candidate: Candidate, sets: list[Inputs], calls: int, in_graph: bool = True
 ) -> Callable[[], None]:
@@ -83,32 +97,41 @@ def repeated(
     return graph.replay
 
 
+def check(case: Case, name: str, inputs: Inputs) -> None:
+    error = case.error_of(case.candidates[name](*inputs), inputs)
+    if not error <= case.tolerance:
+        if name == OURS:
+            raise AssertionError(f"{case.name}: our relative error is {error:.1e}")
+        print(f"  note: {name} has a relative error of {error:.1e} on {case.name}")
+
+
 def race(case: Case) -> Result:
     """Must run on a side stream, which capture needs."""
+    timed = timed_on_cpu if case.on_cpu else enqueue_timed
     sets = input_sets(case)
-    rounds = {}
+    times, rounds = {}, {}
     for name, candidate in case.candidates.items():
-        error = case.error_of(candidate(*sets[0]), sets[0])
-        if not error <= case.tolerance:
-            if name == OURS:
-                raise AssertionError(f"{case.name}: our relative error is {error:.1e}")
-            print(f"  note: {name} has a relative error of {error:.1e} on {case.name}")
-        in_graph = name not in case.uncapturable
-        probe = repeated(candidate, sets, len(sets), in_graph)
-        probe()
-        passes = math.ceil(ROUND_MICROSECONDS / enqueue_timed(probe)())
-        calls = passes * len(sets)
-        rounds[name] = (repeated(candidate, sets, calls, in_graph) if passes > 1 else probe, calls)
+        check(case, name, sets[0])
+        in_graph = not case.on_cpu and name not in case.uncapturable
+        one_pass = repeated(candidate, sets, len(sets), in_graph)
+        times[name] = timed(one_pass)() / len(sets)
+        if times[name] * len(sets) < ROUND_MICROSECONDS:
+            # The first replay of a graph also uploads it.
+            times[name] = timed(one_pass)() / len(sets)
+        calls = math.ceil(ROUND_MICROSECONDS / times[name] / len(sets)) * len(sets)
+        run = repeated(candidate, sets, calls, in_graph) if calls > len(sets) else one_pass
+        rounds[name] = (run, calls)
 
-    names = list(rounds)
+    def best_peer() -> float:
+        return min((t for name, t in times.items() if name != OURS), default=math.inf)
+
+    names = [name for name in rounds if name == OURS or times[name] < HOPELESS * best_peer()]
     timers: dict[str, list[Callable[[], float]]] = {name: [] for name in names}
     for i in range(ROUNDS + 1):
         for name in names[i % len(names) :] + names[: i % len(names)]:
-            timers[name].append(enqueue_timed(rounds[name][0]))
-    # The first round uploads the graphs.
-    times = {n: statistics.median(t() for t in timers[n][1:]) / rounds[n][1] for n in names}
+            timers[name].append(timed(rounds[name][0]))
+    for name in names:
+        times[name] = statistics.median(timer() for timer in timers[name][1:]) / rounds[name][1]
     ours = times[OURS]
-    best_peer = min(time for name, time in times.items() if name != OURS)
-    return Result(
-        case.name, times, best_peer / ours, case.flops / ours / 1e6, case.bytes_moved / ours / 1e6
-    )
+    ratio = best_peer() / ours if len(times) > 1 else None
+    return Result(case.name, times, ratio, case.flops / ours / 1e6, case.bytes_moved / ours / 1e6)

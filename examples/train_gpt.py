@@ -44,7 +44,7 @@ class GatedOutput(nn.Module):
         if self.ours:
             # One kernel, which reads the gate from device memory.
             return tx.linear(x, weight, residual=residual, alpha=self.gate, out_dtype=torch.float32)
-        return residual + self.gate * F.linear(x, weight)
+        return torch.addcmul(residual, self.gate, F.linear(x, weight))
 
 
 class Block(nn.Module):

@@ -65,3 +65,11 @@ def roomy_cuda(cuda):
         pytest.skip("needs 24 GiB of free GPU memory")
     yield cuda
     torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch._dynamo.reset()
+    # A cached graph would hide a change to a backward formula.
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield

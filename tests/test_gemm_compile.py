@@ -6,14 +6,7 @@ import torch
 import torch_ext as tx
 
 ops = torch.ops.torch_ext
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch._dynamo.reset()
-    # A cached graph would hide a change to a backward formula.
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def make_inputs(rows, device, dtype=torch.bfloat16, requires_grad=True):

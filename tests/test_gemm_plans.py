@@ -24,7 +24,7 @@ def plans(consumer):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_plan(hopper, consumer, dtype, layout):
-    # Several tiles for each SM, tails in M, N and K, and more k blocks than a large tile has stages.
+    # Several tiles per SM, tails in M, N and K, and more k blocks than large tiles have stages.
     batch, m, n, k = 25, 531, 568, 395
     a, b = operands(m, n, k, dtype, hopper, layout, batch=(batch,))
     out_dtype = torch.float32 if layout[0] == "t" else dtype

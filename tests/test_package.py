@@ -33,3 +33,12 @@ def test_train_gpt_tracks_the_stock_layers(device):
     ours, stock = map(float, re.findall(r"final loss ([\d.]+)", process.stdout))
     assert ours < 3.3
     assert ours == pytest.approx(stock, rel=0.02)
+
+
+def test_graph_attention_learns(device):
+    process = run_python(f"""
+        from examples.graph_attention import main
+        main("--device {device} --steps 100".split())
+    """)
+    assert process.returncode == 0, process.stderr
+    assert float(re.findall(r"accuracy ([\d.]+)", process.stdout)[-1]) > 0.8

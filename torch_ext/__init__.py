@@ -1,6 +1,17 @@
 """Fast, deterministic GEMM and reduction operators for PyTorch."""
 
-from torch_ext import nn
+from torch_ext import compat, nn
 from torch_ext._products import gemm, linear, splitk_reduce
+from torch_ext._reductions import reduce, segment_expand, segment_reduce, segment_softmax
 
-__all__ = ["gemm", "linear", "nn", "splitk_reduce"]
+__all__ = [
+    "compat",
+    "gemm",
+    "linear",
+    "nn",
+    "reduce",
+    "segment_expand",
+    "segment_reduce",
+    "segment_softmax",
+    "splitk_reduce",
+]

@@ -18,8 +18,10 @@ TX_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
-// PTX of an older target also runs on a new GPU, but lacks the wait and so must not start early.
-inline constexpr bool kCompiledWithWait = std::max({__CUDA_ARCH_LIST__}) >= 900;
+// PTX of an older target also runs on a new GPU, but without the wait above and without clusters.
+inline bool runs_hopper_code(const Context& context) {
+  return context.compute_capability() >= 90 && std::max({__CUDA_ARCH_LIST__}) >= 900;
+}
 
 struct LaunchShape {
   int64_t blocks;
@@ -41,7 +43,7 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& para
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = context.stream();
   config.attrs = attributes;
-  if (context.compute_capability() >= 90 && kCompiledWithWait) {
+  if (runs_hopper_code(context)) {
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;

@@ -21,6 +21,14 @@ struct Coord {
   bool operator==(const Coord&) const = default;
 };
 
+// Contiguous elements.
+struct Buffer {
+  void* data = nullptr;
+  DType dtype = DType::Float;
+
+  TX_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+};
+
 // Strides count elements, and are 0 along a broadcast dimension or one of size 1.
 struct MatrixView {
   void* data = nullptr;

@@ -97,6 +97,13 @@ TX_DEVICE void prefetch_to_l2(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer) : "memory");
 }
 
+// A hint, dropped before Hopper. The range is whole, aligned vectors.
+TX_DEVICE void prefetch_range_to_l2(const void* first, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+#endif
+}
+
 template <class Compute>
 TX_DEVICE Compute load_scalar(const void* pointer, DType dtype) {
   return visit_floating(

@@ -35,6 +35,7 @@ void set_override(bool cublas, c10::OptionalArrayRef<int64_t> plan) {
 
 std::vector<Row> consumer_shapes() {
   std::vector<Row> shapes;
+  shapes.reserve(gemm::kConsumerShapes.size());
   for (const auto& shape : gemm::kConsumerShapes) shapes.push_back({shape.rows, shape.cols});
   return shapes;
 }

@@ -1,0 +1,131 @@
+// Functions that write a value for every row from a reduction of its segment: expand, softmax and
+// the gradients of the reductions.
+//
+// A transform reads kInputs tensors of rows, x and w. Its Operator reduces term(x, w); `prepare`
+// turns that total and the segment's own value, y, into what `apply` needs for each row.
+#pragma once
+
+#include "kernels/reduce/operators.h"
+
+namespace torch_ext::reduce {
+
+enum class TransformKind : uint8_t { Expand, Softmax, SoftmaxGradient, ExtremeGradient, ProductGradient };
+
+// y for every row, or y / rows for Op::Mean. It reduces nothing.
+template <class V>
+struct Expand {
+  static constexpr int kInputs = 0;
+  using Operator = Sum<V>;
+
+  TX_HOST_DEVICE static V prepare(const Reduction& r, V /*total*/, V y, int64_t rows) {
+    return r.op == Op::Mean ? y / static_cast<V>(rows) : y;
+  }
+  TX_HOST_DEVICE static V apply(V prepared, V /*x*/, V /*w*/) { return prepared; }
+};
+
+// The base of transforms that reduce x itself.
+template <class V>
+struct OfOneInput {
+  static constexpr int kInputs = 1;
+  TX_HOST_DEVICE static V term(V x, V /*w*/) { return x; }
+};
+
+// y * softmax(x), which is also the gradient of logsumexp.
+template <class V>
+struct Softmax : OfOneInput<V> {
+  using Operator = LogSumExp<V>;
+
+  TX_HOST_DEVICE static Pair<V> prepare(const Reduction& /*r*/, Pair<V> total, V y, int64_t /*rows*/) {
+    return {total.first, y / total.second};
+  }
+  TX_HOST_DEVICE static V apply(Pair<V> prepared, V x, V /*w*/) {
+    return exponential(x - prepared.first) * prepared.second;
+  }
+};
+
+// x is the softmax and w its upstream gradient.
+template <class V>
+struct SoftmaxGradient {
+  static constexpr int kInputs = 2;
+  using Operator = Sum<V>;
+
+  TX_HOST_DEVICE static V term(V x, V w) { return x * w; }
+  TX_HOST_DEVICE static V prepare(const Reduction& /*r*/, V total, V /*y*/, int64_t /*rows*/) { return total; }
+  TX_HOST_DEVICE static V apply(V prepared, V x, V w) { return x * (w - prepared); }
+};
+
+// The extreme value, and how many rows have it.
+template <class V>
+struct CountTies {
+  using Value = V;
+  using Local = Tagged<V, int>;
+  using Total = Tagged<V, int64_t>;
+  Order<V> order;
+
+  TX_HOST_DEVICE explicit CountTies(const Reduction& r) : order(r.op) {}
+  TX_HOST_DEVICE static Local identity() { return {kLowest<V>, 0}; }
+  template <class State>
+  TX_HOST_DEVICE static State combine(State a, State b) {
+    return {max_or_nan(a.value, b.value),
+            (beats(b.value, a.value) ? 0 : a.tag) + (beats(a.value, b.value) ? 0 : b.tag)};
+  }
+  TX_HOST_DEVICE Local fold(Local state, V value, int /*position*/) const {
+    return combine(state, Local{order(value), 1});
+  }
+  TX_HOST_DEVICE static Total widen(Local state, int64_t /*origin*/) { return {state.value, state.tag}; }
+};
+
+// Tied extremes share y evenly, and get nothing if `initial` beats them.
+template <class V>
+struct ExtremeGradient : OfOneInput<V> {
+  using Operator = CountTies<V>;
+
+  TX_HOST_DEVICE static Pair<V> prepare(const Reduction& r, Tagged<V, int64_t> total, V y, int64_t /*rows*/) {
+    const Order<V> order(r.op);
+    const bool beaten = beats(order(r.initial.as<V>()), total.value);
+    return {order(total.value), beaten ? 0 : y / static_cast<V>(total.tag)};
+  }
+  TX_HOST_DEVICE static V apply(Pair<V> prepared, V x, V /*w*/) {
+    return x == prepared.first || x != x ? prepared.second : 0;
+  }
+};
+
+// The product of the rows that are not zero, and the number of those that are.
+template <class V>
+struct NonzeroProduct : Positionless<V, Pair<V>> {
+  TX_HOST_DEVICE explicit NonzeroProduct(const Reduction& /*r*/) {}
+  TX_HOST_DEVICE static Pair<V> identity() { return {1, 0}; }
+  TX_HOST_DEVICE static Pair<V> combine(Pair<V> a, Pair<V> b) { return {a.first * b.first, a.second + b.second}; }
+  TX_HOST_DEVICE static Pair<V> fold(Pair<V> state, V value, int /*position*/) {
+    return combine(state, value == 0 ? Pair<V>{1, 1} : Pair<V>{value, 0});
+  }
+};
+
+// y times the product of the other rows.
+template <class V>
+struct ProductGradient : OfOneInput<V> {
+  using Operator = NonzeroProduct<V>;
+
+  TX_HOST_DEVICE static Pair<V> prepare(const Reduction& r, Pair<V> total, V y, int64_t /*rows*/) {
+    return {y * r.initial.as<V>() * total.first, total.second};
+  }
+  TX_HOST_DEVICE static V apply(Pair<V> prepared, V x, V /*w*/) {
+    const V other_zeros = prepared.second - (x == 0 ? 1 : 0);
+    return other_zeros > 0 ? 0 : prepared.first / (x == 0 ? 1 : x);
+  }
+};
+
+// Calls visit(Type<Transform>{}) for the transform of rows of the floating type T.
+template <class T, class Visit>
+void visit_transform(TransformKind kind, Visit visit) {
+  using V = ComputeType<T>;
+  switch (kind) {
+    case TransformKind::Expand: return visit(Type<Expand<V>>{});
+    case TransformKind::Softmax: return visit(Type<Softmax<V>>{});
+    case TransformKind::SoftmaxGradient: return visit(Type<SoftmaxGradient<V>>{});
+    case TransformKind::ExtremeGradient: return visit(Type<ExtremeGradient<V>>{});
+    case TransformKind::ProductGradient: return visit(Type<ProductGradient<V>>{});
+  }
+}
+
+}  // namespace torch_ext::reduce

@@ -1,0 +1,73 @@
+// What the device-wide and the segmented kernels share: combining lanes, and storing results.
+#pragma once
+
+#include "kernels/core/launch.cuh"
+#include "kernels/core/stream.cuh"
+#include "kernels/reduce/operators.h"
+#include "kernels/reduce/policy.h"
+
+namespace torch_ext::reduce {
+
+inline const Policy& policy_for(const Context& context) {
+  return runs_hopper_code(context) ? kHopperPolicy : kPortablePolicy;
+}
+
+template <class State>
+TX_DEVICE State shuffle_xor(State state, int mask) {
+  if constexpr (std::is_arithmetic_v<State>) {
+    return __shfl_xor_sync(kAllLanes, state, mask);
+  } else {
+    const auto [first, second] = state;
+    return {shuffle_xor(first, mask), shuffle_xor(second, mask)};
+  }
+}
+
+// Combines the lanes that differ only in bits [low, high) of their index. Each gets the result.
+template <class Operator, class State, int kSize>
+TX_DEVICE void combine_lanes(Fragment<State, kSize>& states, int low, int high) {
+#pragma unroll 1
+  for (int mask = 1 << low; mask < 1 << high; mask *= 2) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) states[i] = Operator::combine(states[i], shuffle_xor(states[i], mask));
+  }
+}
+
+// Combines load(first), load(first + step), ... below `end`, in that order.
+template <class Operator, class Load>
+TX_DEVICE auto combine_totals(int first, int end, int step, Load load) {
+  auto total = total_identity<Operator>();
+  for (; first < end; first += kLoadsInFlight * step) {
+    const auto loaded = make_fragment<kLoadsInFlight>([&](int i) {
+      return first + i * step < end ? load(first + i * step) : total_identity<Operator>();
+    });
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) total = Operator::combine(total, loaded[i]);
+  }
+  return total;
+}
+
+// Floating results may be stored as any floating type, and integers as either integer type.
+template <class Result, int kSize>
+TX_DEVICE void store_results(const Buffer& out, int64_t index, const Fragment<Result, kSize>& results) {
+  const auto store_typed = [&]<class T>(Type<T>) {
+    store_vector(static_cast<T*>(out.data) + index, convert_each<T>(results));
+  };
+  if constexpr (std::is_integral_v<Result>) {
+    out.dtype == DType::Int64 ? store_typed(Type<int64_t>{}) : store_typed(Type<int32_t>{});
+  } else {
+    visit_floating(out.dtype, store_typed);
+  }
+}
+
+// Calls visit(Type<T>{}, Type<Operator>{}).
+template <class Visit>
+void visit_reduction(DType dtype, Op op, Visit visit) {
+  const auto with_type = [&]<class T>(Type<T> type) {
+    visit_operator<T>(op, [&](auto operator_type) { visit(type, operator_type); });
+  };
+  if (dtype == DType::Int32) return with_type(Type<int32_t>{});
+  if (dtype == DType::Int64) return with_type(Type<int64_t>{});
+  visit_floating(dtype, with_type);
+}
+
+}  // namespace torch_ext::reduce

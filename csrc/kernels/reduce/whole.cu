@@ -1,0 +1,153 @@
+// Device-wide reduction. Blocks take even shares, and their totals are combined in a fixed order:
+// by the first block of a cluster if the input is small, else by a second launch.
+#include "kernels/reduce/warp.cuh"
+#include "kernels/reduce/whole.h"
+
+namespace torch_ext::reduce {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kWarps = kThreads / kWarpSize;
+
+struct WholeParams {
+  const void* values;
+  int64_t count;
+  int share;
+  int blocks;
+  // Null when the blocks form one cluster.
+  void* totals;
+  Reduction reduction;
+  Buffer out;
+};
+
+// Combines the first kLanes lanes of a warp.
+template <class Operator, int kLanes, class State>
+TX_DEVICE State combine_warp(State state) {
+#pragma unroll
+  for (int mask = 1; mask < kLanes; mask *= 2) state = Operator::combine(state, shuffle_xor(state, mask));
+  return state;
+}
+
+template <class Operator, class State>
+TX_DEVICE State combine_block(State state) {
+  __shared__ State of_warp[kWarps];
+  state = combine_warp<Operator, kWarpSize>(state);
+  if (lane_id() == 0) of_warp[threadIdx.x / kWarpSize] = state;
+  __syncthreads();
+  return threadIdx.x < kWarpSize ? combine_warp<Operator, kWarps>(of_warp[lane_id() % kWarps]) : state;
+}
+
+// All blocks have arrived at the cluster's barrier once. As above, thread 0 gets the result.
+template <class Operator, class Total>
+TX_DEVICE Total combine_cluster(Total total, int blocks) {
+#if __CUDA_ARCH__ >= 900
+  constexpr int kMostBlocks = kHopperPolicy.cluster_size;
+  __shared__ Total of_block[kMostBlocks];
+  __cluster_barrier_wait();  // Block 0 has started, so its shared memory exists.
+  if (threadIdx.x == 0) static_cast<Total*>(__cluster_map_shared_rank(of_block, 0))[blockIdx.x] = total;
+  __cluster_barrier_arrive();
+  __cluster_barrier_wait();
+  if (blockIdx.x == 0 && threadIdx.x < kWarpSize) {
+    total = combine_warp<Operator, kMostBlocks>(lane_id() < blocks ? of_block[lane_id()] : total_identity<Operator>());
+  }
+#endif
+  return total;
+}
+
+template <class Operator>
+TX_DEVICE void store_total(const WholeParams& params, typename Operator::Total total) {
+  if (threadIdx.x != 0 || blockIdx.x != 0) return;
+  store_results(params.out, 0,
+                make_fragment<1>([&](int) { return result_of<Operator>(params.reduction, total, params.count); }));
+}
+
+// A thread folds the same elements whatever the alignment, so the bits do not depend on it.
+template <class Operator, class T>
+TX_DEVICE auto fold_share(const Operator& op, const T* values, int count) {
+  constexpr int kSize = kVectorSize<T>;
+  constexpr int kStep = kThreads * kSize;
+  auto state = Operator::identity();
+  const auto fold_vector = [&](auto into, const Fragment<T, kSize>& vector, int first, int valid) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      if (i < valid) into = op.fold(into, convert<typename Operator::Value>(vector[i]), first + i);
+    }
+    return into;
+  };
+  const bool aligned = is_aligned(values, kVectorBytes);
+  int first = threadIdx.x * kSize;
+  while (first + kSize <= count) {
+    const int vectors = min((count - kSize - first) / kStep + 1, kLoadsInFlight);
+    // A sum for each round keeps the rounding error of a long share small.
+    auto round = Operator::identity();
+    if (aligned) {
+      Vector<T> loaded[kLoadsInFlight];
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        loaded[i] = i < vectors ? Vector<T>::at(values + first + i * kStep) : Vector<T>{};
+      }
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        if (i < vectors) round = fold_vector(round, loaded[i].unpack(), first + i * kStep, kSize);
+      }
+    } else {
+#pragma unroll 2
+      for (int at = first; at < first + vectors * kStep; at += kStep) {
+        round = fold_vector(round, load_elements<kSize>(values + at, 1, kSize), at, kSize);
+      }
+    }
+    state = Operator::combine(state, round);
+    first += vectors * kStep;
+  }
+  if (first >= count) return state;
+  return fold_vector(state, load_elements<kSize>(values + first, 1, count - first), first, count - first);
+}
+
+template <class T, class Operator>
+__global__ void __launch_bounds__(kThreads, 2) whole_kernel(const __grid_constant__ WholeParams params) {
+  const bool clustered = params.totals == nullptr && params.blocks > 1;
+#if __CUDA_ARCH__ >= 900
+  if (clustered) __cluster_barrier_arrive_relaxed();
+#endif
+  const int64_t begin = int64_t{blockIdx.x} * params.share;
+  const int count = min(params.count - begin, int64_t{params.share});
+  wait_for_previous_kernel();
+  const auto local = fold_share(Operator(params.reduction), static_cast<const T*>(params.values) + begin, count);
+  auto total = Operator::widen(combine_block<Operator>(local), begin);
+  if (params.totals != nullptr) {
+    if (threadIdx.x == 0) static_cast<decltype(total)*>(params.totals)[blockIdx.x] = total;
+    return;
+  }
+  if (clustered) total = combine_cluster<Operator>(total, params.blocks);
+  store_total<Operator>(params, total);
+}
+
+template <class Operator>
+__global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant__ WholeParams params) {
+  const auto* totals = static_cast<const typename Operator::Total*>(params.totals);
+  wait_for_previous_kernel();
+  const auto total = combine_totals<Operator>(threadIdx.x, params.blocks, kThreads, [&](int i) { return totals[i]; });
+  store_total<Operator>(params, combine_block<Operator>(total));
+}
+
+}  // namespace
+
+void reduce_whole(const Buffer& values, int64_t count, const Reduction& reduction, const Buffer& out, Context& context) {
+  const Policy& policy = policy_for(context);
+  const int step = kThreads * kVectorBytes / size_of(values.dtype);
+  const int64_t steps = std::max<int64_t>(ceil_div(count, step), 1);
+  const int64_t rounds = ceil_div(steps, kLoadsInFlight);
+  const bool single_launch = rounds <= policy.cluster_size * tune("SINGLE", policy.single_launch_rounds);
+  const int most_blocks = single_launch ? policy.cluster_size : context.sm_count() * tune("BLOCKS", policy.blocks_per_sm);
+  const int share = round_up(ceil_div(steps, most_blocks), single_launch ? 2 : tune("MINSTEPS", kLoadsInFlight)) * step;
+  const int blocks = ceil_div(steps * step, share);
+  WholeParams params{values.data, count, share, blocks, nullptr, reduction, out};
+
+  visit_reduction(values.dtype, reduction.op, [&]<class T, class Operator>(Type<T>, Type<Operator>) {
+    if (!single_launch) params.totals = context.allocate_array<typename Operator::Total>(blocks);
+    launch(whole_kernel<T, Operator>, {blocks, kThreads, 0, single_launch ? blocks : 1}, params, context);
+    if (!single_launch) launch(finish_kernel<Operator>, {1, kThreads}, params, context);
+  });
+}
+
+}  // namespace torch_ext::reduce

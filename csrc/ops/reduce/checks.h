@@ -1,0 +1,38 @@
+// Argument checks of the reductions.
+#pragma once
+
+#include "kernels/reduce/operators.h"
+#include "ops/common/checks.h"
+
+namespace torch_ext::ops {
+
+using OptionalScalar = std::optional<at::Scalar>;
+using OptionalDtype = std::optional<at::ScalarType>;
+
+struct CheckedReduction {
+  reduce::Reduction reduction;
+  at::ScalarType dtype;
+};
+
+reduce::Op parse_op(const char* caller, std::string_view op);
+bool is_arg(reduce::Op op);
+
+CheckedReduction check_reduction(const char* caller, const Tensor& x, std::string_view op,
+                                 const OptionalScalar& initial, const OptionalScalar& empty_value,
+                                 OptionalDtype out_dtype);
+
+// Floating, int32 or int64.
+void check_values(const char* caller, Named values);
+
+// A one-dimensional int32 or int64 tensor on the device of `values`.
+void check_indices(const char* caller, Named indices, Named values);
+
+// Returns the number of segments.
+c10::SymInt check_offsets(const char* caller, const Tensor& offsets, const OptionalTensor& ends, Named values);
+
+// These read the indices, which synchronises on CUDA, and name the first bad position.
+void validate_offsets(const char* caller, const Tensor& offsets, const OptionalTensor& ends, int64_t rows);
+void validate_lengths(const char* caller, const Tensor& lengths, int64_t rows);
+void validate_ids(const char* caller, const Tensor& ids, int64_t count);
+
+}  // namespace torch_ext::ops

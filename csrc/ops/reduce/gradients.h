@@ -1,0 +1,20 @@
+// The gradients of the segment operators.
+#pragma once
+
+#include "ops/reduce/checks.h"
+
+namespace torch_ext::ops {
+
+struct SegmentsAlong {
+  Tensor offsets;
+  OptionalTensor ends;
+  int64_t dim;
+};
+
+// One fused operator, or, where a second derivative may follow, a formula that has one.
+
+// `op` is min, max, prod or logsumexp.
+Tensor reduction_gradient(const Tensor& grad, const Tensor& x, std::string_view op, const SegmentsAlong& segments, const OptionalScalar& initial);
+Tensor softmax_gradient(const Tensor& grad, const Tensor& softmax, const SegmentsAlong& segments);
+
+}  // namespace torch_ext::ops

@@ -1,0 +1,83 @@
+"""Offsets with leading dimensions, which give each batch of a tensor segments of its own."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torch_ext._library import ops
+from torch_ext._reductions import segment_expand, segment_reduce
+
+
+def _check_fits(name: str, indices: Tensor, values: Tensor) -> None:
+    leading = zip(indices.shape[:-1], values.shape, strict=False)
+    if not 1 <= indices.dim() <= values.dim() or any(i not in (1, v) for i, v in leading):
+        raise RuntimeError(
+            f"expected {name} with 1 to {values.dim()} dimensions, all but the last broadcasting to "
+            f"the values' shape {list(values.shape)}, got shape {list(indices.shape)}"
+        )
+
+
+def _shifted(indices: Tensor, batch_shape: torch.Size, limit: int, step: int) -> Tensor:
+    """Moves batch i by i * step, as [batches, n]. An index past `limit` becomes -1, which is
+    refused: it would otherwise pass as one of the next batch."""
+    batches = math.prod(batch_shape)
+    flat = indices.expand(*batch_shape, -1).reshape(batches, indices.shape[-1])
+    shift = torch.arange(batches, device=indices.device).unsqueeze(1) * step
+    return torch.where((flat >= 0) & (flat <= limit), flat + shift, -1)
+
+
+class BatchedSegments:
+    """Segments along the last dimension of `offsets`, for values that start with `batch_shape`."""
+
+    def __init__(self, offsets: Tensor, values: Tensor, name: str) -> None:
+        _check_fits(name, offsets, values)
+        self.offsets = offsets
+        self.dim = offsets.dim() - 1
+        self.count = offsets.shape[-1] - 1
+        self.batch_shape = values.shape[: self.dim]
+        self.is_shared = math.prod(offsets.shape[:-1]) == 1
+        self._trailing = (..., *[None] * (values.dim() - offsets.dim()))
+
+    @classmethod
+    def from_ids(cls, ids: Tensor, count: int, values: Tensor, name: str) -> "BatchedSegments":
+        _check_fits(name, ids, values)
+        rows = ids.shape[-1]
+        shape = ids.shape[:-1]
+        batches = math.prod(shape)
+        flat = (ids if batches == 1 else _shifted(ids, shape, count - 1, count)).flatten()
+        offsets = ops._segment_offsets.default(flat, False, batches * count, len(flat), False, name)
+        if batches != 1:
+            shift = torch.arange(batches, device=ids.device).unsqueeze(1) * rows
+            offsets = offsets.as_strided((batches, count + 1), (count, 1)) - shift
+        return cls(offsets.reshape(*shape, count + 1), values, name)
+
+    @property
+    def starts(self) -> Tensor:
+        """Broadcasts against a result, as does `lengths`."""
+        return self.offsets[..., :-1][self._trailing]
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.offsets.diff()[self._trailing]
+
+    def reduce(self, x: Tensor, op: str, **options: Any) -> Tensor:
+        if self.is_shared:
+            return segment_reduce(x, op, offsets=self.offsets.flatten(), dim=self.dim, **options)
+        rows = x.shape[self.dim]
+        bounds = _shifted(self.offsets, self.batch_shape, rows, rows)
+        starts, ends = bounds[:, :-1].flatten(), bounds[:, 1:].flatten()
+        result = segment_reduce(x.flatten(0, self.dim), op, offsets=starts, ends=ends, **options)
+        return result.unflatten(0, (*self.batch_shape, self.count))
+
+    def expand(self, y: Tensor, rows: int) -> Tensor:
+        if self.is_shared:
+            return segment_expand(y, offsets=self.offsets.flatten(), size=rows, dim=self.dim)
+        # One more segment, of zeros, takes the rows between a batch's last offset and the next.
+        size = math.prod(self.batch_shape) * rows
+        bounds = _shifted(self.offsets, self.batch_shape, rows, rows).flatten()
+        padded = F.pad(y, [0, 0] * (y.dim() - self.dim - 1) + [0, 1]).flatten(0, self.dim)
+        result = segment_expand(padded, offsets=F.pad(bounds, (0, 1), value=size), size=size)
+        return result.unflatten(0, (*self.batch_shape, rows))
