@@ -41,7 +41,7 @@ class Workload:
         device: str = "cuda",
     ) -> None:
         self.name = f"width {width}, {distribution}"
-        self.x = torch.randn(values // width, width, dtype=dtype, device=device)
+        self.x = torch.randn(values // width, width, dtype=dtype, device=device) + 1
         self.offsets = make_offsets(distribution, len(self.x), device)
         self.count = len(self.offsets) - 1
         self.result_elements = self.count * width
@@ -89,6 +89,11 @@ def sum_peers(load: Workload) -> dict[str, Candidate]:
     peers: dict[str, Candidate] = {
         "torch": lambda: torch.segment_reduce(x, "sum", offsets=offsets, unsafe=True)
     }
+    if x.shape[1] == 1:
+        # PyTorch has another kernel for one dimension.
+        peers["torch_1d"] = lambda: torch.segment_reduce(
+            x[:, 0], "sum", offsets=offsets, unsafe=True
+        )
     if x.is_cpu:
         return peers
     ids = load.ids()

@@ -201,3 +201,23 @@ def test_random_calls(gemm_device, data):
         split_k=draw(st.sampled_from([None, 1, 3])),
         out=tensor(poisoned, (*batch, m, n), draw(addend_dtypes)),
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("split_k", [1, 3, 20])
+def test_an_explicit_split_is_batch_invariant(gemm_device, dtype, split_k):
+    layer = tx.nn.Linear(2600, 520, device=gemm_device, dtype=dtype, split_k=split_k)
+    x = torch.randn(3, 500, 2600, dtype=dtype, device=gemm_device)
+    residual = torch.randn(1500, 520, device=gemm_device)
+
+    def unrounded(rows):
+        options = {"alpha": 0.3, "beta": 0.7, "out_dtype": torch.float32, "split_k": split_k}
+        return tx.linear(
+            x.flatten(0, 1)[rows], layer.weight, layer.bias, residual=residual[rows], **options
+        )
+
+    with torch.no_grad():
+        everything, wide = layer(x), unrounded(slice(None))
+        for rows in [slice(0, 1), slice(7, 20), slice(100, 164), slice(33, 400)]:
+            assert torch.equal(layer(x[0, rows]), everything[0, rows])
+            assert torch.equal(unrounded(rows), wide[rows])

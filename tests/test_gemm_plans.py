@@ -6,7 +6,8 @@ import pytest
 import torch
 from support import HALVES, LAYOUTS, check_gemm, guarded, operands
 
-from torch_ext._plan import Plan, forced
+import torch_ext as tx
+from torch_ext._plan import Plan, forced, ranked_plans
 
 CONSUMER_SHAPES = torch.ops.torch_ext._gemm_consumer_shapes()
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
@@ -36,3 +37,58 @@ def test_every_plan(hopper, consumer, dtype, layout):
                 check_gemm(a, b, c, alpha=0.5, beta=2, bias=bias, out_dtype=out_dtype)
             except AssertionError as error:
                 raise AssertionError(f"{plan}: {error}") from None
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    "size", [(1, 1, 700, 2000), (1, 40, 24, 9000), (3, 130, 100, 1100), (500, 9, 20, 30)]
+)
+def test_every_candidate_of_a_small_shape(hopper, dtype, size):
+    batch, m, n, k = size
+    layout = "nt" if dtype == torch.float16 else "tn"
+    a, b = operands(m, n, k, dtype, hopper, layout, batch=(batch,))
+    c, bias = (guarded(shape, dtype, hopper) for shape in [(m, n), (n,)])
+    for plan in ranked_plans(size, layout):
+        with forced(plan):
+            check_gemm(a, b, c, beta=-1, bias=bias)
+
+
+def test_gemm_plan_reports_the_path(hopper):
+    def plan(m, n, k, dtype=torch.bfloat16, **options):
+        a, b = (torch.empty(rows, k, dtype=dtype, device=hopper) for rows in (m, n))
+        return tx.gemm_plan(a, b.T, **options)
+
+    large = plan(4096, 4096, 4096)
+    assert (large.path, large.packs, large.split_k) == ("hopper", False, 1)
+    assert plan(32, 32, 1 << 20).split_k > 16
+    assert plan(4096, 4096, 4096, split_k=3).split_k == 3
+    assert plan(64, 64, 65).packs
+    assert plan(64, 64, 64, torch.float64).path == "cublas"
+    assert plan(64, 64, 0).path == "epilogue"
+
+
+def test_workspace_is_bounded(hopper):
+    a, b = operands(3000, 4000, 1024, torch.bfloat16, hopper)
+    expected = check_gemm(a, b, split_k=8)
+    out = torch.empty_like(expected)
+    torch.cuda.reset_peak_memory_stats()
+    tx.gemm(a, b, split_k=8, out=out)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 64 << 20
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("split", SPLITS, ids=str)
+def test_finishes_while_another_kernel_holds_sms(hopper, split):
+    a, b = operands(2100, 2600, 1500, torch.bfloat16, hopper)
+    plan = Plan(64, 256, cluster_rows=2, **split)
+    with forced(plan):
+        expected = check_gemm(a, b)
+    # 101 tiles, each of which keeps an SM for several milliseconds.
+    deep = torch.ones(128, 1 << 21, dtype=a.dtype, device=hopper).expand(101, -1, -1)
+    torch.cuda.synchronize()
+    with forced(Plan(64, 128)), torch.cuda.stream(torch.cuda.Stream()):
+        tx.gemm(deep, deep.mT)
+    with forced(plan):
+        results = [tx.gemm(a, b) for _ in range(5)]
+    torch.cuda.synchronize()
+    assert all(torch.equal(result, expected) for result in results)

@@ -149,6 +149,7 @@ def test_expand_finds_its_size_and_copies_integers(device, dtype):
     ("values", "op", "offsets", "expected"),
     [
         ([5, 5], "max", [0, 2], [-0.5, -0.5]),
+        ([-INF, -INF], "max", [0, 2], [-0.5, -0.5]),
         ([1] * 8, "mean", [0, 3, 7], [-1 / 3] * 3 + [-1 / 4] * 4 + [0]),
         ([1, 2, 3], "max", [0, 3, 3, 3], [0, 0, -1]),
         ([1, 2, 3], "mean", [0, 3, 3, 3], [-1 / 3] * 3),

@@ -2,7 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from torch_ext._library import ops
 
@@ -19,7 +23,71 @@ class Plan(NamedTuple):
     split_k: int = 1
     stream_k: bool = False
     compact: bool = False
-    prefetch: int = 0
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.consumer_rows * (1 if self.pingpong else 2), self.consumer_cols
+
+
+@dataclass(frozen=True)
+class GemmPlan:
+    """What :func:`gemm_plan` reports. The fields after ``packs`` describe the ``hopper`` path."""
+
+    #: ``hopper`` (our kernel), ``cublas``, ``aten`` (CPU), or ``epilogue`` if there is no product.
+    path: str
+    #: Whether an operand is first copied into aligned rows.
+    packs: bool = False
+    #: Rows and columns of the result for one block, and blocks of a cluster that share loads.
+    tile: tuple[int, int] | None = None
+    cluster: tuple[int, int] | None = None
+    #: ``cooperative`` or ``pingpong``.
+    schedule: str | None = None
+    #: Whether the kernel computes the transposed result; ``tile`` and ``cluster`` are of that.
+    swapped: bool = False
+    split_k: int = 1
+    stream_k: bool = False
+
+
+def gemm_plan(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    split_k: int | None = None,
+    out: Tensor | None = None,
+) -> GemmPlan:
+    """Tells how :func:`gemm` would run with these arguments, without running it.
+
+    For a linear layer, pass ``input`` and ``weight.T``.
+    """
+    if not a.is_cuda:
+        return GemmPlan("aten")
+    if not hasattr(ops, "_explain_gemm"):
+        raise RuntimeError("torch_ext was built without CUDA; rebuild it with nvcc on PATH")
+    index, packs, *fields = ops._explain_gemm(a, b, c, out_dtype, split_k, out)
+    path = ("epilogue", "cublas", "hopper")[index]
+    if path != "hopper":
+        return GemmPlan(path, bool(packs))
+    plan = Plan(*fields)
+    return GemmPlan(
+        path,
+        bool(packs),
+        plan.tile,
+        (plan.cluster_rows, plan.cluster_cols),
+        "pingpong" if plan.pingpong else "cooperative",
+        bool(plan.swapped),
+        plan.split_k,
+        bool(plan.stream_k),
+    )
+
+
+def ranked_plans(
+    size: tuple[int, int, int, int], layout: str, split_k: int = 0, sm_count: int = 132
+) -> list[Plan]:
+    """The planner's candidates for a dense (batch, M, N, K), cheapest first. Needs no GPU."""
+    rows = ops._rank_gemm_plans(size, layout[0] == "n", layout[1] == "t", split_k, sm_count)
+    return [Plan(*fields) for fields in rows]
 
 
 @contextmanager

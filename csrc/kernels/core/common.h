@@ -17,7 +17,7 @@ inline constexpr unsigned kAllLanes = 0xffffffffU;
 // The widest load or store of one thread, and the alignment that TMA asks for.
 inline constexpr int kVectorBytes = 16;
 
-enum class DType : uint8_t { Half, BFloat16, Float, Double, Int32, Int64 };
+enum class DType { Half, BFloat16, Float, Double, Int32, Int64 };
 
 TX_HOST_DEVICE constexpr int size_of(DType dtype) {
   if (dtype == DType::Half || dtype == DType::BFloat16) return 2;

@@ -39,7 +39,7 @@ class Context {
 };
 
 // Row-major scratch memory, with each row padded to a multiple of `row_alignment` bytes.
-inline MatrixView allocate_matrix(const Coord& size, DType dtype, int row_alignment,
+inline MatrixView allocate_matrix(const Coord& size, DType dtype, int64_t row_alignment,
                                   Context& context) {
   const int64_t pitch = round_up(size.col, row_alignment / size_of(dtype));
   const auto unless_single = [](int64_t count, int64_t stride) { return count == 1 ? 0 : stride; };

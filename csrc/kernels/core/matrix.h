@@ -5,6 +5,8 @@
 
 namespace torch_ext {
 
+inline constexpr int kLineBytes = 128;
+
 // An index, a size or a stride in each of two batch dimensions and the matrix's own two.
 // Two batch dimensions cover attention's [batch, head] views, which do not merge into one.
 struct Coord {
@@ -43,11 +45,17 @@ struct MatrixView {
 
   MatrixView transposed() const { return {data, dtype, stride.transposed()}; }
 
+  bool has_rows_on_lines() const { return stride.row * size_of(dtype) % kLineBytes == 0; }
+
   // Whether every row is contiguous and starts on a 16-byte boundary.
   bool has_aligned_rows(int64_t cols) const {
     const int elements = kVectorBytes / size_of(dtype);
     return (stride.col == 1 || cols == 1) && is_aligned(data, kVectorBytes) &&
            (stride.outer | stride.inner | stride.row) % elements == 0;
+  }
+
+  bool has_whole_vectors(int64_t cols) const {
+    return has_aligned_rows(cols) && cols * size_of(dtype) % kVectorBytes == 0;
   }
 };
 

@@ -52,6 +52,15 @@ TX_DEVICE void store_vector(T* first, const Fragment<T, kSize>& fragment) {
   *reinterpret_cast<Vector<T, kSize>*>(first) = Vector<T, kSize>::of(fragment);
 }
 
+// pointer + step, in global memory. It is opaque to the compiler, which would otherwise rebuild
+// each address of an unrolled loop from its index, in five instructions.
+template <class T>
+TX_DEVICE T* advance(T* pointer, int64_t step) {
+  asm("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(step * sizeof(T)));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 // The first `count` elements at `stride`; the rest of the fragment is zero.
 template <int kSize, class T>
 TX_DEVICE Fragment<T, kSize> load_elements(const T* first, int64_t stride, int count) {
@@ -95,13 +104,6 @@ TX_DEVICE void store_as(const MatrixView& matrix, const Coord& index, int count,
 
 TX_DEVICE void prefetch_to_l2(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer) : "memory");
-}
-
-// A hint, dropped before Hopper. The range is whole, aligned vectors.
-TX_DEVICE void prefetch_range_to_l2(const void* first, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
-#endif
 }
 
 template <class Compute>

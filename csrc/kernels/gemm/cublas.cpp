@@ -70,6 +70,16 @@ void multiply(const Problem& problem, const MatrixView& product, cublasHandle_t 
   }
 }
 
+MatrixView allocate_product(const Problem& problem, const Coord& size, Context& context) {
+  const DType dtype = problem.a.view.dtype == DType::Double ? DType::Double : DType::Float;
+  return allocate_matrix(size, dtype, kVectorBytes, context);
+}
+
+MatrixView from_row(MatrixView matrix, int64_t row) {
+  if (matrix) matrix.data = matrix.address({.row = row});
+  return matrix;
+}
+
 }  // namespace
 
 void run_cublas(const Problem& problem, cublasHandle_t handle, Context& context) {
@@ -80,10 +90,33 @@ void run_cublas(const Problem& problem, cublasHandle_t handle, Context& context)
     multiply(problem, output.out, handle);
     return;
   }
-  const DType dtype = problem.a.view.dtype == DType::Double ? DType::Double : DType::Float;
-  const MatrixView product = allocate_matrix(size, dtype, kVectorBytes, context);
+  const MatrixView product = allocate_product(problem, size, context);
   multiply(problem, product, handle);
   reduce::splitk_reduce(size, {product, 1, 0}, output, context);
+}
+
+void run_cublas_batch_invariant(const Problem& problem, cublasHandle_t handle, Context& context) {
+  constexpr int64_t kBlockRows = 256;
+  const auto& [size, a, b, output] = problem;
+  const auto with_rows = [](Coord coord, int64_t rows) {
+    coord.row = rows;
+    return coord;
+  };
+  const MatrixView block =
+      allocate_matrix(with_rows(a.size, kBlockRows), a.view.dtype, kVectorBytes, context);
+  const Problem fixed{with_rows(size, kBlockRows), {block, size, kBlockRows, problem.k()}, b, {}};
+  const MatrixView product = allocate_product(problem, fixed.size, context);
+  for (int64_t row = 0; row < size.row; row += kBlockRows) {
+    // Past the last row the block holds leftovers, whose products are not used.
+    const int64_t rows = std::min(kBlockRows, size.row - row);
+    reduce::splitk_reduce(with_rows(a.size, rows), {from_row(a.view, row), 1, 0}, {.out = block},
+                          context);
+    multiply(fixed, product, handle);
+    reduce::splitk_reduce(with_rows(size, rows), {product, 1, 0},
+                          {from_row(output.out, row), from_row(output.c, row), output.bias,
+                           output.alpha, output.beta},
+                          context);
+  }
 }
 
 }  // namespace torch_ext::gemm

@@ -8,64 +8,73 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kVectorsPerThread = 4;
-// Rows that start on a cache line are read in the fewest sectors.
-constexpr int kLineBytes = 128;
 
-struct PackParams {
+struct PackJob {
   MatrixView from;
   void* to;
   Coord size;
   int64_t vectors_per_row;
-  int64_t vectors;
+  int64_t vectors = 0;
+
+  TX_HOST_DEVICE int64_t blocks() const { return ceil_div(vectors, kThreads * kVectorsPerThread); }
+};
+
+struct PackParams {
+  PackJob a, b;
 };
 
 // T is an unsigned word of the element's size. The copy is dense, so thread i writes vector i.
 template <class T>
-__global__ void __launch_bounds__(kThreads) pack_kernel(const PackParams params) {
+__global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ PackParams params) {
   constexpr int kSize = kVectorSize<T>;
-  const Coord& size = params.size;
-  const int64_t first = int64_t{blockIdx.x} * kThreads * kVectorsPerThread + threadIdx.x;
+  const bool is_a = blockIdx.x < params.a.blocks();
+  const PackJob& job = is_a ? params.a : params.b;
+  const Coord& size = job.size;
+  const int64_t first =
+      (blockIdx.x - (is_a ? 0 : params.a.blocks())) * kThreads * kVectorsPerThread + threadIdx.x;
   wait_for_previous_kernel();
 
   const auto loaded = make_fragment<kVectorsPerThread>([&](int i) {
-    const int64_t vector = min(first + i * kThreads, params.vectors - 1);
-    const int64_t row = vector / params.vectors_per_row;
-    Coord at{0, 0, row, (vector - row * params.vectors_per_row) * kSize};
+    const int64_t vector = min(first + i * kThreads, job.vectors - 1);
+    const int64_t row = vector / job.vectors_per_row;
+    Coord at{0, 0, row, (vector - row * job.vectors_per_row) * kSize};
     if (row >= size.row) {
       const int64_t batch = row / size.row;
       at = {batch / size.inner, batch % size.inner, row % size.row, at.col};
     }
-    return load<kSize>(static_cast<const T*>(params.from.data) + at.dot(params.from.stride),
-                       params.from.stride.col, min(size.col - at.col, int64_t{kSize}));
+    return load<kSize>(static_cast<const T*>(job.from.data) + at.dot(job.from.stride),
+                       job.from.stride.col, min(size.col - at.col, int64_t{kSize}));
   });
 #pragma unroll
   for (int i = 0; i < kVectorsPerThread; ++i) {
     const int64_t vector = first + i * kThreads;
-    if (vector < params.vectors)
-      store_vector(static_cast<T*>(params.to) + vector * kSize, loaded[i]);
+    if (vector < job.vectors) store_vector(static_cast<T*>(job.to) + vector * kSize, loaded[i]);
   }
+}
+
+// Points the operand at its copy, and returns the job that makes that copy.
+PackJob redirect(Operand& operand, Context& context) {
+  if (operand.is_aligned()) return {};
+  const MatrixView from = operand.storage();
+  const Coord size = operand.storage_size();
+  const int64_t row_bytes = packed_row_bytes(operand);
+  const MatrixView packed = allocate_matrix(size, from.dtype, row_bytes, context);
+  operand.view = operand.k_major() ? packed : packed.transposed();
+  const int64_t vectors_per_row = row_bytes / kVectorBytes;
+  return {from, packed.data, size, vectors_per_row, size.volume() / size.col * vectors_per_row};
 }
 
 }  // namespace
 
-Operand pack_unless_aligned(const Operand& operand, Context& context) {
-  if (operand.is_aligned()) return operand;
-  const MatrixView from = operand.storage();
-  const Coord size = operand.storage_size();
-  const int bytes = size_of(from.dtype);
-  const int alignment = size.col * bytes > 4 * kLineBytes ? kLineBytes : kVectorBytes;
-  const MatrixView packed = allocate_matrix(size, from.dtype, alignment, context);
-  const int64_t vectors_per_row = round_up(size.col * bytes, alignment) / kVectorBytes;
-  const int64_t vectors = size.volume() / size.col * vectors_per_row;
+void pack_unaligned_operands(Problem& problem, Context& context) {
+  const PackParams params{redirect(problem.a, context), redirect(problem.b, context)};
+  const int64_t blocks = params.a.blocks() + params.b.blocks();
+  if (blocks == 0) return;
+  const int bytes = size_of(problem.a.view.dtype);
   const auto kernel = bytes == 2   ? pack_kernel<uint16_t>
                       : bytes == 4 ? pack_kernel<uint32_t>
                                    : pack_kernel<uint64_t>;
-  launch(kernel, {ceil_div(vectors, kThreads * kVectorsPerThread), kThreads},
-         PackParams{from, packed.data, size, vectors_per_row, vectors}, context);
-
-  Operand result = operand;
-  result.view = operand.k_major() ? packed : packed.transposed();
-  return result;
+  launch(kernel, {blocks, kThreads}, params, context);
 }
 
 }  // namespace torch_ext::gemm

@@ -1,10 +1,103 @@
+// The planner: lists the plans that make sense for a shape, and takes the cheapest.
 #include "kernels/gemm/plan.h"
 
+#include <limits>
+
+#include "kernels/gemm/cost.h"
+
 namespace torch_ext::gemm {
+namespace {
+
+// Half an SM holds too few stages for a longer main loop.
+constexpr int64_t kMaxCompactK = 256;
+constexpr int64_t kMinKBlocksToSplit = 8;
+// Beyond this many waves, the last one is too small a part to be worth a second launch.
+constexpr int64_t kMaxStreamKWaves = 8;
+
+// A smaller tile or cluster would do the same work.
+bool is_oversized(const Shape& shape, const Plan& plan) {
+  const int rows = plan.tile_rows();
+  const int cols = plan.tile_cols();
+  return (plan.cluster_rows > 1 && shape.m <= rows) || (plan.cluster_cols > 1 && shape.n <= cols) ||
+         (rows > kMmaRows && 2 * shape.m <= rows) || (cols > 16 && 2 * shape.n <= cols) ||
+         cols - shape.n >= 32;
+}
+
+void add_splits(const Shape& shape, Plan plan, std::vector<Plan>& plans) {
+  if (shape.split_k > 0) {
+    plan.split_k = shape.split_k;
+    const int64_t tile_bytes =
+        int64_t{sizeof(float)} * plan.tile_rows() * plan.tile_cols() * plan.cluster_size();
+    if (tile_bytes * (plan.split_k + 1) <= kMaxWorkspaceBytes) plans.push_back(plan);
+    return;
+  }
+  plans.push_back(plan);
+  const int64_t k_blocks = ceil_div(shape.k, kBlockK);
+  if (k_blocks < kMinKBlocksToSplit) return;
+
+  // Splits that fill all of the SMs, or half of them.
+  const int64_t tiles = count_tiles(shape, plan);
+  const int64_t workers = plan.workers(shape.sm_count);
+  for (const int64_t slices : {workers / tiles, workers / tiles / 2}) {
+    plan.split_k = static_cast<int>(std::min(slices, k_blocks / 2));
+    if (plan.split_k > 1 && plan != plans.back()) plans.push_back(plan);
+  }
+  if (tiles % workers != 0 && 4 * tiles > workers && tiles < kMaxStreamKWaves * workers) {
+    plan.split_k = 1;
+    plan.stream_k = true;
+    plans.push_back(plan);
+  }
+}
+
+Plan cheapest_plan(const Shape& shape) {
+  Plan best;
+  double least = std::numeric_limits<double>::infinity();
+  for (const Plan& plan : candidate_plans(shape)) {
+    if (const double time = estimate_time(shape, plan); time < least) {
+      least = time;
+      best = plan;
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+std::vector<Plan> candidate_plans(const Shape& given) {
+  std::vector<Plan> plans;
+  for (const bool swapped : {false, true}) {
+    // A swapped result is stored element by element, which only a few rows can afford.
+    if (swapped && given.m > kMmaRows) break;
+    const Shape shape = swapped ? given.swapped() : given;
+    for (const ConsumerShape& consumer : kConsumerShapes) {
+      for (const bool pingpong : {false, true}) {
+        for (const auto& [cluster_rows, cluster_cols] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
+          Plan plan{consumer, pingpong, cluster_rows, cluster_cols, swapped};
+          if (is_oversized(shape, plan)) continue;
+          add_splits(shape, plan, plans);
+          plan.compact = true;
+          if (consumer.is_narrow() && shape.k <= kMaxCompactK) add_splits(shape, plan, plans);
+        }
+      }
+    }
+  }
+  return plans;
+}
 
 Plan choose_plan(const Shape& shape) {
-  Plan plan;
-  plan.cluster_rows = shape.m > plan.tile_rows() ? 2 : 1;
+  // A model repeats a few dozen shapes, and planning one costs about as much as a launch.
+  constexpr size_t kSlotsLog2 = 9;
+  thread_local std::vector<std::pair<Shape, Plan>> cache(size_t{1} << kSlotsLog2);
+  uint64_t hash = 2 * uint64_t{shape.a.k_major} + uint64_t{shape.b.k_major};
+  for (const int64_t size :
+       {shape.batch, shape.m, shape.n, shape.k, int64_t{shape.epilogue_bytes}}) {
+    hash = (hash + size) * 0x9e3779b97f4a7c15;
+  }
+  auto& [known, plan] = cache[hash >> (64 - kSlotsLog2)];
+  if (known != shape) {
+    plan = cheapest_plan(shape);
+    known = shape;
+  }
   return plan;
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "kernels/core/matrix.h"
 
@@ -46,17 +47,30 @@ inline constexpr auto kConsumerShapes = std::to_array<ConsumerShape>({
     {128, 96},
 });
 
+struct OperandTraits {
+  bool k_major = true;
+  // The stored rows are a multiple of 128 bytes apart.
+  bool rows_on_lines = true;
+  bool operator==(const OperandTraits&) const = default;
+};
+
 // All that a plan depends on.
 struct Shape {
   int64_t batch = 1;
   int64_t m = 0;
   int64_t n = 0;
   int64_t k = 0;
-  bool a_k_major = true;
-  bool b_k_major = true;
+  OperandTraits a, b;
+  bool out_by_vector = true;
+  // Of the result and c, for each element.
+  int epilogue_bytes = 2;
+  // 0 leaves it to the planner.
+  int split_k = 0;
   int sm_count = 0;
 
-  Shape swapped() const { return {batch, n, m, k, b_k_major, a_k_major, sm_count}; }
+  Shape swapped() const {
+    return {batch, n, m, k, b, a, out_by_vector, epilogue_bytes, split_k, sm_count};
+  }
   bool operator==(const Shape&) const = default;
 };
 
@@ -76,8 +90,8 @@ struct Plan {
   // A block takes half an SM (narrow consumers only). Two blocks then hide each other's latency, or
   // the next kernel sets up beside this one.
   bool compact = false;
-  int prefetch = 0;
 
+  bool operator==(const Plan&) const = default;
   int tile_rows() const { return consumer.rows * (pingpong ? 1 : kConsumers); }
   int tile_cols() const { return consumer.cols; }
   int cluster_size() const { return cluster_rows * cluster_cols; }
@@ -94,6 +108,15 @@ constexpr int operand_stage_bytes(int rows, bool k_major) {
   return (k_major ? rows : round_up(rows, kMmaRows)) * kBlockKBytes;
 }
 
+// Cluster tiles, for a shape that is already swapped if the plan is.
+inline int64_t count_tiles(const Shape& shape, const Plan& plan) {
+  return shape.batch * ceil_div(shape.m, plan.tile_rows() * plan.cluster_rows) *
+         ceil_div(shape.n, plan.tile_cols() * plan.cluster_cols);
+}
+
+std::vector<Plan> candidate_plans(const Shape& shape);
+
+// A pure function of the shape: nothing is timed, so the same call always gives the same bits.
 Plan choose_plan(const Shape& shape);
 
 }  // namespace torch_ext::gemm

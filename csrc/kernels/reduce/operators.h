@@ -2,7 +2,8 @@
 //
 // An operator folds values into a Local state, in order of their 32-bit position in a run of rows.
 // `widen` turns that into a Total for the whole segment. `combine` takes either, and is
-// commutative bit for bit, so all lanes of a butterfly end up with the same state.
+// commutative bit for bit, so all lanes of a butterfly end up with the same state. Folding the
+// value `neutral` changes no result.
 #pragma once
 
 #include <cmath>
@@ -13,17 +14,29 @@
 
 namespace torch_ext::reduce {
 
-enum class Op : uint8_t { Sum, Mean, Prod, Min, Max, ArgMin, ArgMax, LogSumExp };
+enum class Op { Sum, Mean, Prod, Min, Max, ArgMin, ArgMax, LogSumExp };
 
-// A number for floating and for integer results: a double cannot hold every int64.
-struct Number {
-  double real = 0;
-  int64_t integer = 0;
+// A number in each type that a kernel computes in: a double cannot hold every int64.
+class Number {
+ public:
+  Number() = default;
+  Number(double real, int64_t integer)
+      : real_(real), integer_(integer), single_(static_cast<float>(real)) {}
 
   template <class T>
   TX_HOST_DEVICE T as() const {
-    return std::is_integral_v<T> ? static_cast<T>(integer) : static_cast<T>(real);
+    if constexpr (std::is_integral_v<T>)
+      return static_cast<T>(integer_);
+    else if constexpr (std::is_same_v<T, float>)
+      return single_;
+    else
+      return real_;
   }
+
+ private:
+  double real_ = 0;
+  int64_t integer_ = 0;
+  float single_ = 0;
 };
 
 struct Reduction {
@@ -97,8 +110,10 @@ struct Sum : Positionless<V> {
   V initial;
   bool mean;
 
-  TX_HOST_DEVICE explicit Sum(const Reduction& r) : initial(r.initial.as<V>()), mean(r.op == Op::Mean) {}
+  TX_HOST_DEVICE explicit Sum(const Reduction& r)
+      : initial(r.initial.as<V>()), mean(r.op == Op::Mean) {}
   TX_HOST_DEVICE static V identity() { return 0; }
+  TX_HOST_DEVICE static V neutral() { return 0; }
   TX_HOST_DEVICE static V combine(V a, V b) { return Wrapping<V>(a) + Wrapping<V>(b); }
   TX_HOST_DEVICE static V fold(V state, V value, int /*position*/) { return combine(state, value); }
   TX_HOST_DEVICE V finalize(V total, int64_t rows) const {
@@ -115,6 +130,7 @@ struct Product : Positionless<V> {
 
   TX_HOST_DEVICE explicit Product(const Reduction& r) : initial(r.initial.as<V>()) {}
   TX_HOST_DEVICE static V identity() { return 1; }
+  TX_HOST_DEVICE static V neutral() { return 1; }
   TX_HOST_DEVICE static V combine(V a, V b) { return Wrapping<V>(a) * Wrapping<V>(b); }
   TX_HOST_DEVICE static V fold(V state, V value, int /*position*/) { return combine(state, value); }
   TX_HOST_DEVICE V finalize(V total, int64_t /*rows*/) const { return combine(total, initial); }
@@ -125,11 +141,17 @@ struct Extreme : Positionless<V> {
   Order<V> order;
   V initial;
 
-  TX_HOST_DEVICE explicit Extreme(const Reduction& r) : order(r.op), initial(order(r.initial.as<V>())) {}
+  TX_HOST_DEVICE explicit Extreme(const Reduction& r)
+      : order(r.op), initial(order(r.initial.as<V>())) {}
   TX_HOST_DEVICE static V identity() { return kLowest<V>; }
+  TX_HOST_DEVICE V neutral() const { return order(kLowest<V>); }
   TX_HOST_DEVICE static V combine(V a, V b) { return max_or_nan(a, b); }
-  TX_HOST_DEVICE V fold(V state, V value, int /*position*/) const { return combine(state, order(value)); }
-  TX_HOST_DEVICE V finalize(V total, int64_t /*rows*/) const { return order(combine(total, initial)); }
+  TX_HOST_DEVICE V fold(V state, V value, int /*position*/) const {
+    return combine(state, order(value));
+  }
+  TX_HOST_DEVICE V finalize(V total, int64_t /*rows*/) const {
+    return order(combine(total, initial));
+  }
 };
 
 // A value with a position or a count.
@@ -154,6 +176,7 @@ struct ArgExtreme {
 
   TX_HOST_DEVICE explicit ArgExtreme(const Reduction& r) : order(r.op) {}
   TX_HOST_DEVICE static Local identity() { return {kLowest<V>, 0}; }
+  TX_HOST_DEVICE V neutral() const { return order(kLowest<V>); }
   TX_HOST_DEVICE Local fold(Local state, V value, int position) const {
     const bool wins = beats(order(value), state.value);
     return {wins ? order(value) : state.value, wins ? position : state.tag};
@@ -163,7 +186,9 @@ struct ArgExtreme {
     const bool b_wins = beats(b.value, a.value) | (!beats(a.value, b.value) & (b.tag < a.tag));
     return {b_wins ? b.value : a.value, b_wins ? b.tag : a.tag};
   }
-  TX_HOST_DEVICE static Total widen(Local state, int64_t origin) { return {state.value, origin + state.tag}; }
+  TX_HOST_DEVICE static Total widen(Local state, int64_t origin) {
+    return {state.value, origin + state.tag};
+  }
   // If nothing beat the identity, all rows are equal, and the first one wins.
   TX_HOST_DEVICE static int64_t finalize(Total total, int64_t /*rows*/) {
     return total.value == kLowest<V> ? 0 : total.tag;
@@ -181,6 +206,7 @@ template <class V>
 struct LogSumExp : Positionless<V, Pair<V>> {
   TX_HOST_DEVICE explicit LogSumExp(const Reduction& /*r*/) {}
   TX_HOST_DEVICE static Pair<V> identity() { return {kLowest<V>, 0}; }
+  TX_HOST_DEVICE static V neutral() { return kLowest<V>; }
   TX_HOST_DEVICE static Pair<V> combine(Pair<V> a, Pair<V> b) {
     // Two equal infinities have no difference.
     const V factor = a.first == b.first ? 1 : exponential(-std::abs(a.first - b.first));
@@ -201,7 +227,8 @@ TX_HOST_DEVICE typename Operator::Total total_identity() {
 }
 
 template <class Operator>
-TX_HOST_DEVICE auto result_of(const Reduction& reduction, typename Operator::Total total, int64_t rows) {
+TX_HOST_DEVICE auto result_of(const Reduction& reduction, typename Operator::Total total,
+                              int64_t rows) {
   const auto result = Operator(reduction).finalize(total, rows);
   return rows == 0 ? reduction.empty.as<std::remove_const_t<decltype(result)>>() : result;
 }

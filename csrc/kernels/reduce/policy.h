@@ -1,7 +1,6 @@
 // Tuning of the device-wide and the segmented reduction, as data.
 #pragma once
 
-#include <cstdlib>
 #include "kernels/core/common.h"
 
 namespace torch_ext::reduce {
@@ -17,13 +16,11 @@ struct Policy {
   int single_launch_rounds;
   // Blocks for each SM on a large input. More than fit at once even out the SMs' speeds.
   int blocks_per_sm;
-  // How many rounds ahead a warp asks L2 for narrow rows, which fill few bytes of each load.
-  int prefetch_rounds;
 };
 
-inline constexpr Policy kHopperPolicy{.cluster_size = 8, .single_launch_rounds = 2, .blocks_per_sm = 16, .prefetch_rounds = 2};
-inline constexpr Policy kPortablePolicy{.cluster_size = 1, .single_launch_rounds = 4, .blocks_per_sm = 16, .prefetch_rounds = 0};
-
-inline int tune(const char* name, int fallback) { const char* v = getenv(name); return v ? atoi(v) : fallback; }
+inline constexpr Policy kHopperPolicy{
+    .cluster_size = 8, .single_launch_rounds = 2, .blocks_per_sm = 32};
+inline constexpr Policy kPortablePolicy{
+    .cluster_size = 1, .single_launch_rounds = 4, .blocks_per_sm = 32};
 
 }  // namespace torch_ext::reduce

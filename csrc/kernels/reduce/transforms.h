@@ -9,7 +9,13 @@
 
 namespace torch_ext::reduce {
 
-enum class TransformKind : uint8_t { Expand, Softmax, SoftmaxGradient, ExtremeGradient, ProductGradient };
+enum class TransformKind : uint8_t {
+  Expand,
+  Softmax,
+  SoftmaxGradient,
+  ExtremeGradient,
+  ProductGradient
+};
 
 // y for every row, or y / rows for Op::Mean. It reduces nothing.
 template <class V>
@@ -35,7 +41,8 @@ template <class V>
 struct Softmax : OfOneInput<V> {
   using Operator = LogSumExp<V>;
 
-  TX_HOST_DEVICE static Pair<V> prepare(const Reduction& /*r*/, Pair<V> total, V y, int64_t /*rows*/) {
+  TX_HOST_DEVICE static Pair<V> prepare(const Reduction& /*r*/, Pair<V> total, V y,
+                                        int64_t /*rows*/) {
     return {total.first, y / total.second};
   }
   TX_HOST_DEVICE static V apply(Pair<V> prepared, V x, V /*w*/) {
@@ -50,7 +57,9 @@ struct SoftmaxGradient {
   using Operator = Sum<V>;
 
   TX_HOST_DEVICE static V term(V x, V w) { return x * w; }
-  TX_HOST_DEVICE static V prepare(const Reduction& /*r*/, V total, V /*y*/, int64_t /*rows*/) { return total; }
+  TX_HOST_DEVICE static V prepare(const Reduction& /*r*/, V total, V /*y*/, int64_t /*rows*/) {
+    return total;
+  }
   TX_HOST_DEVICE static V apply(V prepared, V x, V w) { return x * (w - prepared); }
 };
 
@@ -64,6 +73,7 @@ struct CountTies {
 
   TX_HOST_DEVICE explicit CountTies(const Reduction& r) : order(r.op) {}
   TX_HOST_DEVICE static Local identity() { return {kLowest<V>, 0}; }
+  TX_HOST_DEVICE V neutral() const { return order(kLowest<V>); }
   template <class State>
   TX_HOST_DEVICE static State combine(State a, State b) {
     return {max_or_nan(a.value, b.value),
@@ -72,7 +82,9 @@ struct CountTies {
   TX_HOST_DEVICE Local fold(Local state, V value, int /*position*/) const {
     return combine(state, Local{order(value), 1});
   }
-  TX_HOST_DEVICE static Total widen(Local state, int64_t /*origin*/) { return {state.value, state.tag}; }
+  TX_HOST_DEVICE static Total widen(Local state, int64_t /*origin*/) {
+    return {state.value, state.tag};
+  }
 };
 
 // Tied extremes share y evenly, and get nothing if `initial` beats them.
@@ -80,10 +92,13 @@ template <class V>
 struct ExtremeGradient : OfOneInput<V> {
   using Operator = CountTies<V>;
 
-  TX_HOST_DEVICE static Pair<V> prepare(const Reduction& r, Tagged<V, int64_t> total, V y, int64_t /*rows*/) {
+  TX_HOST_DEVICE static Pair<V> prepare(const Reduction& r, Tagged<V, int64_t> total, V y,
+                                        int64_t rows) {
     const Order<V> order(r.op);
     const bool beaten = beats(order(r.initial.as<V>()), total.value);
-    return {order(total.value), beaten ? 0 : y / static_cast<V>(total.tag)};
+    // Neutral values tie with the lowest one, but then all rows do.
+    const int64_t ties = total.value == kLowest<V> ? rows : total.tag;
+    return {order(total.value), beaten ? 0 : y / static_cast<V>(ties)};
   }
   TX_HOST_DEVICE static V apply(Pair<V> prepared, V x, V /*w*/) {
     return x == prepared.first || x != x ? prepared.second : 0;
@@ -95,7 +110,10 @@ template <class V>
 struct NonzeroProduct : Positionless<V, Pair<V>> {
   TX_HOST_DEVICE explicit NonzeroProduct(const Reduction& /*r*/) {}
   TX_HOST_DEVICE static Pair<V> identity() { return {1, 0}; }
-  TX_HOST_DEVICE static Pair<V> combine(Pair<V> a, Pair<V> b) { return {a.first * b.first, a.second + b.second}; }
+  TX_HOST_DEVICE static V neutral() { return 1; }
+  TX_HOST_DEVICE static Pair<V> combine(Pair<V> a, Pair<V> b) {
+    return {a.first * b.first, a.second + b.second};
+  }
   TX_HOST_DEVICE static Pair<V> fold(Pair<V> state, V value, int /*position*/) {
     return combine(state, value == 0 ? Pair<V>{1, 1} : Pair<V>{value, 0});
   }
@@ -120,11 +138,16 @@ template <class T, class Visit>
 void visit_transform(TransformKind kind, Visit visit) {
   using V = ComputeType<T>;
   switch (kind) {
-    case TransformKind::Expand: return visit(Type<Expand<V>>{});
-    case TransformKind::Softmax: return visit(Type<Softmax<V>>{});
-    case TransformKind::SoftmaxGradient: return visit(Type<SoftmaxGradient<V>>{});
-    case TransformKind::ExtremeGradient: return visit(Type<ExtremeGradient<V>>{});
-    case TransformKind::ProductGradient: return visit(Type<ProductGradient<V>>{});
+    case TransformKind::Expand:
+      return visit(Type<Expand<V>>{});
+    case TransformKind::Softmax:
+      return visit(Type<Softmax<V>>{});
+    case TransformKind::SoftmaxGradient:
+      return visit(Type<SoftmaxGradient<V>>{});
+    case TransformKind::ExtremeGradient:
+      return visit(Type<ExtremeGradient<V>>{});
+    case TransformKind::ProductGradient:
+      return visit(Type<ProductGradient<V>>{});
   }
 }
 

@@ -25,10 +25,16 @@ TX_DEVICE State shuffle_xor(State state, int mask) {
 // Combines the lanes that differ only in bits [low, high) of their index. Each gets the result.
 template <class Operator, class State, int kSize>
 TX_DEVICE void combine_lanes(Fragment<State, kSize>& states, int low, int high) {
-#pragma unroll 1
-  for (int mask = 1 << low; mask < 1 << high; mask *= 2) {
+  const auto step = [&](int bit) {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) states[i] = Operator::combine(states[i], shuffle_xor(states[i], mask));
+    for (int i = 0; i < kSize; ++i)
+      states[i] = Operator::combine(states[i], shuffle_xor(states[i], 1 << bit));
+  };
+  // Fragments are left rolled, to keep the code small.
+#pragma unroll(kSize == 1 ? 5 : 1)
+  for (int bit = 0; bit < 5; ++bit) {
+    if (low + bit >= high) break;
+    step(low + bit);
   }
 }
 
@@ -48,7 +54,8 @@ TX_DEVICE auto combine_totals(int first, int end, int step, Load load) {
 
 // Floating results may be stored as any floating type, and integers as either integer type.
 template <class Result, int kSize>
-TX_DEVICE void store_results(const Buffer& out, int64_t index, const Fragment<Result, kSize>& results) {
+TX_DEVICE void store_results(const Buffer& out, int64_t index,
+                             const Fragment<Result, kSize>& results) {
   const auto store_typed = [&]<class T>(Type<T>) {
     store_vector(static_cast<T*>(out.data) + index, convert_each<T>(results));
   };

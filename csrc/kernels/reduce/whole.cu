@@ -24,7 +24,8 @@ struct WholeParams {
 template <class Operator, int kLanes, class State>
 TX_DEVICE State combine_warp(State state) {
 #pragma unroll
-  for (int mask = 1; mask < kLanes; mask *= 2) state = Operator::combine(state, shuffle_xor(state, mask));
+  for (int mask = 1; mask < kLanes; mask *= 2)
+    state = Operator::combine(state, shuffle_xor(state, mask));
   return state;
 }
 
@@ -34,7 +35,8 @@ TX_DEVICE State combine_block(State state) {
   state = combine_warp<Operator, kWarpSize>(state);
   if (lane_id() == 0) of_warp[threadIdx.x / kWarpSize] = state;
   __syncthreads();
-  return threadIdx.x < kWarpSize ? combine_warp<Operator, kWarps>(of_warp[lane_id() % kWarps]) : state;
+  return threadIdx.x < kWarpSize ? combine_warp<Operator, kWarps>(of_warp[lane_id() % kWarps])
+                                 : state;
 }
 
 // All blocks have arrived at the cluster's barrier once. As above, thread 0 gets the result.
@@ -44,11 +46,13 @@ TX_DEVICE Total combine_cluster(Total total, int blocks) {
   constexpr int kMostBlocks = kHopperPolicy.cluster_size;
   __shared__ Total of_block[kMostBlocks];
   __cluster_barrier_wait();  // Block 0 has started, so its shared memory exists.
-  if (threadIdx.x == 0) static_cast<Total*>(__cluster_map_shared_rank(of_block, 0))[blockIdx.x] = total;
+  if (threadIdx.x == 0)
+    static_cast<Total*>(__cluster_map_shared_rank(of_block, 0))[blockIdx.x] = total;
   __cluster_barrier_arrive();
   __cluster_barrier_wait();
   if (blockIdx.x == 0 && threadIdx.x < kWarpSize) {
-    total = combine_warp<Operator, kMostBlocks>(lane_id() < blocks ? of_block[lane_id()] : total_identity<Operator>());
+    total = combine_warp<Operator, kMostBlocks>(lane_id() < blocks ? of_block[lane_id()]
+                                                                   : total_identity<Operator>());
   }
 #endif
   return total;
@@ -57,8 +61,9 @@ TX_DEVICE Total combine_cluster(Total total, int blocks) {
 template <class Operator>
 TX_DEVICE void store_total(const WholeParams& params, typename Operator::Total total) {
   if (threadIdx.x != 0 || blockIdx.x != 0) return;
-  store_results(params.out, 0,
-                make_fragment<1>([&](int) { return result_of<Operator>(params.reduction, total, params.count); }));
+  store_results(params.out, 0, make_fragment<1>([&](int) {
+                  return result_of<Operator>(params.reduction, total, params.count);
+                }));
 }
 
 // A thread folds the same elements whatever the alignment, so the bits do not depend on it.
@@ -100,11 +105,13 @@ TX_DEVICE auto fold_share(const Operator& op, const T* values, int count) {
     first += vectors * kStep;
   }
   if (first >= count) return state;
-  return fold_vector(state, load_elements<kSize>(values + first, 1, count - first), first, count - first);
+  return fold_vector(state, load_elements<kSize>(values + first, 1, count - first), first,
+                     count - first);
 }
 
 template <class T, class Operator>
-__global__ void __launch_bounds__(kThreads, 2) whole_kernel(const __grid_constant__ WholeParams params) {
+__global__ void __launch_bounds__(kThreads, 2)
+    whole_kernel(const __grid_constant__ WholeParams params) {
   const bool clustered = params.totals == nullptr && params.blocks > 1;
 #if __CUDA_ARCH__ >= 900
   if (clustered) __cluster_barrier_arrive_relaxed();
@@ -112,7 +119,8 @@ __global__ void __launch_bounds__(kThreads, 2) whole_kernel(const __grid_constan
   const int64_t begin = int64_t{blockIdx.x} * params.share;
   const int count = min(params.count - begin, int64_t{params.share});
   wait_for_previous_kernel();
-  const auto local = fold_share(Operator(params.reduction), static_cast<const T*>(params.values) + begin, count);
+  const auto local =
+      fold_share(Operator(params.reduction), static_cast<const T*>(params.values) + begin, count);
   auto total = Operator::widen(combine_block<Operator>(local), begin);
   if (params.totals != nullptr) {
     if (threadIdx.x == 0) static_cast<decltype(total)*>(params.totals)[blockIdx.x] = total;
@@ -123,31 +131,40 @@ __global__ void __launch_bounds__(kThreads, 2) whole_kernel(const __grid_constan
 }
 
 template <class Operator>
-__global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant__ WholeParams params) {
+__global__ void __launch_bounds__(kThreads)
+    finish_kernel(const __grid_constant__ WholeParams params) {
   const auto* totals = static_cast<const typename Operator::Total*>(params.totals);
   wait_for_previous_kernel();
-  const auto total = combine_totals<Operator>(threadIdx.x, params.blocks, kThreads, [&](int i) { return totals[i]; });
+  const auto total = combine_totals<Operator>(threadIdx.x, params.blocks, kThreads,
+                                              [&](int i) { return totals[i]; });
   store_total<Operator>(params, combine_block<Operator>(total));
 }
 
 }  // namespace
 
-void reduce_whole(const Buffer& values, int64_t count, const Reduction& reduction, const Buffer& out, Context& context) {
+void reduce_whole(const Buffer& values, int64_t count, const Reduction& reduction,
+                  const Buffer& out, Context& context) {
   const Policy& policy = policy_for(context);
   const int step = kThreads * kVectorBytes / size_of(values.dtype);
   const int64_t steps = std::max<int64_t>(ceil_div(count, step), 1);
   const int64_t rounds = ceil_div(steps, kLoadsInFlight);
-  const bool single_launch = rounds <= policy.cluster_size * tune("SINGLE", policy.single_launch_rounds);
-  const int most_blocks = single_launch ? policy.cluster_size : context.sm_count() * tune("BLOCKS", policy.blocks_per_sm);
-  const int share = round_up(ceil_div(steps, most_blocks), single_launch ? 2 : tune("MINSTEPS", kLoadsInFlight)) * step;
+  const bool single_launch = rounds <= policy.cluster_size * policy.single_launch_rounds;
+  const int most_blocks =
+      single_launch ? policy.cluster_size : context.sm_count() * policy.blocks_per_sm;
+  const int share =
+      round_up(ceil_div(steps, most_blocks), single_launch ? 2 : kLoadsInFlight) * step;
   const int blocks = ceil_div(steps * step, share);
   WholeParams params{values.data, count, share, blocks, nullptr, reduction, out};
 
-  visit_reduction(values.dtype, reduction.op, [&]<class T, class Operator>(Type<T>, Type<Operator>) {
-    if (!single_launch) params.totals = context.allocate_array<typename Operator::Total>(blocks);
-    launch(whole_kernel<T, Operator>, {blocks, kThreads, 0, single_launch ? blocks : 1}, params, context);
-    if (!single_launch) launch(finish_kernel<Operator>, {1, kThreads}, params, context);
-  });
+  visit_reduction(values.dtype, reduction.op,
+                  [&]<class T, class Operator>(Type<T>, Type<Operator>) {
+                    if (!single_launch)
+                      params.totals = context.allocate_array<typename Operator::Total>(blocks);
+                    launch(whole_kernel<T, Operator>,
+                           {blocks, kThreads, 0, single_launch ? blocks : 1}, params, context);
+                    if (!single_launch)
+                      launch(finish_kernel<Operator>, {1, kThreads}, params, context);
+                  });
 }
 
 }  // namespace torch_ext::reduce

@@ -6,6 +6,7 @@
 namespace torch_ext::reduce {
 
 // Reduces `count` contiguous values to one.
-void reduce_whole(const Buffer& values, int64_t count, const Reduction& reduction, const Buffer& out, Context& context);
+void reduce_whole(const Buffer& values, int64_t count, const Reduction& reduction,
+                  const Buffer& out, Context& context);
 
 }  // namespace torch_ext::reduce

@@ -1,5 +1,6 @@
 // gemm on the CPU: the product from ATen, in fp32 or fp64.
 #include <ATen/OpMathType.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/matmul.h>
 
 #include "ops/gemm/operator.h"
@@ -7,11 +8,28 @@
 namespace torch_ext::ops {
 namespace {
 
+// BLAS picks its kernel by shape and layout, so it is given blocks of one fixed shape and layout.
+Tensor batch_invariant_product(const Tensor& a, const Tensor& b, at::IntArrayRef shape) {
+  constexpr int64_t kBlockRows = 64;
+  const Tensor rows = b.dim() == 2 ? a.flatten(0, -2) : a;
+  c10::DimVector block_shape(rows.sizes());
+  block_shape.end()[-2] = kBlockRows;
+  const Tensor block = rows.new_zeros(block_shape);
+  std::vector<Tensor> products;
+  for (const Tensor& part : rows.split(kBlockRows, -2)) {
+    block.narrow(-2, 0, part.size(-2)).copy_(part);
+    products.push_back(at::matmul(block, b).narrow(-2, 0, part.size(-2)));
+  }
+  return at::cat(products, -2).reshape(shape);
+}
+
 void gemm_cpu(const GemmArgs& args, const Tensor& out) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const auto compute = at::toOpMathType(args.a.scalar_type());
-  store_scaled_cpu(at::matmul(args.a.to(compute), args.b.to(compute)), args.scaling, args.bias,
-                   out);
+  const Tensor a = args.a.to(compute);
+  const Tensor b = args.b.to(compute);
+  store_scaled_cpu(args.split_k ? batch_invariant_product(a, b, out.sizes()) : at::matmul(a, b),
+                   args.scaling, args.bias, out);
 }
 
 }  // namespace

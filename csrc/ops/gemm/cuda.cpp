@@ -11,36 +11,49 @@
 namespace torch_ext::ops {
 namespace {
 
-bool has_own_kernel(DType dtype, const Context& context) {
-  return kBuiltForHopper && context.compute_capability() == 90 && size_of(dtype) == 2;
+// In the order of torch_ext._plan.
+enum class Path : uint8_t { EpilogueOnly, Cublas, Hopper };
+
+struct Route {
+  Path path;
+  gemm::Plan plan;
+};
+
+// May swap the problem's operands.
+Route choose_route(gemm::Problem& problem, std::optional<int64_t> split_k, const Context& context) {
+  if (problem.k() == 0 || problem.output.alpha.is_number(0)) return {Path::EpilogueOnly, {}};
+  const GemmOverride forced = gemm_override();
+  const bool own = kBuiltForHopper && context.compute_capability() == 90 &&
+                   size_of(problem.a.view.dtype) == 2 && !forced.cublas;
+  // Both paths store rows fastest, but cuBLAS is batch invariant only along the rows it is given.
+  if (problem.output.out.stride.row == 1 && problem.size.col > 1 && (own || !split_k))
+    problem = problem.swapped();
+  if (!own) return {Path::Cublas, {}};
+  if (forced.plan) return {Path::Hopper, *forced.plan};
+  const int slices = static_cast<int>(split_k.value_or(0));
+  return {Path::Hopper,
+          gemm::choose_plan(gemm::hopper::shape_of(problem, slices, context.sm_count()))};
 }
 
 void run(gemm::Problem problem, std::optional<int64_t> split_k, Context& context) {
-  if (problem.k() == 0 || problem.output.alpha.is_number(0)) {
+  const auto [path, plan] = choose_route(problem, split_k, context);
+  if (path == Path::EpilogueOnly) {
     const MatrixView nothing{.dtype = problem.a.view.dtype};
     reduce::splitk_reduce(problem.size, {nothing, 0, 0}, problem.output, context);
     return;
   }
-  // Both paths store rows fastest.
-  if (problem.output.out.stride.row == 1 && problem.size.col > 1) problem = problem.swapped();
-  problem.a = gemm::pack_unless_aligned(problem.a, context);
-  problem.b = gemm::pack_unless_aligned(problem.b, context);
-
-  const GemmOverride forced = gemm_override();
-  if (forced.cublas || !has_own_kernel(problem.a.view.dtype, context)) {
-    gemm::run_cublas(problem, at::cuda::getCurrentCUDABlasHandle(), context);
-    return;
+  gemm::pack_unaligned_operands(problem, context);
+  if (path == Path::Hopper) {
+    gemm::hopper::run(problem, plan, context);
+  } else {
+    const auto run_cublas = split_k ? gemm::run_cublas_batch_invariant : gemm::run_cublas;
+    run_cublas(problem, at::cuda::getCurrentCUDABlasHandle(), context);
   }
-  const Coord& size = problem.size;
-  const gemm::Shape shape{
-      size.outer * size.inner, size.row,          size.col, problem.k(), problem.a.k_major(),
-      problem.b.k_major(),     context.sm_count()};
-  gemm::Plan plan = forced.plan ? *forced.plan : gemm::choose_plan(shape);
-  if (split_k) plan.split_k = static_cast<int>(*split_k);
-  gemm::hopper::run(problem, plan, context);
 }
 
-void gemm_cuda(const GemmArgs& args, const Tensor& out) {
+// Calls visit(problem, context): once, unless more than two batch dimensions remain after merging.
+template <class Visit>
+void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
   enum : uint8_t { kA, kB, kC, kBias, kOut, kTensors };
   const Tensor& a = args.a;
   const Tensor& b = args.b;
@@ -69,18 +82,51 @@ void gemm_cuda(const GemmArgs& args, const Tensor& out) {
     views[kB] = views[kB].transposed();
     views[kA].stride.col = stride(a, -1);
     views[kB].stride.col = stride(b, -2);
-    run({size,
-         {views[kA], size, size.row, k},
-         {views[kB], size, size.col, k},
-         {views[kOut], views[kC], views[kBias], alpha, beta}},
-        args.split_k, context);
+    visit(gemm::Problem{size,
+                        {views[kA], size, size.row, k},
+                        {views[kB], size, size.col, k},
+                        {views[kOut], views[kC], views[kBias], alpha, beta}},
+          context);
   });
+}
+
+void gemm_cuda(const GemmArgs& args, const Tensor& out) {
+  for_each_problem(args, out, [&](const gemm::Problem& problem, Context& context) {
+    run(problem, args.split_k, context);
+  });
+}
+
+// The path, whether an operand is packed, and the plan's fields.
+std::vector<int64_t> explain(const Tensor& a, const Tensor& b, const OptionalTensor& c,
+                             std::optional<at::ScalarType> out_dtype,
+                             std::optional<int64_t> split_k, const OptionalTensor& out) {
+  const GemmArgs args{
+      .a = a, .b = b, .scaling = {.c = c}, .out_dtype = out_dtype, .split_k = split_k};
+  const ResultSpec spec =
+      Gemm::check(args, given(out) ? std::optional(out->scalar_type()) : std::nullopt);
+  const Tensor result =
+      given(out) ? *out : at::empty_symint(spec.shape, a.options().dtype(spec.dtype));
+  check_out(Gemm::kName, result, spec, Gemm::first(args));
+  std::vector<int64_t> fields{static_cast<int64_t>(Path::EpilogueOnly), 0};
+  if (result.numel() == 0) return fields;
+  for_each_problem(args, result, [&](gemm::Problem problem, const Context& context) {
+    const auto [path, plan] = choose_route(problem, split_k, context);
+    const bool packs =
+        path != Path::EpilogueOnly && !(problem.a.is_aligned() && problem.b.is_aligned());
+    fields = to_fields(plan);
+    fields.insert(fields.begin(), {static_cast<int64_t>(path), packs ? 1 : 0});
+  });
+  return fields;
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   GemmOperator::implement<gemm_cuda>(library, c10::DispatchKey::CUDA);
+  library.def(
+      "_explain_gemm(Tensor a, Tensor b, Tensor? c, ScalarType? out_dtype, int? split_k, Tensor? "
+      "out) -> int[]",
+      torch::dispatch(c10::DispatchKey::CUDA, TORCH_FN(explain)));
 }
 
 }  // namespace torch_ext::ops

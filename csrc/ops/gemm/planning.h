@@ -20,4 +20,7 @@ struct GemmOverride {
 
 GemmOverride gemm_override();
 
+// The fields of torch_ext._plan.Plan, in order.
+std::vector<int64_t> to_fields(const gemm::Plan& plan);
+
 }  // namespace torch_ext::ops

@@ -31,12 +31,15 @@ struct Saved {
   static Saved load(AutogradContext* context) {
     const variable_list tensors = context->get_saved_variables();
     auto& data = context->saved_data;
-    return {tensors[0], {tensors[1], as_optional(tensors[2]), data["dim"].toInt()}, data["op"].toStringRef(),
+    return {tensors[0],
+            {tensors[1], as_optional(tensors[2]), data["dim"].toInt()},
+            data["op"].toStringRef(),
             data.count("initial") != 0 ? OptionalScalar(data["initial"].toScalar()) : std::nullopt};
   }
 };
 
-using Gradient = Tensor (*)(const Tensor& grad, const Saved& saved, c10::SymIntArrayRef shape, at::ScalarType dtype);
+using Gradient = Tensor (*)(const Tensor& grad, const Saved& saved, c10::SymIntArrayRef shape,
+                            at::ScalarType dtype);
 
 // An operator with one differentiable input. call(saved) runs it, and may still fill in `saved`.
 template <Gradient kGradient>
@@ -45,13 +48,15 @@ struct UnaryFunction : torch::autograd::Function<UnaryFunction<kGradient>> {
 
   template <class Call>
   static Tensor run(const Tensor& input, bool differentiable, const Call& call) {
-    if (differentiable && tracks_gradient(input)) return UnaryFunction::apply(input, std::function<Tensor(Saved&)>(call));
+    if (differentiable && tracks_gradient(input))
+      return UnaryFunction::apply(input, std::function<Tensor(Saved&)>(call));
     const at::AutoDispatchBelowADInplaceOrView below;
     Saved unused;
     return call(unused);
   }
 
-  static Tensor forward(AutogradContext* context, const Tensor& input, const std::function<Tensor(Saved&)>& call) {
+  static Tensor forward(AutogradContext* context, const Tensor& input,
+                        const std::function<Tensor(Saved&)>& call) {
     const at::AutoDispatchBelowADInplaceOrView below;
     Saved saved;
     Tensor result = call(saved);
@@ -65,50 +70,60 @@ struct UnaryFunction : torch::autograd::Function<UnaryFunction<kGradient>> {
   }
 };
 
-Tensor whole_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayRef shape, at::ScalarType dtype) {
+Tensor whole_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayRef shape,
+                      at::ScalarType dtype) {
   c10::SymInt count = 1;
   for (const c10::SymInt& size : shape) count *= size;
   if (saved.op == "sum") return grad.to(dtype).expand_symint(shape);
   if (saved.op == "mean") return grad.to(at::kDouble).div(count).to(dtype).expand_symint(shape);
   const SegmentsAlong one_segment{at::arange(2, grad.options().dtype(at::kLong)).mul(count), {}, 0};
-  return reduction_gradient(grad.unsqueeze(0), saved.kept.flatten(), saved.op, one_segment, saved.initial).view_symint(shape);
+  return reduction_gradient(grad.unsqueeze(0), saved.kept.flatten(), saved.op, one_segment,
+                            saved.initial)
+      .view_symint(shape);
 }
 
-Tensor reduce_whole(const Tensor& x, std::string_view op, const OptionalScalar& initial, OptionalDtype out_dtype) {
+Tensor reduce_whole(const Tensor& x, std::string_view op, const OptionalScalar& initial,
+                    OptionalDtype out_dtype) {
   return UnaryFunction<whole_gradient>::run(x, !is_arg(parse_op("reduce", op)), [&](Saved& saved) {
     saved = {is_linear(op) ? Tensor() : x, {}, std::string(op), initial};
     return kReduce(x, op, initial, out_dtype);
   });
 }
 
-Tensor segment_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayRef shape, at::ScalarType dtype) {
+Tensor segment_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayRef shape,
+                        at::ScalarType dtype) {
   const auto& [offsets, ends, dim] = saved.segments;
-  if (is_linear(saved.op)) return kSegmentExpand(grad, offsets, ends, shape[dim], dim, saved.op == "mean", dtype);
+  if (is_linear(saved.op))
+    return kSegmentExpand(grad, offsets, ends, shape[dim], dim, saved.op == "mean", dtype);
   return reduction_gradient(grad, saved.kept, saved.op, saved.segments, saved.initial);
 }
 
-Tensor segment_reduce(const Tensor& x, std::string_view op, const Tensor& offsets, const OptionalTensor& ends, int64_t dim,
-                      const OptionalScalar& initial, const OptionalScalar& empty_value, OptionalDtype out_dtype, bool validate) {
-  return UnaryFunction<segment_gradient>::run(x, !is_arg(parse_op("segment_reduce", op)), [&](Saved& saved) {
-    saved = {is_linear(op) ? Tensor() : x, {offsets, ends, dim}, std::string(op), initial};
-    return kSegmentReduce(x, op, offsets, ends, dim, initial, empty_value, out_dtype, validate);
-  });
+Tensor segment_reduce(const Tensor& x, std::string_view op, const Tensor& offsets,
+                      const OptionalTensor& ends, int64_t dim, const OptionalScalar& initial,
+                      const OptionalScalar& empty_value, OptionalDtype out_dtype, bool validate) {
+  return UnaryFunction<segment_gradient>::run(
+      x, !is_arg(parse_op("segment_reduce", op)), [&](Saved& saved) {
+        saved = {is_linear(op) ? Tensor() : x, {offsets, ends, dim}, std::string(op), initial};
+        return kSegmentReduce(x, op, offsets, ends, dim, initial, empty_value, out_dtype, validate);
+      });
 }
 
-Tensor expand_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayRef /*shape*/, at::ScalarType dtype) {
+Tensor expand_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayRef /*shape*/,
+                       at::ScalarType dtype) {
   const auto& [offsets, ends, dim] = saved.segments;
   return kSegmentReduce(grad, saved.op, offsets, ends, dim, {}, 0, dtype, false);
 }
 
-Tensor segment_expand(const Tensor& y, const Tensor& offsets, const OptionalTensor& ends, c10::SymInt size, int64_t dim, bool mean,
-                      OptionalDtype out_dtype) {
+Tensor segment_expand(const Tensor& y, const Tensor& offsets, const OptionalTensor& ends,
+                      c10::SymInt size, int64_t dim, bool mean, OptionalDtype out_dtype) {
   return UnaryFunction<expand_gradient>::run(y, true, [&](Saved& saved) {
     saved = {{}, {offsets, ends, dim}, mean ? "mean" : "sum", {}};
     return kSegmentExpand(y, offsets, ends, std::move(size), dim, mean, out_dtype);
   });
 }
 
-Tensor saved_softmax_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayRef /*shape*/, at::ScalarType /*dtype*/) {
+Tensor saved_softmax_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayRef /*shape*/,
+                              at::ScalarType /*dtype*/) {
   return softmax_gradient(grad, saved.kept, saved.segments);
 }
 

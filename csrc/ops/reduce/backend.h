@@ -16,7 +16,8 @@ struct SegmentLayout {
   int64_t outer, rows, width;
 
   // `by_row` is any tensor with the rows along `dim`.
-  SegmentLayout(const Tensor& by_row, int64_t dim, const Tensor& offsets, const OptionalTensor& ends)
+  SegmentLayout(const Tensor& by_row, int64_t dim, const Tensor& offsets,
+                const OptionalTensor& ends)
       : offsets(offsets.contiguous()),
         ends(given(ends) ? ends->contiguous() : Tensor()),
         outer(c10::multiply_integers(by_row.sizes().slice(0, dim))),
@@ -37,9 +38,11 @@ struct TransformCall {
 // empty, and kValidates. The meta device has only the checks.
 struct MetaBackend {
   static constexpr bool kValidates = false;
-  static void reduce_whole(const Tensor& /*x*/, const reduce::Reduction& /*reduction*/, const Tensor& /*out*/) {}
+  static void reduce_whole(const Tensor& /*x*/, const reduce::Reduction& /*reduction*/,
+                           const Tensor& /*out*/) {}
   static void offsets_from_ids(const Tensor& /*ids*/, const Tensor& /*offsets*/) {}
-  static void reduce(const SegmentLayout& /*layout*/, const Tensor& /*x*/, const reduce::Reduction& /*reduction*/, const Tensor& /*out*/) {}
+  static void reduce(const SegmentLayout& /*layout*/, const Tensor& /*x*/,
+                     const reduce::Reduction& /*reduction*/, const Tensor& /*out*/) {}
   static void transform(const SegmentLayout& /*layout*/, const TransformCall& /*call*/) {}
 };
 
@@ -62,7 +65,8 @@ class ReductionOperators {
   using Kind = reduce::TransformKind;
   static constexpr bool kIsMeta = std::is_same_v<Backend, MetaBackend>;
 
-  static Tensor empty_with_size(const Tensor& like, int64_t dim, const c10::SymInt& size, at::ScalarType dtype) {
+  static Tensor empty_with_size(const Tensor& like, int64_t dim, const c10::SymInt& size,
+                                at::ScalarType dtype) {
     c10::SymDimVector shape(like.sym_sizes());
     shape[dim] = size;
     return at::empty_symint(shape, like.options().dtype(dtype));
@@ -73,29 +77,36 @@ class ReductionOperators {
     return (out.scalar_type() == at::kDouble ? x.to(at::kDouble) : x).contiguous();
   }
 
-  static void transform(const char* caller, const TransformCall& call, const Tensor& offsets, const OptionalTensor& ends, int64_t dim) {
+  static void transform(const char* caller, const TransformCall& call, const Tensor& offsets,
+                        const OptionalTensor& ends, int64_t dim) {
     if (Backend::kValidates) validate_offsets(caller, offsets, ends, call.out.size(dim));
     if (call.out.numel() > 0) Backend::transform({call.out, dim, offsets, ends}, call);
   }
 
-  static Tensor reduce_whole(const Tensor& x, std::string_view op, const OptionalScalar& initial, OptionalDtype out_dtype) {
-    const auto [reduction, dtype] = check_reduction("reduce", x, op, initial, std::nullopt, out_dtype);
+  static Tensor reduce_whole(const Tensor& x, std::string_view op, const OptionalScalar& initial,
+                             OptionalDtype out_dtype) {
+    const auto [reduction, dtype] =
+        check_reduction("reduce", x, op, initial, std::nullopt, out_dtype);
     Tensor out = at::empty({}, x.options().dtype(dtype));
     if (kIsMeta) return out;
     // Only an index depends on the order of the elements, so a transposed tensor needs no copy.
-    const bool in_memory_order = !x.is_contiguous() && !is_arg(reduction.op) && x.is_non_overlapping_and_dense();
-    Backend::reduce_whole(values_for(in_memory_order ? x.as_strided({x.numel()}, {1}) : x, out), reduction, out);
+    const bool in_memory_order =
+        !x.is_contiguous() && !is_arg(reduction.op) && x.is_non_overlapping_and_dense();
+    Backend::reduce_whole(values_for(in_memory_order ? x.as_strided({x.numel()}, {1}) : x, out),
+                          reduction, out);
     return out;
   }
 
-  static Tensor segment_offsets(const Tensor& indices, bool are_lengths, c10::SymInt count, c10::SymInt rows, bool validate, std::string_view caller) {
+  static Tensor segment_offsets(const Tensor& indices, bool are_lengths, c10::SymInt count,
+                                c10::SymInt rows, bool validate, std::string_view caller) {
     const std::string name(caller);
     check_indices(name.c_str(), {"indices", indices}, {"indices", indices});
     TORCH_SYM_CHECK(count.sym_ge(0), caller, ": expected num_segments of at least 0, got ", count);
     Tensor offsets = at::empty_symint({std::move(count) + 1}, indices.options().dtype(at::kLong));
     if (kIsMeta) return offsets;
     if (are_lengths) {
-      if (validate || Backend::kValidates) validate_lengths(name.c_str(), indices, std::move(rows).expect_int());
+      if (validate || Backend::kValidates)
+        validate_lengths(name.c_str(), indices, std::move(rows).expect_int());
       offsets_from_lengths(indices, offsets);
     } else {
       if (validate || Backend::kValidates) validate_ids(name.c_str(), indices, offsets.size(0) - 1);
@@ -104,20 +115,23 @@ class ReductionOperators {
     return offsets;
   }
 
-  static Tensor segment_reduce(const Tensor& x, std::string_view op, const Tensor& offsets, const OptionalTensor& ends, int64_t dim,
-                               const OptionalScalar& initial, const OptionalScalar& empty_value, OptionalDtype out_dtype, bool validate) {
+  static Tensor segment_reduce(const Tensor& x, std::string_view op, const Tensor& offsets,
+                               const OptionalTensor& ends, int64_t dim,
+                               const OptionalScalar& initial, const OptionalScalar& empty_value,
+                               OptionalDtype out_dtype, bool validate) {
     const char* caller = "segment_reduce";
     const auto [reduction, dtype] = check_reduction(caller, x, op, initial, empty_value, out_dtype);
     dim = check_dim(caller, dim, {"x", x});
     Tensor out = empty_with_size(x, dim, check_offsets(caller, offsets, ends, {"x", x}), dtype);
     if (kIsMeta) return out;
     if (validate || Backend::kValidates) validate_offsets(caller, offsets, ends, x.size(dim));
-    if (out.numel() > 0) Backend::reduce({x, dim, offsets, ends}, values_for(x, out), reduction, out);
+    if (out.numel() > 0)
+      Backend::reduce({x, dim, offsets, ends}, values_for(x, out), reduction, out);
     return out;
   }
 
-  static Tensor segment_expand(const Tensor& y, const Tensor& offsets, const OptionalTensor& ends, c10::SymInt size, int64_t dim, bool mean,
-                               OptionalDtype out_dtype) {
+  static Tensor segment_expand(const Tensor& y, const Tensor& offsets, const OptionalTensor& ends,
+                               c10::SymInt size, int64_t dim, bool mean, OptionalDtype out_dtype) {
     const char* caller = "segment_expand";
     check_values(caller, {"y", y});
     const bool floating = is_floating(y.scalar_type());
@@ -125,8 +139,9 @@ class ReductionOperators {
     if (out_dtype) check_floating(caller, "out_dtype", *out_dtype);
     dim = check_dim(caller, dim, {"y", y});
     const c10::SymInt count = check_offsets(caller, offsets, ends, {"y", y});
-    TORCH_CHECK(expect_equal(y.sym_size(dim), count), caller, ": expected y to have one entry for each of the ", count,
-                " segments along dim ", dim, ", got shape ", y.sym_sizes());
+    TORCH_CHECK(expect_equal(y.sym_size(dim), count), caller,
+                ": expected y to have one entry for each of the ", count, " segments along dim ",
+                dim, ", got shape ", y.sym_sizes());
     TORCH_SYM_CHECK(size.sym_ge(0), caller, ": expected size of at least 0, got ", size);
     Tensor out = empty_with_size(y, dim, std::move(size), out_dtype.value_or(y.scalar_type()));
     if (kIsMeta) return out;
@@ -134,8 +149,12 @@ class ReductionOperators {
     const auto as_floating = [&](const Tensor& tensor) {
       return floating ? tensor : tensor.view(tensor.element_size() == 8 ? at::kDouble : at::kFloat);
     };
-    transform(caller, {.kind = Kind::Expand, .reduction = {.op = mean ? reduce::Op::Mean : reduce::Op::Sum},
-                       .y = as_floating(y.contiguous()), .out = as_floating(out)}, offsets, ends, dim);
+    transform(caller,
+              {.kind = Kind::Expand,
+               .reduction = {.op = mean ? reduce::Op::Mean : reduce::Op::Sum},
+               .y = as_floating(y.contiguous()),
+               .out = as_floating(out)},
+              offsets, ends, dim);
     return out;
   }
 
@@ -145,12 +164,15 @@ class ReductionOperators {
     dim = check_dim(caller, dim, {"x", x});
     check_offsets(caller, offsets, std::nullopt, {"x", x});
     Tensor out = at::empty_symint(x.sym_sizes(), x.options());
-    if (!kIsMeta) transform(caller, {.kind = Kind::Softmax, .x = x.contiguous(), .out = out}, offsets, std::nullopt, dim);
+    if (!kIsMeta)
+      transform(caller, {.kind = Kind::Softmax, .x = x.contiguous(), .out = out}, offsets,
+                std::nullopt, dim);
     return out;
   }
 
-  static Tensor segment_gradient(const Tensor& grad, const Tensor& x, std::string_view op, const Tensor& offsets, const OptionalTensor& ends,
-                                 int64_t dim, const OptionalScalar& initial) {
+  static Tensor segment_gradient(const Tensor& grad, const Tensor& x, std::string_view op,
+                                 const Tensor& offsets, const OptionalTensor& ends, int64_t dim,
+                                 const OptionalScalar& initial) {
     const char* caller = "_segment_gradient";
     check_floating(caller, "x", x.scalar_type());
     check_floating(caller, "grad", grad.scalar_type());
@@ -166,8 +188,11 @@ class ReductionOperators {
       call.w = grad.to(x.scalar_type()).expand_symint(shape).contiguous();
     } else {
       shape[dim] = count;
-      call.reduction = check_reduction(caller, x, op, initial, std::nullopt, std::nullopt).reduction;
-      call.kind = op == "prod" ? Kind::ProductGradient : op == "logsumexp" ? Kind::Softmax : Kind::ExtremeGradient;
+      call.reduction =
+          check_reduction(caller, x, op, initial, std::nullopt, std::nullopt).reduction;
+      call.kind = op == "prod"        ? Kind::ProductGradient
+                  : op == "logsumexp" ? Kind::Softmax
+                                      : Kind::ExtremeGradient;
       call.y = grad.expand_symint(shape).contiguous();
     }
     transform(caller, call, offsets, ends, dim);

@@ -28,10 +28,12 @@ void check_values(const char* caller, Named values);
 void check_indices(const char* caller, Named indices, Named values);
 
 // Returns the number of segments.
-c10::SymInt check_offsets(const char* caller, const Tensor& offsets, const OptionalTensor& ends, Named values);
+c10::SymInt check_offsets(const char* caller, const Tensor& offsets, const OptionalTensor& ends,
+                          Named values);
 
 // These read the indices, which synchronises on CUDA, and name the first bad position.
-void validate_offsets(const char* caller, const Tensor& offsets, const OptionalTensor& ends, int64_t rows);
+void validate_offsets(const char* caller, const Tensor& offsets, const OptionalTensor& ends,
+                      int64_t rows);
 void validate_lengths(const char* caller, const Tensor& lengths, int64_t rows);
 void validate_ids(const char* caller, const Tensor& ids, int64_t count);
 

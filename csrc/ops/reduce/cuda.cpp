@@ -19,8 +19,8 @@ Buffer to_buffer(const Tensor& tensor) {
 class DeviceSegments {
  public:
   explicit DeviceSegments(const SegmentLayout& layout) : layout_(layout), offsets_(layout.offsets) {
-    TORCH_CHECK(layout.width <= reduce::kMaxWidth, "segment operators: expected at most ", reduce::kMaxWidth,
-                " elements in the dimensions after dim, got ", layout.width);
+    TORCH_CHECK(layout.width <= reduce::kMaxWidth, "segment operators: expected at most ",
+                reduce::kMaxWidth, " elements in the dimensions after dim, got ", layout.width);
     if (!layout.ends.defined()) return;
     offsets_ = at::empty({layout.count() + 1}, layout.offsets.options().dtype(at::kLong));
     offsets_from_lengths(layout.ends.to(at::kLong).sub(layout.offsets), offsets_);
@@ -28,7 +28,8 @@ class DeviceSegments {
 
   reduce::Segments view() const {
     return {{to_buffer(offsets_)}, {layout_.ends.defined() ? to_buffer(layout_.offsets) : Buffer{}},
-            layout_.count(), layout_.outer, layout_.rows, layout_.width};
+            layout_.count(),       layout_.outer,
+            layout_.rows,          layout_.width};
   }
 
  private:
@@ -41,7 +42,8 @@ std::array<Tensor, 4> build_cover_index(const SegmentLayout& layout) {
   const auto [starts, order] = layout.offsets.to(at::kLong).sort(/*stable=*/true, 0, false);
   const Tensor ends = layout.ends.to(at::kLong).index_select(0, order);
   const Tensor past = at::arange(1, layout.count() + 1, order.options());
-  const Tensor greatest = kSegmentReduce(ends, "max", past.bitwise_and(past.sub(1)), past, 0, {}, {}, {}, false);
+  const Tensor greatest =
+      kSegmentReduce(ends, "max", past.bitwise_and(past.sub(1)), past, 0, {}, {}, {}, false);
   return {order, starts, ends, greatest};
 }
 
@@ -54,18 +56,26 @@ struct CudaBackend {
   }
 
   static void offsets_from_ids(const Tensor& ids, const Tensor& offsets) {
-    reduce::offsets_from_ids({to_buffer(ids)}, ids.size(0), offsets.size(0) - 1, offsets.mutable_data_ptr<int64_t>(), CudaContext(offsets));
+    reduce::offsets_from_ids({to_buffer(ids)}, ids.size(0), offsets.size(0) - 1,
+                             offsets.mutable_data_ptr<int64_t>(), CudaContext(offsets));
   }
 
-  static void reduce(const SegmentLayout& layout, const Tensor& x, const reduce::Reduction& reduction, const Tensor& out) {
+  static void reduce(const SegmentLayout& layout, const Tensor& x,
+                     const reduce::Reduction& reduction, const Tensor& out) {
     CudaContext context(out);
-    reduce::segment_reduce(DeviceSegments(layout).view(), to_buffer(x), reduction, to_buffer(out), context);
+    reduce::segment_reduce(DeviceSegments(layout).view(), to_buffer(x), reduction, to_buffer(out),
+                           context);
   }
 
   static void transform(const SegmentLayout& layout, const TransformCall& call) {
     CudaContext context(call.out);
-    reduce::TransformArgs args{call.kind, call.reduction, to_buffer(call.x).data, to_buffer(call.w).data,
-                               to_buffer(call.y), to_buffer(call.out), {}};
+    reduce::TransformArgs args{call.kind,
+                               call.reduction,
+                               to_buffer(call.x).data,
+                               to_buffer(call.w).data,
+                               to_buffer(call.y),
+                               to_buffer(call.out),
+                               {}};
     std::array<Tensor, 4> index;
     if (layout.ends.defined()) {
       index = build_cover_index(layout);

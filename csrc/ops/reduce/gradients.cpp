@@ -13,23 +13,29 @@ namespace {
 // Differentiable formulas over segments that do not overlap.
 class Formulas {
  public:
-  Formulas(Tensor offsets, int64_t dim, c10::SymInt rows) : offsets_(std::move(offsets)), dim_(dim), rows_(std::move(rows)) {}
+  Formulas(Tensor offsets, int64_t dim, c10::SymInt rows)
+      : offsets_(std::move(offsets)), dim_(dim), rows_(std::move(rows)) {}
 
   Tensor reduce(const Tensor& x, std::string_view op, const OptionalScalar& initial = {}) const {
     return kSegmentReduce(x, op, offsets_, {}, dim_, initial, {}, {}, false);
   }
 
-  Tensor expand(const Tensor& y) const { return kSegmentExpand(y, offsets_, {}, rows_, dim_, false, {}); }
+  Tensor expand(const Tensor& y) const {
+    return kSegmentExpand(y, offsets_, {}, rows_, dim_, false, {});
+  }
 
-  Tensor reduction_gradient(const Tensor& grad, const Tensor& x, std::string_view op, const OptionalScalar& initial) const {
+  Tensor reduction_gradient(const Tensor& grad, const Tensor& x, std::string_view op,
+                            const OptionalScalar& initial) const {
     if (op == "logsumexp") return expand(grad) * kSegmentSoftmax(x, offsets_, dim_);
     if (op == "prod") return expand(grad) * product_of_others(x, initial);
-    const Tensor wins = x.detach().eq(expand(reduce(x.detach(), op, initial))).logical_or(x.isnan());
+    const Tensor wins =
+        x.detach().eq(expand(reduce(x.detach(), op, initial))).logical_or(x.isnan());
     return at::where(wins, expand(grad / reduce(wins.to(at::kInt), "sum").clamp_min(1)), 0);
   }
 
   Tensor softmax_gradient(const Tensor& grad, const Tensor& softmax) const {
-    return at::where(is_covered(softmax), softmax * (grad - expand(reduce(softmax * grad, "sum"))), 0);
+    return at::where(is_covered(softmax), softmax * (grad - expand(reduce(softmax * grad, "sum"))),
+                     0);
   }
 
  private:
@@ -46,9 +52,12 @@ class Formulas {
     const Tensor is_zero = x.eq(0);
     const Tensor nonzero = at::where(is_zero, 1, x);
     const Tensor zeros = at::where(is_zero, x, 0);
-    const auto of_others = [&](const Tensor& terms) { return expand(reduce(terms, "sum")) - terms; };
+    const auto of_others = [&](const Tensor& terms) {
+      return expand(reduce(terms, "sum")) - terms;
+    };
     const Tensor other_zeros = of_others(is_zero.to(at::kInt));
-    const Tensor factor = at::where(other_zeros.eq(1), of_others(zeros), other_zeros.eq(0).to(x.scalar_type()));
+    const Tensor factor =
+        at::where(other_zeros.eq(1), of_others(zeros), other_zeros.eq(0).to(x.scalar_type()));
     return expand(reduce(nonzero, "prod", initial)) / nonzero * factor;
   }
 
@@ -60,35 +69,46 @@ class Formulas {
 Tensor widened(const Tensor& x) { return x.to(at::toOpMathType(x.scalar_type())); }
 
 // Copies the rows of overlapping segments apart first. Their number takes a synchronisation.
-Tensor gradient_with_ends(const Tensor& grad, const Tensor& x, std::string_view op, const SegmentsAlong& segments, const OptionalScalar& initial) {
+Tensor gradient_with_ends(const Tensor& grad, const Tensor& x, std::string_view op,
+                          const SegmentsAlong& segments, const OptionalScalar& initial) {
   const Tensor lengths = segments.ends->to(at::kLong) - segments.offsets;
   const c10::SymInt total = lengths.sum().item().toSymInt();
-  const Tensor offsets = kSegmentOffsets(lengths, true, lengths.sym_size(0), total, false, "segment_reduce");
-  const Tensor shifts = Formulas(offsets, 0, total).expand(segments.offsets - offsets.slice(0, 0, -1));
+  const Tensor offsets =
+      kSegmentOffsets(lengths, true, lengths.sym_size(0), total, false, "segment_reduce");
+  const Tensor shifts =
+      Formulas(offsets, 0, total).expand(segments.offsets - offsets.slice(0, 0, -1));
   c10::List<OptionalTensor> index;
   index.resize(segments.dim);
   index.push_back(shifts + at::arange(total, shifts.options()));
-  const Tensor apart = Formulas(offsets, segments.dim, total).reduction_gradient(grad, x.index(index), op, initial);
+  const Tensor apart =
+      Formulas(offsets, segments.dim, total).reduction_gradient(grad, x.index(index), op, initial);
   // An accumulating index_put sorts on CUDA, so it is deterministic.
   return x.new_zeros_symint(x.sym_sizes()).index_put(index, apart, /*accumulate=*/true);
 }
 
 }  // namespace
 
-Tensor reduction_gradient(const Tensor& grad, const Tensor& x, std::string_view op, const SegmentsAlong& segments, const OptionalScalar& initial) {
+Tensor reduction_gradient(const Tensor& grad, const Tensor& x, std::string_view op,
+                          const SegmentsAlong& segments, const OptionalScalar& initial) {
   const auto& [offsets, ends, dim] = segments;
-  if (!tracks_gradient(grad) && !tracks_gradient(x)) return kSegmentGradient(grad, x, op, offsets, ends, dim, initial);
+  if (!tracks_gradient(grad) && !tracks_gradient(x))
+    return kSegmentGradient(grad, x, op, offsets, ends, dim, initial);
   const Tensor wide = widened(x);
   const Tensor upstream = grad.to(wide.scalar_type());
-  const Tensor result = given(ends) ? gradient_with_ends(upstream, wide, op, segments, initial)
-                                    : Formulas(offsets, dim, x.sym_size(dim)).reduction_gradient(upstream, wide, op, initial);
+  const Tensor result =
+      given(ends)
+          ? gradient_with_ends(upstream, wide, op, segments, initial)
+          : Formulas(offsets, dim, x.sym_size(dim)).reduction_gradient(upstream, wide, op, initial);
   return result.to(x.scalar_type());
 }
 
 Tensor softmax_gradient(const Tensor& grad, const Tensor& softmax, const SegmentsAlong& segments) {
   const auto& [offsets, ends, dim] = segments;
-  if (!tracks_gradient(grad) && !tracks_gradient(softmax)) return kSegmentGradient(grad, softmax, "softmax", offsets, ends, dim, {});
-  return Formulas(offsets, dim, softmax.sym_size(dim)).softmax_gradient(widened(grad), widened(softmax)).to(softmax.scalar_type());
+  if (!tracks_gradient(grad) && !tracks_gradient(softmax))
+    return kSegmentGradient(grad, softmax, "softmax", offsets, ends, dim, {});
+  return Formulas(offsets, dim, softmax.sym_size(dim))
+      .softmax_gradient(widened(grad), widened(softmax))
+      .to(softmax.scalar_type());
 }
 
 }  // namespace torch_ext::ops

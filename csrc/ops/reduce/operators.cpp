@@ -1,4 +1,5 @@
-// Schemas of the reductions, and the public segment operators, which turn their segments to offsets.
+// Schemas of the reductions, and the public segment operators, which turn their segments to
+// offsets.
 #include <ATen/ops/cumsum.h>
 
 #include "ops/reduce/backend.h"
@@ -19,7 +20,8 @@ struct SegmentArgs {
 
   void check() const {
     const int ways = int{given(offsets)} + int{given(lengths)} + int{given(segment_ids)};
-    TORCH_CHECK(ways == 1, caller, ": expected exactly one of offsets, lengths and segment_ids, got ", ways);
+    TORCH_CHECK(ways == 1, caller,
+                ": expected exactly one of offsets, lengths and segment_ids, got ", ways);
     if (given(offsets)) check_indices(caller, {"offsets", *offsets}, values);
     if (given(lengths)) check_indices(caller, {"lengths", *lengths}, values);
     if (given(segment_ids)) check_indices(caller, {"segment_ids", *segment_ids}, values);
@@ -38,49 +40,61 @@ struct SegmentArgs {
     return read_size(given(offsets) ? offsets->select(0, -1) : lengths->sum());
   }
 
-  Tensor to_offsets(const c10::SymInt& rows, const std::optional<c10::SymInt>& count, bool validate) const {
+  Tensor to_offsets(const c10::SymInt& rows, const std::optional<c10::SymInt>& count,
+                    bool validate) const {
     if (given(offsets)) return *offsets;
-    if (given(lengths)) return kSegmentOffsets(*lengths, true, lengths->sym_size(0), rows, validate, caller);
-    TORCH_CHECK(expect_equal(segment_ids->sym_size(0), rows), caller, ": expected segment_ids to have one entry for each of the ",
-                rows, " rows, got ", segment_ids->sym_size(0));
-    return kSegmentOffsets(*segment_ids, false, count ? *count : count_from_ids(), rows, validate, caller);
+    if (given(lengths))
+      return kSegmentOffsets(*lengths, true, lengths->sym_size(0), rows, validate, caller);
+    TORCH_CHECK(expect_equal(segment_ids->sym_size(0), rows), caller,
+                ": expected segment_ids to have one entry for each of the ", rows, " rows, got ",
+                segment_ids->sym_size(0));
+    return kSegmentOffsets(*segment_ids, false, count ? *count : count_from_ids(), rows, validate,
+                           caller);
   }
 
   // For the operators whose values have one entry for each row.
-  Tensor offsets_along(int64_t dim, const OptionalTensor& ends, const std::optional<c10::SymInt>& count, bool validate) const {
+  Tensor offsets_along(int64_t dim, const OptionalTensor& ends,
+                       const std::optional<c10::SymInt>& count, bool validate) const {
     check();
     TORCH_CHECK(!given(ends) || given(offsets), caller, ": expected offsets with ends");
-    Tensor result = to_offsets(values.tensor.sym_size(check_dim(caller, dim, values)), count, validate);
+    Tensor result =
+        to_offsets(values.tensor.sym_size(check_dim(caller, dim, values)), count, validate);
     const c10::SymInt found = check_offsets(caller, result, ends, values);
-    TORCH_CHECK(!count || expect_equal(*count, found), caller, ": expected num_segments to be None or the ", found,
-                " segments given, got ", *count);
+    TORCH_CHECK(!count || expect_equal(*count, found), caller,
+                ": expected num_segments to be None or the ", found, " segments given, got ",
+                *count);
     return result;
   }
 };
 
 // The dispatcher knows an optional SymInt only by value.
 // NOLINTBEGIN(performance-unnecessary-value-param)
-Tensor segment_reduce(const Tensor& x, std::string_view op, const OptionalTensor& offsets, const OptionalTensor& ends,
-                      const OptionalTensor& lengths, const OptionalTensor& segment_ids, std::optional<c10::SymInt> num_segments,
-                      int64_t dim, const OptionalScalar& initial, const OptionalScalar& empty_value, OptionalDtype out_dtype, bool validate) {
+Tensor segment_reduce(const Tensor& x, std::string_view op, const OptionalTensor& offsets,
+                      const OptionalTensor& ends, const OptionalTensor& lengths,
+                      const OptionalTensor& segment_ids, std::optional<c10::SymInt> num_segments,
+                      int64_t dim, const OptionalScalar& initial, const OptionalScalar& empty_value,
+                      OptionalDtype out_dtype, bool validate) {
   const SegmentArgs segments{"segment_reduce", {"x", x}, offsets, lengths, segment_ids};
-  return kSegmentReduce(x, op, segments.offsets_along(dim, ends, num_segments, validate), ends, dim, initial, empty_value, out_dtype,
-                        validate && given(offsets));
+  return kSegmentReduce(x, op, segments.offsets_along(dim, ends, num_segments, validate), ends, dim,
+                        initial, empty_value, out_dtype, validate && given(offsets));
 }
 
-Tensor segment_softmax(const Tensor& x, const OptionalTensor& offsets, const OptionalTensor& lengths, const OptionalTensor& segment_ids,
+Tensor segment_softmax(const Tensor& x, const OptionalTensor& offsets,
+                       const OptionalTensor& lengths, const OptionalTensor& segment_ids,
                        std::optional<c10::SymInt> num_segments, int64_t dim) {
   const SegmentArgs segments{"segment_softmax", {"x", x}, offsets, lengths, segment_ids};
   return kSegmentSoftmax(x, segments.offsets_along(dim, std::nullopt, num_segments, false), dim);
 }
 
-Tensor segment_expand(const Tensor& y, const OptionalTensor& offsets, const OptionalTensor& lengths, const OptionalTensor& segment_ids,
-                      std::optional<c10::SymInt> size, int64_t dim) {
+Tensor segment_expand(const Tensor& y, const OptionalTensor& offsets, const OptionalTensor& lengths,
+                      const OptionalTensor& segment_ids, std::optional<c10::SymInt> size,
+                      int64_t dim) {
   const SegmentArgs segments{"segment_expand", {"y", y}, offsets, lengths, segment_ids};
   segments.check();
   const c10::SymInt count = y.sym_size(check_dim(segments.caller, dim, segments.values));
   const c10::SymInt rows = size ? *size : segments.rows_covered();
-  return kSegmentExpand(y, segments.to_offsets(rows, count, false), std::nullopt, rows, dim, false, std::nullopt);
+  return kSegmentExpand(y, segments.to_offsets(rows, count, false), std::nullopt, rows, dim, false,
+                        std::nullopt);
 }
 
 // NOLINTEND(performance-unnecessary-value-param)
@@ -96,20 +110,28 @@ void offsets_from_lengths(const Tensor& lengths, const Tensor& offsets) {
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::vector tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
   for (const char* schema : {
-           "reduce(Tensor x, str op='sum', *, Scalar? initial=None, ScalarType? out_dtype=None) -> Tensor",
-           "segment_reduce(Tensor x, str op='sum', *, Tensor? offsets=None, Tensor? ends=None, Tensor? lengths=None, "
+           "reduce(Tensor x, str op='sum', *, Scalar? initial=None, ScalarType? out_dtype=None) -> "
+           "Tensor",
+           "segment_reduce(Tensor x, str op='sum', *, Tensor? offsets=None, Tensor? ends=None, "
+           "Tensor? lengths=None, "
            "Tensor? segment_ids=None, SymInt? num_segments=None, int dim=0, Scalar? initial=None, "
            "Scalar? empty_value=None, ScalarType? out_dtype=None, bool validate=False) -> Tensor",
-           "segment_softmax(Tensor x, *, Tensor? offsets=None, Tensor? lengths=None, Tensor? segment_ids=None, "
+           "segment_softmax(Tensor x, *, Tensor? offsets=None, Tensor? lengths=None, Tensor? "
+           "segment_ids=None, "
            "SymInt? num_segments=None, int dim=0) -> Tensor",
-           "segment_expand(Tensor y, *, Tensor? offsets=None, Tensor? lengths=None, Tensor? segment_ids=None, "
+           "segment_expand(Tensor y, *, Tensor? offsets=None, Tensor? lengths=None, Tensor? "
+           "segment_ids=None, "
            "SymInt? size=None, int dim=0) -> Tensor",
-           "_segment_offsets(Tensor indices, bool are_lengths, SymInt count, SymInt rows, bool validate, str caller) -> Tensor",
-           "_segment_reduce(Tensor x, str op, Tensor offsets, Tensor? ends, int dim, Scalar? initial, "
+           "_segment_offsets(Tensor indices, bool are_lengths, SymInt count, SymInt rows, bool "
+           "validate, str caller) -> Tensor",
+           "_segment_reduce(Tensor x, str op, Tensor offsets, Tensor? ends, int dim, Scalar? "
+           "initial, "
            "Scalar? empty_value, ScalarType? out_dtype, bool validate) -> Tensor",
-           "_segment_expand(Tensor y, Tensor offsets, Tensor? ends, SymInt size, int dim, bool mean, ScalarType? out_dtype) -> Tensor",
+           "_segment_expand(Tensor y, Tensor offsets, Tensor? ends, SymInt size, int dim, bool "
+           "mean, ScalarType? out_dtype) -> Tensor",
            "_segment_softmax(Tensor x, Tensor offsets, int dim) -> Tensor",
-           "_segment_gradient(Tensor grad, Tensor x, str op, Tensor offsets, Tensor? ends, int dim, Scalar? initial) -> Tensor",
+           "_segment_gradient(Tensor grad, Tensor x, str op, Tensor offsets, Tensor? ends, int "
+           "dim, Scalar? initial) -> Tensor",
        }) {
     library.def(schema, tags);
   }

@@ -16,12 +16,6 @@ TX_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-TX_DEVICE void tma_prefetch(const CUtensorMap& map, BoxCorner at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
-               : "memory");
-}
-
 TX_DEVICE void tma_load(uint32_t to, const CUtensorMap& map, BoxCorner at, Mbarrier done) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"

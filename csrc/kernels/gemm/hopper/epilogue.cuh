@@ -145,7 +145,7 @@ class Epilogue {
       const Strip<Out> strip(warp_, sequence_);
       wait_for_stores<1>();
       cursor.for_each_square(tile, [&](int i, const Square& square) { strip.write(i, square); });
-      if (params_.out_by_vector && cursor.suits_tma() && params_.out_by_tma) {
+      if (params_.out_by_vector && cursor.suits_tma()) {
         ptx::fence_for_tma();
         __syncwarp();
         if (ptx::elect_one()) {

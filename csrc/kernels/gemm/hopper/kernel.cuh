@@ -28,11 +28,7 @@ TX_DEVICE void produce(const KernelParams& params, Pipeline& pipeline, BlockId b
   Work work;
   for (bool first = true; queue.next(work); first = false) {
     const BoxLoader loader(params, warp, block.rank, work);
-    if (first) {
-      // L2 is coherent, so it can be filled while the previous kernel may still write.
-      loader.prefetch(params.prefetch);
-      wait_for_previous_kernel();
-    }
+    if (first) wait_for_previous_kernel();
     loader.load(pipeline);
   }
   if (warp == 0 && params.schedule.order.cluster_size() > 1) pipeline.drain();
@@ -87,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, RegisterBudget<kRows, kCols>::kBlock
 
   Pipeline pipeline(params);
   if (warp < 2) ptx::prefetch_tensor_map(params.operand_maps[warp]);
-  if (warp == 2 && params.out_by_tma) ptx::prefetch_tensor_map(params.out_map);
+  if (warp == 2 && params.out_by_vector) ptx::prefetch_tensor_map(params.out_map);
   if (ptx::elect_one()) pipeline.init(warp);
   __syncthreads();
   if (clustered) ptx::cluster_sync();

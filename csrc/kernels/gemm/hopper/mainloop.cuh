@@ -24,37 +24,24 @@ class BoxLoader {
   }
 
   TX_DEVICE void load(Pipeline& pipeline) const {
-    for_each_k_block(k_blocks_, [&](auto for_each_box) {
-      const ptx::Mbarrier full = pipeline.acquire(job_.bytes);
-      for_each_box([&](ptx::BoxCorner corner, int offset) {
-        const uint32_t to = pipeline.stage_address() + offset;
-        if (job_.multicast_rows != 0) {
-          ptx::tma_load_to_pair(to, map_, corner, full);
-        } else {
-          ptx::tma_load(to, map_, corner, full);
-        }
-      });
-      pipeline.advance();
-    });
-  }
-
-  TX_DEVICE void prefetch(int k_blocks) const {
-    for_each_k_block(min(k_blocks, k_blocks_), [&](auto for_each_box) {
-      for_each_box([&](ptx::BoxCorner corner, int) { ptx::tma_prefetch(map_, corner); });
-    });
-  }
-
- private:
-  template <class Visit>
-  TX_DEVICE void for_each_k_block(int count, Visit visit) const {
     const int x_step = job_.k_major ? kBlockK : 0;
     ptx::BoxCorner at = corner_;
 #pragma unroll 1
-    for (; count > 0; --count, at.x += x_step, at.y += kBlockK - x_step) {
-      visit([&](auto box) {
-        box(at, offset_);
-        if (job_.boxes > 1) box({at.x + kMmaRows, at.y, at.z, at.w}, offset_ + kBoxBytes);
-      });
+    for (int left = k_blocks_; left > 0; --left, at.x += x_step, at.y += kBlockK - x_step) {
+      const ptx::Mbarrier full = pipeline.acquire(job_.bytes);
+      const uint32_t to = pipeline.stage_address() + offset_;
+      load_box(to, at, full);
+      if (job_.boxes > 1) load_box(to + kBoxBytes, {at.x + kMmaRows, at.y, at.z, at.w}, full);
+      pipeline.advance();
+    }
+  }
+
+ private:
+  TX_DEVICE void load_box(uint32_t to, ptx::BoxCorner at, ptx::Mbarrier full) const {
+    if (job_.multicast_rows != 0) {
+      ptx::tma_load_to_pair(to, map_, at, full);
+    } else {
+      ptx::tma_load(to, map_, at, full);
     }
   }
 

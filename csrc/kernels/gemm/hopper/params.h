@@ -57,9 +57,7 @@ struct KernelParams {
   int rows, cols;
   Divisor stages;
   int stage_bytes;
-  int prefetch;
   bool pingpong;
-  bool out_by_tma;
   // The rows are aligned and hold whole vectors.
   bool out_by_vector, c_by_vector;
 

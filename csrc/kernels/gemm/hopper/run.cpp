@@ -5,6 +5,7 @@
 
 #include "kernels/gemm/hopper/params.h"
 #include "kernels/gemm/hopper/tensor_map.h"
+#include "kernels/gemm/pack.h"
 
 namespace torch_ext::gemm::hopper {
 namespace {
@@ -34,10 +35,6 @@ int describe_operand(const Operand& operand, size_t index, int tile_rows, bool m
   return bytes;
 }
 
-bool has_whole_vectors(const MatrixView& matrix, int64_t cols) {
-  return matrix.has_aligned_rows(cols) && cols * size_of(matrix.dtype) % kVectorBytes == 0;
-}
-
 KernelParams make_params(const Problem& problem, const Plan& plan, const Context& context) {
   const auto& [size, a, b, output] = problem;
   KernelParams params{};
@@ -50,16 +47,33 @@ KernelParams make_params(const Problem& problem, const Plan& plan, const Context
   params.cols = static_cast<int>(size.col);
   params.stage_bytes = a_bytes + b_bytes;
   params.stages = Divisor(plan.stages(params.stage_bytes));
-  params.prefetch = plan.prefetch % 100;
   params.pingpong = plan.pingpong;
-  params.c_by_vector = has_whole_vectors(output.c, size.col);
-  params.out_by_vector = has_whole_vectors(output.out, size.col);
-  params.out_by_tma = params.out_by_vector && plan.prefetch < 100;
-  if (params.out_by_tma) params.out_map = make_tensor_map(output.out, size, kStripRows, context);
+  params.c_by_vector = output.c.has_whole_vectors(size.col);
+  params.out_by_vector = output.out.has_whole_vectors(size.col);
+  if (params.out_by_vector) params.out_map = make_tensor_map(output.out, size, kStripRows, context);
   return params;
 }
 
 }  // namespace
+
+Shape shape_of(const Problem& problem, int split_k, int sm_count) {
+  const auto& [size, a, b, output] = problem;
+  const auto traits = [](const Operand& operand) {
+    const bool on_lines = operand.is_aligned() ? operand.storage().has_rows_on_lines()
+                                               : packed_row_bytes(operand) % kLineBytes == 0;
+    return OperandTraits{operand.k_major(), on_lines};
+  };
+  return {size.outer * size.inner,
+          size.row,
+          size.col,
+          problem.k(),
+          traits(a),
+          traits(b),
+          output.out.has_whole_vectors(size.col),
+          size_of(output.out.dtype) + (output.c ? size_of(output.c.dtype) : 0),
+          split_k,
+          sm_count};
+}
 
 void run(const Problem& problem, const Plan& plan, Context& context) {
   const Problem oriented = plan.swapped ? problem.swapped() : problem;

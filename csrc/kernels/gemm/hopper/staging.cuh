@@ -108,31 +108,39 @@ class Strip {
     }
   }
 
-  // Any strides and alignment. The lanes run along the dimension that is nearer in memory, and
-  // each reads a few elements before it writes one, to overlap their latencies.
+  // Any strides and alignment. The lanes run along the dimension that is nearer in memory.
   template <class Read, class Write>
   TX_DEVICE void for_each_element(const Window<T>& window, Read read, Write write) const {
-    constexpr int kInFlight = 8;
-    const bool along_rows = window.row_stride != 0 && window.row_stride < window.col_stride;
-    // A lane takes 8 rows of one column, or 8 columns of one row, in each round.
-    const int row_step = along_rows ? 0 : 1;
-    const int col_step = 1 - row_step;
-    const int64_t step = along_rows ? window.col_stride : window.row_stride;
-#pragma unroll 1
-    for (int round = 0; round < kStripRows * kCols / (kWarpSize * kInFlight); ++round) {
-      const int first_col = along_rows ? round * 16 : round / 2 * kWarpSize;
-      if (first_col >= window.cols) break;
-      const int row = along_rows ? lane_id() % kStripRows : round % 2 * kInFlight;
-      const int col = first_col + (along_rows ? lane_id() / kStripRows * kInFlight : lane_id());
-      if (row >= window.rows || col >= window.cols) continue;
-      const int count = along_rows ? window.cols - col : window.rows - row;
-      T* global = window.corner + row * window.row_stride + col * window.col_stride;
+    // A lane reads a few elements before it writes one, to overlap their latencies.
+    constexpr int kRun = 8;
+    const auto copy_run = [&](int row, int col, int row_step, int col_step) {
+      if (row >= window.rows || col >= window.cols) return;
+      const int count = row_step != 0 ? window.rows - row : window.cols - col;
+      const int64_t step = row_step != 0 ? window.row_stride : window.col_stride;
+      T* first = window.corner + row * window.row_stride + col * window.col_stride;
       const auto staged = [&](int i) { return at(row + i * row_step, col + i * col_step); };
-      const auto values = make_fragment<kInFlight>(
-          [&](int i) { return i < count ? read(staged(i), global + i * step) : T{}; });
+      Fragment<T, kRun> values;
+      T* global = first;
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (i < count) write(staged(i), global + i * step, values[i]);
+      for (int i = 0; i < kRun; ++i, global = advance(global, step)) {
+        if (i < count) values[i] = read(staged(i), global);
+      }
+      global = first;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i, global = advance(global, step)) {
+        if (i < count) write(staged(i), global, values[i]);
+      }
+    };
+    if (window.row_stride != 0 && window.row_stride < window.col_stride) {
+#pragma unroll 1
+      for (int col = 0; col < window.cols; col += 2 * kRun) {
+        copy_run(lane_id() % kStripRows, col + lane_id() / kStripRows * kRun, 0, 1);
+      }
+    } else {
+#pragma unroll 1
+      for (int col = 0; col < window.cols; col += kWarpSize) {
+        copy_run(0, col + lane_id(), 1, 0);
+        copy_run(kRun, col + lane_id(), 1, 0);
       }
     }
   }

@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(kReduceThreads) offsets_from_ids_kernel(const 
     for (unsigned far = __ballot_sync(kAllLanes, is_far); far != 0; far &= far - 1) {
       const int source = __ffs(far) - 1;
       const int64_t end = __shfl_sync(kAllLanes, id, source);
-      for (int64_t s = __shfl_sync(kAllLanes, previous, source) + 1 + lane_id(); s <= end; s += kWarpSize) {
+      for (int64_t s = __shfl_sync(kAllLanes, previous, source) + 1 + lane_id(); s <= end;
+           s += kWarpSize) {
         offsets[s] = row - lane_id() + source;
       }
     }
@@ -43,10 +44,12 @@ __global__ void __launch_bounds__(kReduceThreads) offsets_from_ids_kernel(const 
 
 }  // namespace
 
-void offsets_from_ids(const Indices& ids, int64_t rows, int64_t count, int64_t* offsets, const Context& context) {
+void offsets_from_ids(const Indices& ids, int64_t rows, int64_t count, int64_t* offsets,
+                      const Context& context) {
   const int64_t blocks = std::min<int64_t>(ceil_div(std::max(rows, count) + 1, kReduceThreads),
                                            context.sm_count() * policy_for(context).blocks_per_sm);
-  launch(offsets_from_ids_kernel, {blocks, kReduceThreads}, IdsParams{ids, rows, count, offsets}, context);
+  launch(offsets_from_ids_kernel, {blocks, kReduceThreads}, IdsParams{ids, rows, count, offsets},
+         context);
 }
 
 }  // namespace torch_ext::reduce

@@ -5,49 +5,75 @@
 
 namespace torch_ext::reduce {
 
-template <class T, int kSize, int kInputs>
+template <class Layout, int kInputs>
 class Rows {
+  using T = typename Layout::T;
+  static constexpr int kSize = Layout::kSize;
+
  public:
   using Values = Fragment<T, kSize>;
 
-  TX_DEVICE Rows(const Partition& partition, const Place& place, const void* x, const void* w)
+  TX_DEVICE Rows(const Partition& partition, const Place& place, const void* x,
+                 const void* w = nullptr, void* out = nullptr)
       : partition_(partition),
-        col_((lane_id() & ((1 << partition.col_lanes_log2) - 1)) * kSize),
-        has_cols_(col_ < place.cols),
-        corner_(place.outer * partition.segments.rows * partition.segments.width + place.first_col + col_),
-        inputs_{static_cast<const T*>(x), static_cast<const T*>(w)} {}
+        col_((lane_id() & ((1 << Layout::col_lanes_log2(partition)) - 1)) * kSize),
+        has_cols_(Layout::kSingle || col_ < place.cols),
+        corner_(place.outer * partition.segments.rows * partition.segments.width + place.first_col +
+                col_),
+        inputs_{static_cast<const T*>(x), static_cast<const T*>(w)},
+        out_(static_cast<T*>(out)) {}
+
+  // From the share's first segment to the piece's, in a tensor with an entry for each segment.
+  TX_DEVICE int64_t segment_offset(const Piece& piece) const {
+    return uint64_t{static_cast<uint32_t>(piece.segment)} * Layout::width(partition_);
+  }
 
   // This lane's first column within the tile.
   TX_DEVICE int col() const { return col_; }
   TX_DEVICE bool has_cols() const { return has_cols_; }
 
-  // Calls visit(position in the piece, index of the element, x, w) for each of the lane's rows.
-  template <bool kPrefetch, class Visit>
-  TX_DEVICE void for_each(const Piece& piece, Visit visit) const {
-    constexpr int kRound = kInputs == 2 && kSize > 1 ? kLoadsInFlight / 2 : kLoadsInFlight;
-    const Segments& segments = partition_.segments;
-    const uint32_t step = static_cast<uint32_t>(segments.width) << piece.row_lanes_log2;
-    int64_t index = corner_ + (piece.first_row + piece.row_lane) * static_cast<uint32_t>(segments.width);
+  // Calls visit(is_inside, position in the piece, x, w, address in out) for the lane's rows, a
+  // round at a time. Past the last row, x and w are `padding`. A fold can thus run without
+  // predicates, which would make the compiler put uses between the loads, and stall.
+  template <class Visit>
+  TX_DEVICE void for_each(const Piece& piece, T padding, Visit visit) const {
+    constexpr int kRound = Layout::kRoundRows / (kInputs == 2 ? 2 : 1);
+    const auto padded = Vector<T, kSize>::of(make_fragment<kSize>([&](int) { return padding; }));
+    const uint32_t width = Layout::width(partition_);
+    const int64_t step = width << piece.row_lanes_log2;
+    int64_t index =
+        corner_ + piece.offset + uint64_t{width} * static_cast<uint32_t>(piece.row_lane);
+    int position = piece.row_lane;
 #pragma unroll 1
-    for (int row = piece.row_lane; row < piece.rows; row += kRound << piece.row_lanes_log2) {
-      const int left = (piece.rows - row - 1) >> piece.row_lanes_log2;
-      Vector<T, kSize> loaded[2][kRound] = {};
+    for (int last = (piece.rows - 1 - piece.row_lane) >> piece.row_lanes_log2; last >= 0;
+         last -= kRound) {
+      Vector<T, kSize> loaded[2][kRound];
+      const auto load_rows = [&](int count) {
 #pragma unroll
-      for (int input = 0; input < kInputs; ++input) {
-        const T* first = inputs_[input] + index;
+        for (int input = 0; input < 2; ++input) {
+          const T* from = inputs_[input] + index;
 #pragma unroll
-        for (int i = 0; i < kRound; ++i) {
-          if (i <= left) loaded[input][i] = Vector<T, kSize>::at(first + uint64_t{step} * i);
+          for (int i = 0; i < count; ++i, from = advance(from, step)) {
+            loaded[input][i] = padded;
+            if (input < kInputs && i <= last) loaded[input][i] = Vector<T, kSize>::at(from);
+          }
         }
-      }
-      if constexpr (kPrefetch && kSize == 1) prefetch(index);
+      };
+      const auto visit_rows = [&](int count) {
+        T* to = out_ + index;
 #pragma unroll
-      for (int i = 0; i < kRound; ++i) {
-        if (i <= left) {
-          visit(row + (i << piece.row_lanes_log2), index + uint64_t{step} * i, loaded[0][i].unpack(), loaded[1][i].unpack());
+        for (int i = 0; i < count; ++i, to = advance(to, step)) {
+          visit(i <= last, position + (i << piece.row_lanes_log2), loaded[0][i].unpack(),
+                loaded[1][i].unpack(), to);
         }
-      }
-      index += uint64_t{step} * kRound;
+      };
+      int is_full = __any_sync(__activemask(), last >= kRound / 2);
+      is_full ? load_rows(kRound) : load_rows(kRound / 2);
+      // Keeps the two branches apart, and so every load ahead of the first use.
+      asm volatile("" : "+r"(is_full));
+      is_full ? visit_rows(kRound) : visit_rows(kRound / 2);
+      index += step * kRound;
+      position += kRound << piece.row_lanes_log2;
     }
   }
 
@@ -55,46 +81,41 @@ class Rows {
   template <class Operator, class Term>
   TX_DEVICE auto fold(const Operator& op, const Piece& piece, Term term) const {
     auto states = make_fragment<kSize>([](int) { return Operator::identity(); });
-    for_each<true>(piece, [&](int position, int64_t, const Values& x, const Values& w) {
-      using Value = typename Operator::Value;
+    for_each(piece, convert<T>(op.neutral()),
+             [&](bool, int position, const Values& x, const Values& w, T*) {
+               using Value = typename Operator::Value;
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        states[i] = op.fold(states[i], term(convert<Value>(x[i]), convert<Value>(w[i])), position);
-      }
-    });
-    combine_lanes<Operator>(states, partition_.col_lanes_log2, partition_.col_lanes_log2 + piece.row_lanes_log2);
+               for (int i = 0; i < kSize; ++i) {
+                 states[i] =
+                     op.fold(states[i], term(convert<Value>(x[i]), convert<Value>(w[i])), position);
+               }
+             });
+    const int low = Layout::col_lanes_log2(partition_);
+    combine_lanes<Operator>(states, low, low + piece.row_lanes_log2);
     return states;
   }
 
  private:
-  TX_DEVICE void prefetch(int64_t index) const {
-    const Segments& segments = partition_.segments;
-    const int64_t ahead = index * sizeof(T) + partition_.prefetch_distance;
-    const int64_t end = segments.outer * segments.rows * segments.width * sizeof(T);
-    if (lane_id() != 0 || partition_.prefetch_bytes == 0 || ahead + partition_.prefetch_bytes > end) return;
-#pragma unroll
-    for (int input = 0; input < kInputs; ++input) {
-      const uintptr_t address = reinterpret_cast<uintptr_t>(inputs_[input]) + ahead;
-      prefetch_range_to_l2(reinterpret_cast<const void*>(address / kVectorBytes * kVectorBytes), partition_.prefetch_bytes);
-    }
-  }
-
   const Partition& partition_;
   int col_;
   bool has_cols_;
   int64_t corner_;
   const T* inputs_[2];
+  T* out_;
 };
 
-// Calls visit(size) with the number of columns, as a constant, that a lane can load at once.
+// Calls visit(layout). Only the floats of training get a kernel for single values, to keep the
+// build short.
 template <class T, class Visit>
-void visit_lane_size(int64_t width, std::initializer_list<const void*> pointers, Visit visit) {
+void visit_layout(int64_t width, std::initializer_list<const void*> pointers, Visit visit) {
   const auto aligned = [](const void* pointer) { return is_aligned(pointer, kVectorBytes); };
   if (width % kVectorSize<T> == 0 && std::ranges::all_of(pointers, aligned)) {
-    visit(std::integral_constant<int, kVectorSize<T>>{});
-  } else {
-    visit(std::integral_constant<int, 1>{});
+    return visit(LaneLayout<T, Columns::Vectors>{});
   }
+  if constexpr (Float16<T> || std::is_same_v<T, float>) {
+    if (width == 1) return visit(LaneLayout<T, Columns::Single>{});
+  }
+  visit(LaneLayout<T, Columns::Elements>{});
 }
 
 // The index, in an [outer, count, width] tensor, of a tile's first column.

@@ -13,7 +13,15 @@ inline constexpr int64_t kMaxWidth = std::numeric_limits<uint32_t>::max();
 // Contiguous int32 or int64.
 struct Indices : Buffer {
   TX_HOST_DEVICE int64_t operator[](int64_t i) const {
-    return dtype == DType::Int64 ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+    return dtype == DType::Int64 ? static_cast<const int64_t*>(data)[i]
+                                 : static_cast<const int32_t*>(data)[i];
+  }
+
+  // Entries i and i + 1.
+  TX_HOST_DEVICE Pair<int64_t> pair(int64_t i) const {
+    const auto at = [i](const auto* entries) { return Pair<int64_t>{entries[i], entries[i + 1]}; };
+    return dtype == DType::Int64 ? at(static_cast<const int64_t*>(data))
+                                 : at(static_cast<const int32_t*>(data));
   }
 };
 
@@ -27,7 +35,8 @@ struct Segments {
 };
 
 // out is [outer, count, width].
-void segment_reduce(const Segments& segments, const Buffer& values, const Reduction& reduction, const Buffer& out, Context& context);
+void segment_reduce(const Segments& segments, const Buffer& values, const Reduction& reduction,
+                    const Buffer& out, Context& context);
 
 // Finds the segments that hold a row, where they may overlap.
 struct CoverIndex {
@@ -56,6 +65,7 @@ struct TransformArgs {
 void segment_transform(const Segments& segments, const TransformArgs& args, Context& context);
 
 // Writes count + 1 offsets for sorted ids.
-void offsets_from_ids(const Indices& ids, int64_t rows, int64_t count, int64_t* offsets, const Context& context);
+void offsets_from_ids(const Indices& ids, int64_t rows, int64_t count, int64_t* offsets,
+                      const Context& context);
 
 }  // namespace torch_ext::reduce

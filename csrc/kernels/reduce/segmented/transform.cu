@@ -24,7 +24,8 @@ struct TotalSink {
     return totals + (place.first_warp + chain.first_share * partition.tiles) * partition.tile_cols;
   }
 
-  TX_DEVICE void operator()(const Partition& partition, const Place& place, const Chain& chain, int col, Total total) const {
+  TX_DEVICE void operator()(const Partition& partition, const Place& place, const Chain& chain,
+                            int col, Total total) const {
     find(partition, place, chain)[col] = total;
   }
 };
@@ -39,8 +40,9 @@ struct TransformParams {
 };
 
 // The rows before the first segment and after the last, in even parts for the shares.
-template <class T, int kSize>
-TX_DEVICE void clear_unused_rows(const Partition& partition, const Place& place, const Rows<T, kSize, 0>& rows, T* out) {
+template <class Layout, int kInputs, class T>
+TX_DEVICE void clear_unused_rows(const Partition& partition, const Place& place,
+                                 const Rows<Layout, kInputs>& rows, T* out) {
   const Segments& segments = partition.segments;
   const int64_t before = segments.offsets[0];
   const int64_t used = segments.offsets[segments.count] - before;
@@ -49,15 +51,18 @@ TX_DEVICE void clear_unused_rows(const Partition& partition, const Place& place,
   for (int64_t i = int64_t{place.share} * row_lanes + (lane_id() >> partition.col_lanes_log2);
        i < segments.rows - used; i += int64_t{partition.shares} * row_lanes) {
     const int64_t row = place.outer * segments.rows + (i < before ? i : i + used);
-    store_vector(out + row * segments.width + place.first_col + rows.col(), Fragment<T, kSize>{});
+    store_vector(out + row * segments.width + place.first_col + rows.col(),
+                 Fragment<T, Layout::kSize>{});
   }
 }
 
-template <class T, int kSize, class Transform>
-__global__ void __launch_bounds__(kReduceThreads, kBlocksPerSm<kSize>)
-    segment_transform_kernel(const __grid_constant__ TransformParams<typename Transform::Operator::Total> params) {
+template <class Layout, class Transform>
+__global__ void __launch_bounds__(kReduceThreads, Layout::kBlocksPerSm) segment_transform_kernel(
+    const __grid_constant__ TransformParams<typename Transform::Operator::Total> params) {
   using Operator = typename Transform::Operator;
+  using T = typename Layout::T;
   using Compute = ComputeType<T>;
+  constexpr int kSize = Layout::kSize;
   const Partition& partition = params.partition;
   const TransformArgs& args = params.args;
   const int64_t warp = warp_index();
@@ -66,30 +71,35 @@ __global__ void __launch_bounds__(kReduceThreads, kBlocksPerSm<kSize>)
   if (warp >= partition.warps()) return;
 
   const Share share(partition, place.share);
-  const Rows<T, kSize, Transform::kInputs> rows(partition, place, args.x, args.w);
+  const Rows<Layout, Transform::kInputs> rows(partition, place, args.x, args.w, args.out.data);
   const bool writes = Transform::kInputs == 0 || params.phase == Phase::Write;
-  T* out = static_cast<T*>(args.out.data);
   if (writes) {
-    clear_unused_rows(partition, place, Rows<T, kSize, 0>(partition, place, nullptr, nullptr), out);
+    clear_unused_rows(partition, place, rows, static_cast<T*>(args.out.data));
   } else {
     params.carries.record_chain(share, warp);
   }
 
-  const int64_t first_y = segment_index(partition.segments, place, share.first_segment) + rows.col();
-  const WalkOptions options{.min_lanes_log2 = kSize == 1 ? 2 : 1, .cut_segments_only = params.phase == Phase::ReduceCutSegments};
-  walk(partition, share, rows.has_cols(), options, [&](const Piece& piece) {
-    const int64_t y_index = first_y + piece.segment * partition.segments.width;
+  const int64_t first_y =
+      segment_index(partition.segments, place, share.first_segment) + rows.col();
+  // More rows for each lane would scatter a store over too many cache lines.
+  const WalkOptions options{.lane_rows = std::min(Layout::kRoundRows, 12),
+                            .cut_segments_only = params.phase == Phase::ReduceCutSegments};
+  walk<Layout>(partition, share, rows.has_cols(), options, [&](const Piece& piece) {
+    const int64_t y_index = first_y + rows.segment_offset(piece);
     const bool is_cut = piece.active && share.is_cut(piece.segment);
     auto totals = make_fragment<kSize>([](int) { return total_identity<Operator>(); });
     if constexpr (Transform::kInputs > 0) {
-      if (args.y && piece.active) prefetch_to_l2(static_cast<const char*>(args.y.data) + y_index * size_of(args.y.dtype));
+      if (args.y && piece.active)
+        prefetch_to_l2(static_cast<const char*>(args.y.data) + y_index * size_of(args.y.dtype));
       Piece unknown = piece;
       if (writes && is_cut) unknown.rows = 0;
       const auto states = rows.fold(Operator(args.reduction), unknown, Transform::term);
       totals = make_fragment<kSize>([&](int i) { return Operator::widen(states[i], 0); });
       if (!writes) {
         if (!piece.active || piece.row_lane != 0) return;
-        if (is_cut) return params.carries.template store<Operator>(partition, share, warp, piece.segment, rows.col(), states);
+        if (is_cut)
+          return params.carries.template store<Operator>(partition, share, warp, piece.segment,
+                                                         rows.col(), states);
 #pragma unroll
         for (int i = 0; i < kSize; ++i) params.sink.totals[y_index + i] = totals[i];
         return;
@@ -107,37 +117,44 @@ __global__ void __launch_bounds__(kReduceThreads, kBlocksPerSm<kSize>)
       }
     }
     const auto y = load_segment_values<Compute, kSize>(args.y, y_index);
-    const auto prepared = make_fragment<kSize>([&](int i) { return Transform::prepare(args.reduction, totals[i], y[i], length); });
-    rows.template for_each<false>(piece, [&](int, int64_t index, const auto& x, const auto& w) {
-      store_vector(out + index, make_fragment<kSize>([&](int i) {
-                     return convert<T>(Transform::apply(prepared[i], convert<Compute>(x[i]), convert<Compute>(w[i])));
+    const auto prepared = make_fragment<kSize>(
+        [&](int i) { return Transform::prepare(args.reduction, totals[i], y[i], length); });
+    rows.for_each(piece, T{}, [&](bool is_inside, int, const auto& x, const auto& w, T* to) {
+      if (!is_inside) return;
+      store_vector(to, make_fragment<kSize>([&](int i) {
+                     return convert<T>(Transform::apply(prepared[i], convert<Compute>(x[i]),
+                                                        convert<Compute>(w[i])));
                    }));
     });
   });
 }
 
-template <class T, int kSize, class Transform>
+template <class Layout, class Transform>
 void run(const Segments& segments, const TransformArgs& args, Context& context) {
   using Total = typename Transform::Operator::Total;
-  const Partition partition = make_partition<T, kSize>(segments, context);
+  // A row costs twice what it does in a reduction.
+  const Partition partition = make_partition<Layout>(segments, Layout::kSegmentCost / 2, context);
   const bool overlapping = static_cast<bool>(segments.starts);
   TransformParams<Total> params{partition, args, Phase::Write, {}, {nullptr, overlapping}};
   const auto run_phase = [&](Phase phase) {
     params.phase = phase;
-    launch(segment_transform_kernel<T, kSize, Transform>, partition.shape(), params, context);
+    launch(segment_transform_kernel<Layout, Transform>, partition.shape(), params, context);
   };
 
   if (Transform::kInputs > 0 && (overlapping || partition.shares > 1)) {
     params.carries = Carries<Total>(partition, context);
-    params.sink.totals = context.allocate_array<Total>(
-        overlapping ? segments.outer * segments.count * segments.width : partition.warps() * partition.tile_cols);
+    params.sink.totals =
+        context.allocate_array<Total>(overlapping ? segments.outer * segments.count * segments.width
+                                                  : partition.warps() * partition.tile_cols);
     run_phase(overlapping ? Phase::ReduceAll : Phase::ReduceCutSegments);
     combine_chains<typename Transform::Operator>(partition, params.carries, params.sink, context);
   }
   if (!overlapping) return run_phase(Phase::Write);
   if constexpr (Transform::kInputs < 2) {
-    launch(cover_kernel<T, Transform>, {ceil_div(segments.outer * segments.rows * segments.width, kReduceThreads), kReduceThreads},
-           {segments, args, params.sink.totals}, context);
+    launch(
+        cover_kernel<typename Layout::T, Transform>,
+        {ceil_div(segments.outer * segments.rows * segments.width, kReduceThreads), kReduceThreads},
+        {segments, args, params.sink.totals}, context);
   }
 }
 
@@ -146,9 +163,9 @@ void run(const Segments& segments, const TransformArgs& args, Context& context) 
 void segment_transform(const Segments& segments, const TransformArgs& args, Context& context) {
   visit_floating(args.out.dtype, [&]<class T>(Type<T>) {
     visit_transform<T>(args.kind, [&]<class Transform>(Type<Transform>) {
-      visit_lane_size<T>(segments.width, {args.x, args.w, args.y.data, args.out.data}, [&](auto size) {
-        run<T, decltype(size)::value, Transform>(segments, args, context);
-      });
+      visit_layout<T>(
+          segments.width, {args.x, args.w, args.y.data, args.out.data},
+          [&](auto layout) { run<decltype(layout), Transform>(segments, args, context); });
     });
   });
 }

@@ -25,35 +25,65 @@ struct Partition {
   int tile_cols;
   // Lanes across a tile's columns. The other bits of a lane's index count rows and segments.
   int col_lanes_log2;
-  int prefetch_bytes, prefetch_distance;
+  // A boundary costs as much as this many rows.
+  int weight;
 
   TX_HOST_DEVICE int64_t warps() const { return segments.outer * tiles * shares; }
-  LaunchShape shape(int warps_each = 1) const {
-    return {ceil_div(warps() * warps_each * kWarpSize, kReduceThreads), kReduceThreads};
+  LaunchShape shape() const {
+    return {ceil_div(warps() * kWarpSize, kReduceThreads), kReduceThreads};
   }
 };
 
-// Lanes hold kSize columns each: a vector, or one element where the rows are not aligned.
-template <int kSize>
-inline constexpr int kBlocksPerSm = kSize == 1 ? 4 : 3;
+// How lanes hold the columns of rows of T.
+enum class Columns {
+  // The rows are single values. Knowing that at compile time halves the instructions.
+  Single,
+  Elements,
+  Vectors,
+};
 
-template <class T, int kSize>
-Partition make_partition(const Segments& segments, const Context& context) {
+template <class Element, Columns kColumns>
+struct LaneLayout {
+  using T = Element;
+  static constexpr bool kSingle = kColumns == Columns::Single;
+  // Columns for each lane.
+  static constexpr int kSize = kColumns == Columns::Vectors ? kVectorSize<T> : 1;
+  static constexpr int kBlocksPerSm = kSize == 1 ? 4 : 2;
+  // The rows that a lane loads before it waits for any.
+  static constexpr int kRoundRows =
+      sizeof(T) == 4 || sizeof(T) * kSize == 2 ? 2 * kLoadsInFlight : kLoadsInFlight;
+  // What a segment costs beside its rows, in rows: about a round, or two where instructions and
+  // not memory set the pace.
+  static constexpr int kSegmentCost = kSingle ? 32 : kSize == 1 ? 16 : 8;
+
+  TX_DEVICE static uint32_t width(const Partition& partition) {
+    return kSingle ? 1 : partition.segments.width;
+  }
+  TX_DEVICE static int col_lanes_log2(const Partition& partition) {
+    return kSingle ? 0 : partition.col_lanes_log2;
+  }
+};
+
+template <class Layout>
+Partition make_partition(const Segments& segments, int weight, const Context& context) {
+  constexpr int kSize = Layout::kSize;
   const int64_t lanes = segments.width / kSize;
   const int64_t tiles = ceil_div(lanes, kWarpSize);
   const unsigned col_lanes = ceil_div(lanes, tiles);
   const int col_lanes_log2 = std::bit_width(col_lanes - 1);
-  const int round_rows = kLoadsInFlight * kWarpSize >> col_lanes_log2;
+  const int round_rows = Layout::kRoundRows * kWarpSize >> col_lanes_log2;
 
-  const int64_t resident = int64_t{context.sm_count()} * kBlocksPerSm<kSize> * kReduceThreads / kWarpSize * tune("WAVES", 1);
+  const int64_t resident =
+      int64_t{context.sm_count()} * Layout::kBlocksPerSm * kReduceThreads / kWarpSize;
+  const int64_t path = segments.rows + weight * segments.count;
   // Overlapping segments can hold any number of rows, which only the device knows.
-  const int64_t most_items = (segments.starts ? segments.rows * std::min(segments.count, resident) : segments.rows) + segments.count;
-  const int64_t shares = std::max({std::min(resident / (segments.outer * tiles), most_items / (2 * round_rows)),
-                                   ceil_div(segments.rows + segments.count, 1 << 30), int64_t{1}});
-  const int round_bytes = round_up(round_rows * segments.width * sizeof(T), kVectorBytes);
-  const int ahead = kSize == 1 && tiles <= tune("PFTILES", 1) && !segments.starts ? tune("AHEAD", policy_for(context).prefetch_rounds) : 0;
-  return {segments, static_cast<int>(shares), tiles, static_cast<int>(col_lanes * kSize), col_lanes_log2,
-          ahead > 0 ? round_bytes : 0, ahead * round_bytes};
+  const int64_t longest_path = segments.starts ? path * std::min(segments.count, resident) : path;
+  const int64_t shares =
+      std::max({std::min(resident / (segments.outer * tiles), longest_path / round_rows),
+                ceil_div(path, 1 << 30), int64_t{1}});
+  return {segments,       static_cast<int>(shares),
+          tiles,          static_cast<int>(col_lanes * kSize),
+          col_lanes_log2, weight};
 }
 
 // A warp's place in the partition. Neighbouring warps take neighbouring columns.
@@ -76,7 +106,8 @@ struct Place {
 };
 
 TX_DEVICE int64_t warp_index() {
-  return int64_t{blockIdx.x} * (kReduceThreads / kWarpSize) + __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  return int64_t{blockIdx.x} * (kReduceThreads / kWarpSize) +
+         __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
 }
 
 // A segment that runs through several shares.
@@ -93,39 +124,50 @@ class Share {
   int64_t first_segment;
   int segments;
   int64_t row_begin, row_end;
-  bool has_head, has_tail;
+  // -1 where there is none. One segment may be both.
+  int head, tail;
 
-  TX_DEVICE Share(const Partition& partition, int index) : all_(partition.segments) {
+  TX_DEVICE Share(const Partition& partition, int index)
+      : all_(partition.segments), weight_(partition.weight) {
     origin_ = all_.offsets[0];
     const int64_t last = all_.offsets[all_.count];
     TX_DEVICE_CHECK(0 <= origin_ && origin_ <= last && (all_.starts || last <= all_.rows),
                     "segments must be in order and lie within the rows");
-    const int64_t path = last - origin_ + all_.count;
+    const int64_t path = position(last, all_.count);
     length_ = max(ceil_div(path, partition.shares), int64_t{1});
     TX_DEVICE_CHECK(length_ <= 1 << 30, "the overlapping segments hold too many rows");
     const Fragment<int64_t, 2> cut{min(index * length_, path), min((index + 1) * length_, path)};
-    const auto ended = partition.shares == 1 ? Fragment<int64_t, 2>{0, all_.count} : segments_ended_before(cut);
+    const auto ended =
+        partition.shares == 1 ? Fragment<int64_t, 2>{0, all_.count} : segments_ended_before(cut);
     first_segment = ended[0];
-    row_begin = origin_ + cut[0] - ended[0];
-    row_end = origin_ + cut[1] - ended[1];
+    // A cut may fall within a boundary, past the segment's last row.
+    const auto row_at = [&](int i) {
+      return min(origin_ + cut[i] - ended[i] * weight_,
+                 all_.offsets[min(ended[i] + 1, all_.count)]);
+    };
     const int64_t first_begin = all_.offsets[ended[0]];
-    const bool goes_on = all_.offsets[ended[1]] < row_end;
-    TX_DEVICE_CHECK(ended[0] <= ended[1] && row_begin <= row_end && (ended[1] < all_.count || !goes_on),
+    const int64_t last_begin = all_.offsets[ended[1]];
+    row_begin = row_at(0);
+    row_end = row_at(1);
+    const bool goes_on = last_begin < row_end;
+    // The walk clips every piece to these rows, which keeps it in bounds.
+    TX_DEVICE_CHECK(ended[0] <= ended[1] && origin_ <= row_begin && row_begin <= row_end &&
+                        row_end <= last && (ended[1] < all_.count || !goes_on),
                     "segments must be in order and lie within the rows");
     segments = ended[1] - ended[0] + goes_on;
-    has_head = first_begin < row_begin;
-    has_tail = goes_on && !(has_head && segments == 1);
+    head = first_begin < row_begin ? 0 : -1;
+    tail = goes_on ? segments - 1 : -1;
   }
 
-  TX_DEVICE bool is_head(int segment) const { return has_head && segment == 0; }
-  TX_DEVICE bool is_cut(int segment) const { return is_head(segment) || (has_tail && segment == segments - 1); }
+  TX_DEVICE bool is_head(int segment) const { return segment == head; }
+  TX_DEVICE bool is_cut(int segment) const { return is_head(segment) | (segment == tail); }
 
   TX_DEVICE Chain chain(int segment) const {
     const int64_t s = first_segment + segment;
     const int64_t begin = all_.offsets[s];
     const int64_t end = all_.offsets[s + 1];
-    return {s, end - begin, static_cast<int>((begin - origin_ + s) / length_),
-            static_cast<int>((end - origin_ + s) / length_)};
+    return {s, end - begin, static_cast<int>(position(begin, s) / length_),
+            static_cast<int>((position(end, s + 1) - 1) / length_)};
   }
 
   // How many rows of the segment lie before this share.
@@ -134,6 +176,10 @@ class Share {
   }
 
  private:
+  TX_DEVICE int64_t position(int64_t row, int64_t boundaries) const {
+    return row - origin_ + boundaries * weight_;
+  }
+
   // Two 32-ary searches at once. On unsorted offsets they still stay in bounds and agree between
   // neighbouring warps, so some warp checks every segment.
   TX_DEVICE Fragment<int64_t, 2> segments_ended_before(const Fragment<int64_t, 2>& cut) const {
@@ -141,7 +187,7 @@ class Share {
     for (int shift = (63 - __clzll(all_.count | 1)) / 5 * 5; shift >= 0; shift -= 5) {
       const auto ended = make_fragment<2>([&](int i) {
         const int64_t count = low[i] + (int64_t{lane_id() + 1} << shift);
-        return count <= all_.count && all_.offsets[count] - origin_ + count <= cut[i];
+        return count <= all_.count && position(all_.offsets[count], count) <= cut[i];
       });
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -152,6 +198,7 @@ class Share {
   }
 
   const Segments& all_;
+  int weight_;
   int64_t origin_;
   int64_t length_;
 };
@@ -159,7 +206,8 @@ class Share {
 // One segment's rows within a share, as one lane sees them.
 struct Piece {
   int segment;
-  int64_t first_row;
+  // Of its first row, in elements from row 0.
+  int64_t offset;
   int rows;
   // False for lanes that only keep the others company in shuffles. Their `rows` is 0.
   bool active;
@@ -169,67 +217,114 @@ struct Piece {
 };
 
 struct WalkOptions {
-  // Writers give a segment a few lanes at least: one lane each would scatter their stores.
-  int min_lanes_log2 = 0;
+  // The most rows of a segment for each of its lanes.
+  int lane_rows;
   bool cut_segments_only = false;
 };
 
+// How a batch of segments is dealt to the lanes.
+struct Deal {
+  int row_lanes_log2;
+  // The segments that get the whole warp instead.
+  unsigned too_long;
+};
+
+// Finds the fewest passes, each of which costs one trip to memory. `rows` is the lane's segment's.
+TX_DEVICE Deal deal_lanes(int rows, int count, int lane_rows, int most_log2) {
+  Deal best{most_log2, 0};
+  int fewest = count;
+#pragma unroll 1
+  for (int lanes_log2 = 0; lanes_log2 < most_log2; ++lanes_log2) {
+    const unsigned too_long = __ballot_sync(kAllLanes, rows > lane_rows << lanes_log2);
+    const int passes = ((count - 1) >> (most_log2 - lanes_log2)) + 1 + __popc(too_long);
+    if (passes < fewest) {
+      fewest = passes;
+      best = {lanes_log2, too_long};
+    }
+    // More lanes would double the passes for the short segments.
+    if (2 * (passes - __popc(too_long)) > fewest) break;
+  }
+  return best;
+}
+
 // Calls visit(piece) with all lanes, until every segment of the share has been seen.
-template <class Visit>
-TX_DEVICE void walk(const Partition& partition, const Share& share, bool has_cols, WalkOptions options, Visit visit) {
+template <class Layout, class Visit>
+TX_DEVICE void walk(const Partition& partition, const Share& share, bool has_cols,
+                    WalkOptions options, Visit visit) {
   const Segments& all = partition.segments;
   const int lane = lane_id();
-  const int most_log2 = 5 - partition.col_lanes_log2;
-  const int least_log2 = max(options.min_lanes_log2 - partition.col_lanes_log2, 0);
-  const int lane_in_rows = lane >> partition.col_lanes_log2;
+  const int col_lanes_log2 = Layout::col_lanes_log2(partition);
+  const int most_log2 = 5 - col_lanes_log2;
+  const int lane_in_rows = lane >> col_lanes_log2;
   const int step = options.cut_segments_only ? max(share.segments - 1, 1) : kWarpSize;
-  const auto load_bounds = [&](int first) {
-    const int64_t s = share.first_segment + min(first + lane, share.segments - 1);
-    return Fragment<int64_t, 2>{all.offsets[s], all.offsets[s + 1]};
+  const auto segment_of_lane = [&](int first) {
+    return share.first_segment + min(first + lane, share.segments - 1);
   };
   if (share.segments == 0) return;
 
-  auto next_bounds = load_bounds(0);
+  bool is_valid = true;
+  auto next_bounds = all.offsets.pair(segment_of_lane(0));
+#pragma unroll 1
   for (int first = 0; first < share.segments; first += step) {
-    const auto [begin, end] = next_bounds.values;
-    if (first + step < share.segments) next_bounds = load_bounds(first + step);
-    const int count = options.cut_segments_only ? share.is_cut(first) : min(share.segments - first, kWarpSize);
-    const int64_t shift = all.starts ? all.starts[share.first_segment + min(first + lane, share.segments - 1)] - begin : 0;
-    TX_DEVICE_CHECK(0 <= begin + shift && begin <= end && end + shift <= all.rows,
-                    "segments must be in order and lie within the rows");
+    const auto [begin, end] = next_bounds;
+    next_bounds = all.offsets.pair(segment_of_lane(first + step));
+    const int count =
+        options.cut_segments_only ? share.is_cut(first) : min(share.segments - first, kWarpSize);
+    int64_t shift = 0;
     const int64_t first_row = max(begin, share.row_begin);
-    const int rows = lane < count ? max(min(end, share.row_end) - first_row, int64_t{0}) : 0;
-
-    // The fewest passes, each of which costs one trip to memory.
-    int lanes_log2 = most_log2;
-    unsigned too_long = 0;
-    for (int candidate = most_log2 - 1, fewest = count; candidate >= least_log2; --candidate) {
-      const unsigned mask = __ballot_sync(kAllLanes, rows > kLoadsInFlight << candidate);
-      const int passes = ((count - 1) >> (most_log2 - candidate)) + 1 + __popc(mask);
-      if (passes < fewest) {
-        fewest = passes;
-        lanes_log2 = candidate;
-        too_long = mask;
-      }
+    const int64_t end_row = min(end, share.row_end);
+    is_valid &= first_row <= end_row;
+    if (all.starts) {
+      const int64_t start = all.starts[segment_of_lane(first)];
+      is_valid &= 0 <= start && start <= all.rows - (end - begin) && begin >= 0;
+      shift = start - begin;
     }
+    const int rows = is_valid && lane < count ? end_row - first_row : 0;
+    const int64_t offset = (first_row + shift) * Layout::width(partition);
 
-    for (int next = 0; next < count || too_long != 0;) {
-      int source;
-      bool active = has_cols;
-      if (next < count) {
-        source = next + (lane_in_rows >> lanes_log2);
-        active = active && source < count && (too_long >> source & 1) == 0;
-        next += 1 << (most_log2 - lanes_log2);
-      } else {
-        source = __ffs(too_long) - 1;
-        too_long &= too_long - 1;
-        lanes_log2 = most_log2;
-      }
+    const Deal deal = deal_lanes(rows, count, options.lane_rows, most_log2);
+    int lanes_log2 = deal.row_lanes_log2;
+    unsigned too_long = deal.too_long;
+    const unsigned dealt = ~too_long & (count == kWarpSize ? kAllLanes : (1U << count) - 1);
+    const auto visit_segment = [&](int source, bool active, int log2) {
       const int source_rows = __shfl_sync(kAllLanes, rows, source);
-      visit(Piece{first + source, __shfl_sync(kAllLanes, first_row + shift, source),
-                  active ? source_rows : 0, active, lanes_log2, lane_in_rows & ((1 << lanes_log2) - 1)});
+      visit(Piece{first + source, __shfl_sync(kAllLanes, offset, source), active ? source_rows : 0,
+                  active, log2, lane_in_rows & ((1 << log2) - 1)});
+    };
+    const auto pop_long = [&] {
+      const int source = 31 - __clz(too_long);
+      too_long ^= 1U << source;
+      return source;
+    };
+
+    // Each visit below is a copy of the code. For single values, two more with constant lanes pay.
+    int next = 0;
+    if constexpr (Layout::kSingle) {
+      if (lanes_log2 == 0) {
+        const bool active = dealt >> lane & 1;
+        visit(Piece{first + lane, offset, active ? rows : 0, active, 0, 0});
+        next = count;
+      } else if (lanes_log2 == most_log2) {
+        too_long = dealt;
+        next = count;
+      }
+#pragma unroll 1
+      while (too_long != 0) visit_segment(pop_long(), true, 5);
+    }
+#pragma unroll 1
+    for (; next < count || too_long != 0; next += 1 << (most_log2 - lanes_log2)) {
+      int source = next + (lane_in_rows >> lanes_log2);
+      bool active = has_cols & (dealt >> source & 1);
+      if (next >= count) {
+        source = pop_long();
+        lanes_log2 = most_log2;
+        active = has_cols;
+      }
+      visit_segment(source, active, lanes_log2);
     }
   }
+  // Outside the loop, where the call does not crowd the registers. Bad segments were left empty.
+  TX_DEVICE_CHECK(is_valid, "segments must be in order and lie within the rows");
 }
 
 }  // namespace torch_ext::reduce

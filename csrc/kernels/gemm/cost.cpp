@@ -1,0 +1,180 @@
+// The planner's cost model: the time of the busiest block against the time that memory needs.
+//
+// The constants are microseconds, unless they are named a factor or a share. They were fitted to
+// timings of forced plans on random shapes on an H100; docs/architecture.md has the method.
+#include "kernels/gemm/cost.h"
+
+#include <cmath>
+
+namespace torch_ext::gemm {
+namespace {
+
+// Each launch.
+constexpr double kLaunch = 1.08;
+constexpr double kLaunchWithoutOverlap = 0.295;  // No room to set up beside the previous kernel.
+constexpr double kFillPerLine = 0.00155;         // Until the first stage is full.
+constexpr double kFinishLaunch = 1.39;
+constexpr double kFinishPerPartial = 1.97e-06;
+
+// Each k block. A line is 128 bytes of an operand.
+constexpr double kMmaPerElement = 1.98e-05;
+constexpr double kSharedPerLine = 0.000467;  // Read by wgmma.
+constexpr double kIssue = 0.113;
+constexpr double kIssueSecondBox = 0.0906;
+constexpr double kIssuePingpongBlock = 0.0107;  // For each 64 rows that one consumer issues alone.
+constexpr double kLoadLatency = 0.048;          // Spread over the stages in flight.
+constexpr double kClusterLatency = 0.039;
+constexpr double kIngestPerLine = 0.000236;  // Requested by one SM.
+constexpr double kReceivedLineShare = 1.73;  // On top, for every line that arrives.
+constexpr double kL2PerLine = 1.13e-05;      // Requested by all SMs together.
+constexpr double kStraddleFactor = 1.8;      // For rows that do not start on a cache line.
+
+// Each tile. A strip is 64 columns of 64 rows of 16-bit values.
+constexpr double kTile = 0.282;
+constexpr double kStrip = 0.114;
+constexpr double kElementwiseStripFactor = 2.43;
+constexpr double kNarrowStrip = 0.174;  // Stored without TMA.
+constexpr double kPartialStrip = 0.2;
+constexpr double kCrowdingShare = 0.27;  // Compact blocks may land two to an SM.
+
+// Memory. Operands that outsize L2 have a share of their repeated loads come from there.
+constexpr double kReadPerByte = 3.67e-07;
+constexpr double kWritePerByte = 5.2e-07;
+constexpr double kRereadShare = 0.0681;
+constexpr double kStreamKRereadShare = 0.0989;  // Its blocks are at different k, and so share less.
+constexpr double kL2Bytes = 4e7;
+
+// Limits overlap imperfectly, so times combine by a norm, a little above the largest.
+template <class... Times>
+double overlapped(Times... times) {
+  return std::sqrt(std::sqrt(((times * times * times * times) + ...)));
+}
+
+// One operand's part of one k block of one block.
+struct OperandLoad {
+  double staged_lines;
+  double loaded_lines;
+  double boxes;
+
+  OperandLoad(const OperandTraits& operand, int tile, int64_t size) {
+    const int staged = operand_stage_bytes(tile, operand.k_major) / kBlockKBytes;
+    const int64_t inside =
+        std::min<int64_t>(staged, operand.k_major ? size : round_up(size, kMmaRows));
+    const bool straddles = !operand.rows_on_lines || (staged != tile && size > tile);
+    staged_lines = staged;
+    loaded_lines = static_cast<double>(inside) * (straddles ? kStraddleFactor : 1);
+    boxes = operand.k_major ? 1 : staged_lines / kMmaRows;
+  }
+};
+
+// How the schedule loads the device, and its busiest worker.
+struct Load {
+  double tiles, k_blocks;
+  double whole_tiles = 0, pieces = 0, worker_k_blocks = 0;
+  double active_blocks = 0;
+  double partial_tiles = 0;
+  double streamed_share = 0;
+
+  Load(const Shape& shape, const Plan& plan)
+      : tiles(static_cast<double>(count_tiles(shape, plan))),
+        k_blocks(static_cast<double>(ceil_div(shape.k, kBlockK))) {
+    const double workers = plan.workers(shape.sm_count);
+    const double length = std::ceil(k_blocks / plan.split_k);
+    double busy = tiles;
+    if (const double tail = tiles - std::floor(tiles / workers) * workers;
+        plan.stream_k && tail > 0) {
+      const double share = std::ceil(tail * k_blocks / workers);
+      const double shares = std::ceil(tail * k_blocks / share);
+      whole_tiles = std::floor(tiles / workers);
+      pieces = std::fmod(k_blocks, share) > 0 ? 2 : 1;
+      worker_k_blocks = share;
+      partial_tiles = tail + shares;
+      streamed_share = tail / tiles;
+      busy = std::max(tiles, shares);
+    } else if (length < k_blocks) {
+      busy = partial_tiles = tiles * std::ceil(k_blocks / length);
+      pieces = std::ceil(busy / workers);
+      worker_k_blocks = pieces * length;
+    } else {
+      whole_tiles = std::ceil(tiles / workers);
+    }
+    worker_k_blocks += whole_tiles * k_blocks;
+    active_blocks = std::min(busy, workers) * plan.cluster_size();
+  }
+};
+
+double k_block_time(const Shape& shape, const Plan& plan, const Load& load, const OperandLoad& a,
+                    const OperandLoad& b) {
+  const double rows = plan.tile_rows();
+  const double cols = plan.tile_cols();
+  const double per_sm = load.active_blocks > shape.sm_count ? 2 : 1;
+  const double requested = a.loaded_lines / plan.cluster_cols + b.loaded_lines / plan.cluster_rows;
+  const double blocks_loading =
+      load.tiles * plan.cluster_size() * load.k_blocks / load.worker_k_blocks;
+  const int stages = plan.stages(static_cast<int>(a.staged_lines + b.staged_lines) * kBlockKBytes);
+  return overlapped(per_sm * kMmaPerElement * rows * cols,
+                    per_sm * kSharedPerLine * rows / kMmaRows * (kMmaRows + cols),
+                    kIssue + (plan.pingpong ? kIssuePingpongBlock * rows / kMmaRows : 0) +
+                        (std::max(a.boxes, b.boxes) > 2 ? kIssueSecondBox : 0),
+                    (kLoadLatency + (plan.cluster_size() > 1 ? kClusterLatency : 0)) / (stages - 1),
+                    per_sm * kIngestPerLine *
+                        (requested + kReceivedLineShare * (a.loaded_lines + b.loaded_lines)),
+                    kL2PerLine * requested * blocks_loading);
+}
+
+double worker_time(const Shape& shape, const Plan& plan, const Load& load, double k_block) {
+  const auto strips_over = [](int tile, int64_t size) {
+    return static_cast<double>(ceil_div(std::min<int64_t>(tile, size), kMmaRows));
+  };
+  const double strips =
+      strips_over(plan.consumer.rows, shape.m) * strips_over(plan.tile_cols(), shape.n);
+  const bool has_narrow_strip = plan.tile_cols() % kMmaRows != 0 && shape.n > plan.tile_cols();
+  const double store = strips * kStrip * shape.epilogue_bytes / 2 *
+                           (shape.out_by_vector && !plan.swapped ? 1 : kElementwiseStripFactor) +
+                       (has_narrow_strip ? kNarrowStrip * plan.consumer.rows / kMmaRows : 0);
+  const double items = load.whole_tiles + load.pieces;
+  const double loops = load.worker_k_blocks * k_block;
+  const double rest =
+      load.whole_tiles * store + load.pieces * strips * kPartialStrip + items * kTile;
+  // Ping-pong hides all but the last epilogue, unless the consumers themselves are the limit.
+  const double time =
+      plan.pingpong ? std::max(loops + rest / items, (loops + rest) * std::ceil(items / 2) / items)
+                    : loops + rest;
+  return time *
+         (1 +
+          (plan.compact ? kCrowdingShare * std::min(load.active_blocks / shape.sm_count, 1.0) : 0));
+}
+
+}  // namespace
+
+double estimate_time(const Shape& given, const Plan& plan) {
+  const Shape shape = plan.swapped ? given.swapped() : given;
+  const Load load(shape, plan);
+  const OperandLoad a(shape.a, plan.tile_rows(), shape.m);
+  const OperandLoad b(shape.b, plan.tile_cols(), shape.n);
+  const double worker = worker_time(shape, plan, load, k_block_time(shape, plan, load, a, b));
+
+  const auto batch = static_cast<double>(shape.batch);
+  const auto rows = static_cast<double>(std::min<int64_t>(plan.tile_rows(), shape.m));
+  const auto cols = static_cast<double>(std::min<int64_t>(plan.tile_cols(), shape.n));
+  const double operand_bytes = 2 * batch * static_cast<double>(shape.k * (shape.m + shape.n));
+  const double loaded_bytes = load.tiles * load.k_blocks * kBlockKBytes *
+                              (rows * plan.cluster_rows + cols * plan.cluster_cols);
+  const double reread_share =
+      (operand_bytes > kL2Bytes ? kRereadShare : 0) +
+      (operand_bytes > kL2Bytes / 2 ? kStreamKRereadShare * load.streamed_share : 0);
+  const double memory =
+      kReadPerByte * (operand_bytes + reread_share * std::max(loaded_bytes - operand_bytes, 0.0)) +
+      kWritePerByte * shape.epilogue_bytes * batch * static_cast<double>(shape.m * shape.n);
+
+  const bool overlaps = plan.compact || 2 * load.active_blocks <= shape.sm_count;
+  const double start = kLaunch + (overlaps ? 0 : kLaunchWithoutOverlap) +
+                       kFillPerLine * (a.staged_lines + b.staged_lines);
+  const double finish = load.partial_tiles > 0
+                            ? kFinishLaunch + kFinishPerPartial * load.partial_tiles *
+                                                  plan.cluster_size() * rows * cols
+                            : 0;
+  return start + std::cbrt(worker * worker * worker + memory * memory * memory) + finish;
+}
+
+}  // namespace torch_ext::gemm
