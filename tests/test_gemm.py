@@ -56,6 +56,11 @@ def test_batch_that_merges_with_rows(gemm_device):
     check_gemm(a, b, out=a.new_full((4, 5, 30, 48), NAN))
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_plain_product_into_fp32(gemm_device, dtype):
+    check_gemm(*operands(24, 32, 40, dtype, gemm_device), out_dtype=torch.float32)
+
+
 def test_attention_views(gemm_device):
     q, k = torch.randn(2, 3, 50, 4, 32, dtype=torch.float16, device=gemm_device).transpose(2, 3)
     check_gemm(q, k.mT)

@@ -80,7 +80,7 @@ def test_candidates_cover_every_tile_and_slice_once(data):
 @pytest.mark.parametrize(
     "split", [{}, {"stream_k": True}, {"split_k": 2}, {"split_k": 30}], ids=str
 )
-@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)])
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2), (2, 2), (1, 4)])
 def test_schedules_of_many_waves_and_rounds(k, split, cluster):
     check_coverage(Plan(64, 256, False, *cluster, **split), 1, 2, 2700, 1800, k, 132)
 

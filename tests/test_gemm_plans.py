@@ -10,13 +10,15 @@ import torch_ext as tx
 from torch_ext._plan import Plan, forced, ranked_plans
 
 CONSUMER_SHAPES = torch.ops.torch_ext._gemm_consumer_shapes()
-CLUSTERS = [(1, 1), (2, 1), (1, 2)]
+CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]
 SPLITS = [{}, {"split_k": 3}, {"stream_k": True}]
 
 
 def plans(consumer):
     both = (False, True)
     for pingpong, cluster, swapped, split in itertools.product(both, CLUSTERS, both, SPLITS):
+        if consumer[1] % (8 * cluster[0]):
+            continue
         for compact in both if consumer[0] * consumer[1] <= 64 * 64 else (False,):
             yield Plan(*consumer, pingpong, *cluster, swapped, **split, compact=compact)
 

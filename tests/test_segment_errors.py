@@ -83,6 +83,7 @@ def test_softmax_and_expand_check_their_arguments():
     [
         "offsets[70001] = 5; tx.segment_reduce(x, offsets=offsets)",
         "offsets[300] = 10**12; tx.segment_softmax(x, offsets=offsets)",
+        "offsets[offsets % 50 == 48] = -(10**9); tx.segment_softmax(x, offsets=offsets)",
         "tx.segment_reduce(x, offsets=offsets[:-1] - 1, ends=offsets[1:])",
         "offsets[9] = 0; tx.segment_reduce(x, segment_ids=offsets[:-1], num_segments=len(x))",
     ],

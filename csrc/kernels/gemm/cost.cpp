@@ -24,6 +24,8 @@ constexpr double kIssueSecondBox = 0.0906;
 constexpr double kIssuePingpongBlock = 0.0107;  // For each 64 rows that one consumer issues alone.
 constexpr double kLoadLatency = 0.048;          // Spread over the stages in flight.
 constexpr double kClusterLatency = 0.039;
+constexpr double kUnsharedOperandShare = 0.02;  // Sharing the larger operand spares more L2 misses.
+constexpr double kClusterOfFourShare = 0;
 constexpr double kIngestPerLine = 0.000236;  // Requested by one SM.
 constexpr double kReceivedLineShare = 1.73;  // On top, for every line that arrives.
 constexpr double kL2PerLine = 1.13e-05;      // Requested by all SMs together.
@@ -112,7 +114,12 @@ double k_block_time(const Shape& shape, const Plan& plan, const Load& load, cons
   const double blocks_loading =
       load.tiles * plan.cluster_size() * load.k_blocks / load.worker_k_blocks;
   const int stages = plan.stages(static_cast<int>(a.staged_lines + b.staged_lines) * kBlockKBytes);
-  return overlapped(per_sm * kMmaPerElement * rows * cols,
+  const double a_part = static_cast<double>(shape.m) / static_cast<double>(shape.m + shape.n);
+  const double unshared = a_part / plan.cluster_cols + (1 - a_part) / plan.cluster_rows;
+  const double slowdown =
+      1 + kUnsharedOperandShare * unshared + (plan.cluster_size() == 4 ? kClusterOfFourShare : 0);
+  return slowdown *
+         overlapped(per_sm * kMmaPerElement * rows * cols,
                     per_sm * kSharedPerLine * rows / kMmaRows * (kMmaRows + cols),
                     kIssue + (plan.pingpong ? kIssuePingpongBlock * rows / kMmaRows : 0) +
                         (std::max(a.boxes, b.boxes) > 2 ? kIssueSecondBox : 0),

@@ -85,7 +85,9 @@ MatrixView from_row(MatrixView matrix, int64_t row) {
 void run_cublas(const Problem& problem, cublasHandle_t handle, Context& context) {
   const Coord& size = problem.size;
   const Output& output = problem.output;
-  if (output.alpha.is_number(1) && !output.c && !output.bias &&
+  // cuBLAS cannot narrow an fp64 product.
+  const bool narrows = size_of(output.out.dtype) < size_of(problem.a.view.dtype);
+  if (!narrows && output.alpha.is_number(1) && !output.c && !output.bias &&
       output.out.has_aligned_rows(size.col)) {
     multiply(problem, output.out, handle);
     return;

@@ -18,7 +18,8 @@ constexpr int64_t kMaxStreamKWaves = 8;
 bool is_oversized(const Shape& shape, const Plan& plan) {
   const int rows = plan.tile_rows();
   const int cols = plan.tile_cols();
-  return (plan.cluster_rows > 1 && shape.m <= rows) || (plan.cluster_cols > 1 && shape.n <= cols) ||
+  return shape.m <= plan.cluster_rows / 2 * int64_t{rows} ||
+         shape.n <= plan.cluster_cols / 2 * int64_t{cols} ||
          (rows > kMmaRows && 2 * shape.m <= rows) || (cols > 16 && 2 * shape.n <= cols) ||
          cols - shape.n >= 32;
 }
@@ -71,9 +72,9 @@ std::vector<Plan> candidate_plans(const Shape& given) {
     const Shape shape = swapped ? given.swapped() : given;
     for (const ConsumerShape& consumer : kConsumerShapes) {
       for (const bool pingpong : {false, true}) {
-        for (const auto& [cluster_rows, cluster_cols] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
+        for (const auto& [cluster_rows, cluster_cols] : kClusterShapes) {
           Plan plan{consumer, pingpong, cluster_rows, cluster_cols, swapped};
-          if (is_oversized(shape, plan)) continue;
+          if (!plan.can_multicast() || is_oversized(shape, plan)) continue;
           add_splits(shape, plan, plans);
           plan.compact = true;
           if (consumer.is_narrow() && shape.k <= kMaxCompactK) add_splits(shape, plan, plans);

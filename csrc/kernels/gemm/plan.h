@@ -47,6 +47,10 @@ inline constexpr auto kConsumerShapes = std::to_array<ConsumerShape>({
     {128, 96},
 });
 
+// Rows and columns of blocks.
+inline constexpr auto kClusterShapes =
+    std::to_array<std::array<int, 2>>({{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}});
+
 struct OperandTraits {
   bool k_major = true;
   // The stored rows are a multiple of 128 bytes apart.
@@ -78,7 +82,7 @@ struct Plan {
   ConsumerShape consumer = kConsumerShapes[0];
   // The consumers take whole tiles in turn, rather than half of each tile.
   bool pingpong = false;
-  // Two blocks in a column share their loads of b; two in a row, their loads of a.
+  // The blocks in a cluster's column share their loads of b; those in a row, their loads of a.
   int cluster_rows = 1;
   int cluster_cols = 1;
   // The kernel computes the transposed result, which puts n on the tensor cores' 64 rows.
@@ -95,8 +99,15 @@ struct Plan {
   int tile_rows() const { return consumer.rows * (pingpong ? 1 : kConsumers); }
   int tile_cols() const { return consumer.cols; }
   int cluster_size() const { return cluster_rows * cluster_cols; }
+  // Each block loads whole groups of 8 swizzled rows.
+  bool can_multicast() const { return consumer.cols % (8 * cluster_rows) == 0; }
+
   int workers(int sm_count) const {
-    return std::max(sm_count / cluster_size(), 1) * (compact ? 2 : 1);
+    // A cluster cannot span two of the chip's processing clusters, so fours leave some SMs over.
+    // The number is fixed, not queried, so that all cards of one model give the same bits.
+    constexpr int kSmsLeftOverByFours = 12;
+    const int usable = sm_count - (cluster_size() == 4 ? kSmsLeftOverByFours : 0);
+    return std::max(usable / cluster_size(), 1) * (compact ? 2 : 1);
   }
   int stages(int stage_bytes) const {
     return std::min((compact ? kCompactPipelineBytes : kPipelineBytes) / stage_bytes, kMaxStages);

@@ -23,6 +23,12 @@ struct TileOrder {
 
   TX_HOST_DEVICE int cluster_size() const { return cluster_rows * cluster_cols; }
 
+  // Clusters and their sides hold 1, 2 or 4 blocks, and half of such a number is its logarithm.
+  TX_HOST_DEVICE int cluster_of(int block) const { return block >> cluster_size() / 2; }
+  TX_HOST_DEVICE int rank_of(int block) const { return block & (cluster_size() - 1); }
+  TX_HOST_DEVICE int row_of(int rank) const { return rank & (cluster_rows - 1); }
+  TX_HOST_DEVICE int col_of(int rank) const { return rank >> cluster_rows / 2; }
+
   TX_HOST_DEVICE TileOrigin origin(int tile, int rank) const {
     const int batch = tile / per_matrix;
     const int band = tile % per_matrix / per_band;
@@ -31,8 +37,8 @@ struct TileOrder {
     const int row = band * band_rows.value() + in_band % height;
     const int col = band % 2 == 0 ? in_band / height : cols - 1 - in_band / height;
     return {batch / inner_batch, batch % inner_batch,
-            (row * cluster_rows + (cluster_rows > 1 ? rank : 0)) * tile_rows,
-            (col * cluster_cols + (cluster_cols > 1 ? rank : 0)) * tile_cols};
+            (row * cluster_rows + row_of(rank)) * tile_rows,
+            (col * cluster_cols + col_of(rank)) * tile_cols};
   }
 };
 

@@ -33,7 +33,8 @@ Tensor product_summed_to(Tensor x, Tensor y, const Factor& alpha, c10::SymIntArr
   }
   const Tensor product =
       run_gemm({.a = x, .b = y, .scaling = {.alpha = alpha}, .out_dtype = dtype});
-  return product.dim() == std::ssize(shape) ? product : product.view_symint(shape);
+  const bool has_shape = dims.summed.empty() && product.dim() == std::ssize(shape);
+  return has_shape ? product : product.view_symint(shape);
 }
 
 // The same, laid out by columns if the operand is. A weight's gradient then needs no copy.

@@ -20,8 +20,10 @@ gemm::Plan to_plan(c10::IntArrayRef fields) {
   const gemm::Plan plan{{field(0), field(1)}, field(2) != 0, field(3),      field(4),
                         field(5) != 0,        field(6),      field(7) != 0, field(8) != 0};
   TORCH_CHECK(std::ranges::count(gemm::kConsumerShapes, plan.consumer) == 1 &&
-                  plan.cluster_rows >= 1 && plan.cluster_cols >= 1 && plan.cluster_size() <= 2 &&
-                  plan.split_k >= 1 && !(plan.stream_k && plan.split_k > 1) &&
+                  std::ranges::count(gemm::kClusterShapes,
+                                     std::array{plan.cluster_rows, plan.cluster_cols}) == 1 &&
+                  plan.can_multicast() && plan.split_k >= 1 &&
+                  !(plan.stream_k && plan.split_k > 1) &&
                   (!plan.compact || plan.consumer.is_narrow()),
               "no kernel runs the plan ", fields);
   return plan;

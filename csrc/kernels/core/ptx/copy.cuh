@@ -24,12 +24,13 @@ TX_DEVICE void tma_load(uint32_t to, const CUtensorMap& map, BoxCorner at, Mbarr
       : "memory");
 }
 
-// Writes the box, and signals the barrier, at the same offsets in both blocks of a cluster.
-TX_DEVICE void tma_load_to_pair(uint32_t to, const CUtensorMap& map, BoxCorner at, Mbarrier done) {
+// Writes the box, and signals the barrier, at the same offsets in the cluster's `blocks`, a mask.
+TX_DEVICE void tma_multicast(uint32_t to, const CUtensorMap& map, BoxCorner at, Mbarrier done,
+                             uint16_t blocks) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(done.address), "h"(uint16_t{0b11})
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(done.address), "h"(blocks)
       : "memory");
 }
 

@@ -18,8 +18,8 @@ struct PartialTileLocator {
   TX_DEVICE reduce::Slices<float> operator()(int item) const {
     const TileOrder& order = schedule.order;
     const int block_tile = item / vectors_per_tile;
-    const int tile = order.cluster_size() > 1 ? block_tile / 2 : block_tile;
-    const int rank = order.cluster_size() > 1 ? block_tile % 2 : 0;
+    const int tile = order.cluster_of(block_tile);
+    const int rank = order.rank_of(block_tile);
     if (tile >= schedule.split_tiles) return {};
     const int row = item % vectors_per_tile / vectors_per_row;
     const int col = item % vectors_per_tile % vectors_per_row * kSize;

@@ -77,16 +77,15 @@ __global__ void __launch_bounds__(kThreads, RegisterBudget<kRows, kCols>::kBlock
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // The shuffle tells the compiler that the index is the same across the warp.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
-  const bool clustered = params.schedule.order.cluster_size() > 1;
-  const int id = blockIdx.x;
-  const BlockId block = clustered ? BlockId{id / 2, id % 2} : BlockId{id, 0};
+  const TileOrder& order = params.schedule.order;
+  const BlockId block{order.cluster_of(blockIdx.x), order.rank_of(blockIdx.x)};
 
   Pipeline pipeline(params);
   if (warp < 2) ptx::prefetch_tensor_map(params.operand_maps[warp]);
   if (warp == 2 && params.out_by_vector) ptx::prefetch_tensor_map(params.out_map);
   if (ptx::elect_one()) pipeline.init(warp);
   __syncthreads();
-  if (clustered) ptx::cluster_sync();
+  if (order.cluster_size() > 1) ptx::cluster_sync();
 
   if (warp < kWarpgroupWarps) {
     ptx::shrink_registers<RegisterBudget<kRows, kCols>::kProducer>();

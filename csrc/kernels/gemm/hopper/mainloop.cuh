@@ -17,10 +17,16 @@ class BoxLoader {
     const TileOrigin origin = params.schedule.order.origin(work.tile, rank);
     const int row = (warp < 2 ? origin.row : origin.col) + job_.first_row;
     const int k = work.k_begin * kBlockK;
-    const int half = rank * job_.multicast_rows;
-    corner_ = {job_.k_major ? k : row, (job_.k_major ? row : k) + half,
+    // The blocks in a row of the cluster share a, and those in a column share b.
+    const TileOrder& order = params.schedule.order;
+    const int part = (warp < 2 ? order.col_of(rank) : order.row_of(rank)) * job_.multicast_rows;
+    const int column = (1 << order.cluster_rows) - 1;
+    const int first_row =
+        (order.cluster_rows == 1 ? 0b1111 : 0b0101) & ((1 << order.cluster_size()) - 1);
+    sharers_ = warp < 2 ? first_row << order.row_of(rank) : column << (rank - order.row_of(rank));
+    corner_ = {job_.k_major ? k : row, (job_.k_major ? row : k) + part,
                origin.inner * job_.inner_step, origin.outer * job_.outer_step};
-    offset_ = job_.stage_offset + half * kBlockKBytes;
+    offset_ = job_.stage_offset + part * kBlockKBytes;
   }
 
   TX_DEVICE void load(Pipeline& pipeline) const {
@@ -39,7 +45,7 @@ class BoxLoader {
  private:
   TX_DEVICE void load_box(uint32_t to, ptx::BoxCorner at, ptx::Mbarrier full) const {
     if (job_.multicast_rows != 0) {
-      ptx::tma_load_to_pair(to, map_, at, full);
+      ptx::tma_multicast(to, map_, at, full, sharers_);
     } else {
       ptx::tma_load(to, map_, at, full);
     }
@@ -50,6 +56,7 @@ class BoxLoader {
   int k_blocks_;
   ptx::BoxCorner corner_;
   int offset_;
+  uint16_t sharers_;
 };
 
 // A consumer's part of a tile, in wgmma's layout: one fragment for each 64 rows.

@@ -32,7 +32,8 @@ inline constexpr int kMaxBytes = kStages + kPipelineBytes;
 // about 100 cycles to issue a box, so a single producer would hold up all but the largest tiles.
 struct LoadJob {
   int boxes;  // 0 for a warp with nothing to do.
-  // Both blocks of the cluster need these boxes: each loads half the rows of each, for both.
+  // Where several blocks of the cluster need these boxes, each loads this many rows of each, for
+  // all.
   int multicast_rows;
   int k_major;
   // 0 along a broadcast batch dimension, else 1.

@@ -59,7 +59,7 @@ class Pipeline {
     return full(stage_);
   }
 
-  // A block must outlive the other block's arrivals at its barriers. A cluster barrier is no proof
+  // A block must outlive the other blocks' arrivals at its barriers. A cluster barrier is no proof
   // that they have landed; the end of each stage's last phase is.
   TX_DEVICE void drain() {
 #pragma unroll 1
@@ -68,7 +68,7 @@ class Pipeline {
 
   TX_DEVICE void wait_until_full() const { full(stage_).wait(parity_); }
 
-  // Called by each reading warp. Both producers of a cluster write here, so both are told.
+  // Called by each reading warp. The cluster's other producers write here too, so all are told.
   TX_DEVICE void release(int stage) const {
     if (releases_) empty(stage).arrive_in_block(lane_id());
   }

@@ -11,18 +11,18 @@ namespace torch_ext::gemm::hopper {
 namespace {
 
 // Fills the operand's tensor map and its two jobs; returns its bytes in a stage.
-int describe_operand(const Operand& operand, size_t index, int tile_rows, bool multicast,
+int describe_operand(const Operand& operand, size_t index, int tile_rows, int sharers,
                      int stage_offset, KernelParams& params, const Context& context) {
   const bool k_major = operand.k_major();
   const int bytes = operand_stage_bytes(tile_rows, k_major);
   const int boxes = k_major ? 1 : bytes / kBoxBytes;
-  const int box_rows = (k_major ? tile_rows : kBlockK) / (multicast ? 2 : 1);
+  const int box_rows = (k_major ? tile_rows : kBlockK) / sharers;
   params.operand_maps[index] =
       make_tensor_map(operand.storage(), operand.storage_size(), box_rows, context);
   for (int job = 0, first_box = 0; first_box < boxes; ++job) {
     const int count = std::min(ceil_div(boxes, 2), boxes - first_box);
     params.jobs[2 * index + job] = {.boxes = count,
-                                    .multicast_rows = multicast ? box_rows : 0,
+                                    .multicast_rows = sharers > 1 ? box_rows : 0,
                                     .k_major = k_major ? 1 : 0,
                                     .outer_step = operand.size.outer > 1 ? 1 : 0,
                                     .inner_step = operand.size.inner > 1 ? 1 : 0,
@@ -39,9 +39,9 @@ KernelParams make_params(const Problem& problem, const Plan& plan, const Context
   const auto& [size, a, b, output] = problem;
   KernelParams params{};
   const int a_bytes =
-      describe_operand(a, 0, plan.tile_rows(), plan.cluster_cols > 1, 0, params, context);
+      describe_operand(a, 0, plan.tile_rows(), plan.cluster_cols, 0, params, context);
   const int b_bytes =
-      describe_operand(b, 1, plan.tile_cols(), plan.cluster_rows > 1, a_bytes, params, context);
+      describe_operand(b, 1, plan.tile_cols(), plan.cluster_rows, a_bytes, params, context);
   params.output = output;
   params.rows = static_cast<int>(size.row);
   params.cols = static_cast<int>(size.col);

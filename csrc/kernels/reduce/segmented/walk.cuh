@@ -150,9 +150,10 @@ class Share {
     row_begin = row_at(0);
     row_end = row_at(1);
     const bool goes_on = last_begin < row_end;
-    // The walk clips every piece to these rows, which keeps it in bounds.
-    TX_DEVICE_CHECK(ended[0] <= ended[1] && origin_ <= row_begin && row_begin <= row_end &&
-                        row_end <= last && (ended[1] < all_.count || !goes_on),
+    // The walk clips every piece to these rows, and chains begin at these offsets.
+    TX_DEVICE_CHECK(ended[0] <= ended[1] && origin_ <= min(first_begin, last_begin) &&
+                        origin_ <= row_begin && row_begin <= row_end && row_end <= last &&
+                        (ended[1] < all_.count || !goes_on),
                     "segments must be in order and lie within the rows");
     segments = ended[1] - ended[0] + goes_on;
     head = first_begin < row_begin ? 0 : -1;
