@@ -84,6 +84,7 @@ def main(argv: list[str] | None = None) -> None:
     torch.manual_seed(0)
     model = Classifier().to(args.device)
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    # Every batch is new, so the accuracy is on unseen graphs.
     for step in range(1, args.steps + 1):
         batch = random_batch(64, args.device)
         logits = model(batch)
@@ -93,9 +94,7 @@ def main(argv: list[str] | None = None) -> None:
         optimizer.zero_grad()
         if step % 20 == 0 or step == args.steps:
             accuracy = (logits.argmax(1) == batch.labels).float().mean()
-            print(
-                f"step {step:4}  loss {loss.item():.3f}  accuracy {accuracy.item():.2f} on unseen graphs"
-            )
+            print(f"step {step:4}  loss {loss.item():.3f}  accuracy {accuracy.item():.2f}")
 
 
 if __name__ == "__main__":

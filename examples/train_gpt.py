@@ -63,8 +63,8 @@ class Block(nn.Module):
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = self.attention_output(attended.transpose(1, 2).flatten(2), x)
-        x = self.mlp_output(self.mlp(x), x)
-        return x
+        result: Tensor = self.mlp_output(self.mlp(x), x)
+        return result
 
 
 class GPT(nn.Module):

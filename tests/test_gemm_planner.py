@@ -19,7 +19,7 @@ WHOLE_TILE = -1
 
 
 def check_coverage(plan, outer, inner, m, n, k, sm_count):
-    """Every k block of every tile once, and a slot of its own for each partial, in the order of k."""
+    """Every k block of every tile once, and a slot for each partial, in the order of k."""
     if plan.swapped:
         m, n = n, m
     size = (outer, inner, m, n, k)

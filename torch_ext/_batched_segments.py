@@ -15,8 +15,8 @@ def _check_fits(name: str, indices: Tensor, values: Tensor) -> None:
     leading = zip(indices.shape[:-1], values.shape, strict=False)
     if not 1 <= indices.dim() <= values.dim() or any(i not in (1, v) for i, v in leading):
         raise RuntimeError(
-            f"expected {name} with 1 to {values.dim()} dimensions, all but the last broadcasting to "
-            f"the values' shape {list(values.shape)}, got shape {list(indices.shape)}"
+            f"expected {name} with 1 to {values.dim()} dimensions, all but the last broadcasting "
+            f"to the values' shape {list(values.shape)}, got shape {list(indices.shape)}"
         )
 
 
@@ -70,7 +70,7 @@ class BatchedSegments:
         bounds = _shifted(self.offsets, self.batch_shape, rows, rows)
         starts, ends = bounds[:, :-1].flatten(), bounds[:, 1:].flatten()
         result = segment_reduce(x.flatten(0, self.dim), op, offsets=starts, ends=ends, **options)
-        return result.unflatten(0, (*self.batch_shape, self.count))
+        return torch.unflatten(result, 0, (*self.batch_shape, self.count))
 
     def expand(self, y: Tensor, rows: int) -> Tensor:
         if self.is_shared:
@@ -80,4 +80,4 @@ class BatchedSegments:
         bounds = _shifted(self.offsets, self.batch_shape, rows, rows).flatten()
         padded = F.pad(y, [0, 0] * (y.dim() - self.dim - 1) + [0, 1]).flatten(0, self.dim)
         result = segment_expand(padded, offsets=F.pad(bounds, (0, 1), value=size), size=size)
-        return result.unflatten(0, (*self.batch_shape, rows))
+        return torch.unflatten(result, 0, (*self.batch_shape, rows))

@@ -56,7 +56,8 @@ def segment_reduce(
         raise RuntimeError("expected lengths or offsets, got neither")
     if axis not in (segments.dim, segments.dim - data.dim()):
         raise RuntimeError(
-            f"expected axis to be the last dimension of lengths or offsets, {segments.dim}, got {axis}"
+            f"expected axis to be the last dimension of lengths or offsets, {segments.dim}, "
+            f"got {axis}"
         )
     if offsets is None and not unsafe:
         complete = (segments.offsets[..., -1] == data.shape[axis]).all()

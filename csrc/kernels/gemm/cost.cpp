@@ -10,51 +10,55 @@ namespace torch_ext::gemm {
 namespace {
 
 // Each launch.
-constexpr double kLaunch = 1.08;
-constexpr double kLaunchWithoutOverlap = 0.295;  // No room to set up beside the previous kernel.
-constexpr double kFillPerLine = 0.00155;         // Until the first stage is full.
-constexpr double kFinishLaunch = 1.39;
-constexpr double kFinishPerPartial = 1.97e-06;
+constexpr double kLaunch = 0.889;
+constexpr double kLaunchWithoutOverlap = 0.306;  // No room to set up beside the previous kernel.
+constexpr double kFillPerLine = 0.00165;         // Until the first stage is full.
+constexpr double kFinishLaunch = 1.2;
+constexpr double kFinishPerPartial = 1.82e-06;
 
 // Each k block. A line is 128 bytes of an operand.
-constexpr double kMmaPerElement = 1.98e-05;
-constexpr double kSharedPerLine = 0.000467;  // Read by wgmma.
-constexpr double kIssue = 0.113;
-constexpr double kIssueSecondBox = 0.0906;
-constexpr double kIssuePingpongBlock = 0.0107;  // For each 64 rows that one consumer issues alone.
-constexpr double kLoadLatency = 0.048;          // Spread over the stages in flight.
-constexpr double kClusterLatency = 0.039;
-constexpr double kUnsharedOperandShare = 0.02;  // Sharing the larger operand spares more L2 misses.
-constexpr double kClusterOfFourShare = 0;
-constexpr double kIngestPerLine = 0.000236;  // Requested by one SM.
-constexpr double kReceivedLineShare = 1.73;  // On top, for every line that arrives.
-constexpr double kL2PerLine = 1.13e-05;      // Requested by all SMs together.
-constexpr double kStraddleFactor = 1.8;      // For rows that do not start on a cache line.
+constexpr double kMmaPerElement = 2.29e-05;
+constexpr double kSharedPerLine = 0.00072;  // Read by wgmma.
+constexpr double kIssue = 0.147;
+constexpr double kIssueSecondBox = 0.0789;
+constexpr double kLoadLatency = 0.132;        // Spread over the stages in flight.
+constexpr double kClusterLatency = 0.0361;    // For each further block of the cluster.
+constexpr double kReceivePerLine = 0.00107;   // The link into one SM, multicast or not.
+constexpr double kIngestPerLine = 0.000711;   // Requested by one SM.
+constexpr double kReceivedLineShare = 0.331;  // On top, for every line that arrives.
+constexpr double kL2PerLine = 1.52e-05;       // Requested by all SMs together.
+constexpr double kStraddleFactor = 1.41;      // For rows that do not start on a cache line.
 
 // Each tile. A strip is 64 columns of 64 rows of 16-bit values.
-constexpr double kTile = 0.282;
-constexpr double kStrip = 0.114;
-constexpr double kElementwiseStripFactor = 2.43;
-constexpr double kNarrowStrip = 0.174;  // Stored without TMA.
-constexpr double kPartialStrip = 0.2;
-constexpr double kCrowdingShare = 0.27;  // Compact blocks may land two to an SM.
+constexpr double kTile = 0.544;
+constexpr double kStrip = 0.136;
+constexpr double kElementwiseStripFactor = 2.91;
+constexpr double kNarrowStrip = 0.236;  // Stored without TMA.
+constexpr double kPartialStrip = 0.463;
+constexpr double kCrowdingShare = 0.431;  // Compact blocks may land two to an SM.
 
 // Memory. Operands that outsize L2 have a share of their repeated loads come from there.
-constexpr double kReadPerByte = 3.67e-07;
-constexpr double kWritePerByte = 5.2e-07;
-constexpr double kRereadShare = 0.0681;
-constexpr double kStreamKRereadShare = 0.0989;  // Its blocks are at different k, and so share less.
+constexpr double kReadPerByte = 3.93e-07;
+constexpr double kWritePerByte = 3.64e-07;
+constexpr double kRereadShare = 0.0253;
+constexpr double kStreamKRereadShare = 0.0613;  // Its blocks are at different k, and so share less.
 constexpr double kL2Bytes = 4e7;
 
 // Limits overlap imperfectly, so times combine by a norm, a little above the largest.
 template <class... Times>
 double overlapped(Times... times) {
-  return std::sqrt(std::sqrt(((times * times * times * times) + ...)));
+  const auto square = [](double x) { return x * x; };
+  return std::sqrt(std::sqrt(std::sqrt((square(square(square(times))) + ...))));
+}
+
+double operand_bytes(const Shape& shape) {
+  return 2 * static_cast<double>(shape.batch * shape.k) * static_cast<double>(shape.m + shape.n);
 }
 
 // One operand's part of one k block of one block.
 struct OperandLoad {
   double staged_lines;
+  double received_lines;
   double loaded_lines;
   double boxes;
 
@@ -64,6 +68,7 @@ struct OperandLoad {
         std::min<int64_t>(staged, operand.k_major ? size : round_up(size, kMmaRows));
     const bool straddles = !operand.rows_on_lines || (staged != tile && size > tile);
     staged_lines = staged;
+    received_lines = static_cast<double>(std::min<int64_t>(staged, size));
     loaded_lines = static_cast<double>(inside) * (straddles ? kStraddleFactor : 1);
     boxes = operand.k_major ? 1 : staged_lines / kMmaRows;
   }
@@ -114,18 +119,14 @@ double k_block_time(const Shape& shape, const Plan& plan, const Load& load, cons
   const double blocks_loading =
       load.tiles * plan.cluster_size() * load.k_blocks / load.worker_k_blocks;
   const int stages = plan.stages(static_cast<int>(a.staged_lines + b.staged_lines) * kBlockKBytes);
-  const double a_part = static_cast<double>(shape.m) / static_cast<double>(shape.m + shape.n);
-  const double unshared = a_part / plan.cluster_cols + (1 - a_part) / plan.cluster_rows;
-  const double slowdown =
-      1 + kUnsharedOperandShare * unshared + (plan.cluster_size() == 4 ? kClusterOfFourShare : 0);
-  return slowdown *
-         overlapped(per_sm * kMmaPerElement * rows * cols,
+  const double latency = kLoadLatency + kClusterLatency * (plan.cluster_size() - 1);
+  const double ingest = per_sm * kIngestPerLine *
+                        (requested + kReceivedLineShare * (a.loaded_lines + b.loaded_lines));
+  return overlapped(per_sm * kMmaPerElement * rows * cols,
                     per_sm * kSharedPerLine * rows / kMmaRows * (kMmaRows + cols),
-                    kIssue + (plan.pingpong ? kIssuePingpongBlock * rows / kMmaRows : 0) +
-                        (std::max(a.boxes, b.boxes) > 2 ? kIssueSecondBox : 0),
-                    (kLoadLatency + (plan.cluster_size() > 1 ? kClusterLatency : 0)) / (stages - 1),
-                    per_sm * kIngestPerLine *
-                        (requested + kReceivedLineShare * (a.loaded_lines + b.loaded_lines)),
+                    kIssue + (std::max(a.boxes, b.boxes) > 2 ? kIssueSecondBox : 0),
+                    latency / (stages - 1), ingest,
+                    per_sm * kReceivePerLine * (a.received_lines + b.received_lines),
                     kL2PerLine * requested * blocks_loading);
 }
 
@@ -164,14 +165,14 @@ double estimate_time(const Shape& given, const Plan& plan) {
   const auto batch = static_cast<double>(shape.batch);
   const auto rows = static_cast<double>(std::min<int64_t>(plan.tile_rows(), shape.m));
   const auto cols = static_cast<double>(std::min<int64_t>(plan.tile_cols(), shape.n));
-  const double operand_bytes = 2 * batch * static_cast<double>(shape.k * (shape.m + shape.n));
+  const double unique_bytes = operand_bytes(shape);
   const double loaded_bytes = load.tiles * load.k_blocks * kBlockKBytes *
                               (rows * plan.cluster_rows + cols * plan.cluster_cols);
   const double reread_share =
-      (operand_bytes > kL2Bytes ? kRereadShare : 0) +
-      (operand_bytes > kL2Bytes / 2 ? kStreamKRereadShare * load.streamed_share : 0);
+      (unique_bytes > kL2Bytes ? kRereadShare : 0) +
+      (unique_bytes > kL2Bytes / 2 ? kStreamKRereadShare * load.streamed_share : 0);
   const double memory =
-      kReadPerByte * (operand_bytes + reread_share * std::max(loaded_bytes - operand_bytes, 0.0)) +
+      kReadPerByte * (unique_bytes + reread_share * std::max(loaded_bytes - unique_bytes, 0.0)) +
       kWritePerByte * shape.epilogue_bytes * batch * static_cast<double>(shape.m * shape.n);
 
   const bool overlaps = plan.compact || 2 * load.active_blocks <= shape.sm_count;
@@ -181,7 +182,7 @@ double estimate_time(const Shape& given, const Plan& plan) {
                             ? kFinishLaunch + kFinishPerPartial * load.partial_tiles *
                                                   plan.cluster_size() * rows * cols
                             : 0;
-  return start + std::cbrt(worker * worker * worker + memory * memory * memory) + finish;
+  return start + overlapped(worker, memory) + finish;
 }
 
 }  // namespace torch_ext::gemm

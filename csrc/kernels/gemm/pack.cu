@@ -42,8 +42,9 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
       const int64_t batch = row / size.row;
       at = {batch / size.inner, batch % size.inner, row % size.row, at.col};
     }
-    return load<kSize>(static_cast<const T*>(job.from.data) + at.dot(job.from.stride),
-                       job.from.stride.col, min(size.col - at.col, int64_t{kSize}));
+    // Without a branch on the alignment, all of a thread's loads are in flight together.
+    return load_elements<kSize>(static_cast<const T*>(job.from.data) + at.dot(job.from.stride),
+                                job.from.stride.col, min(size.col - at.col, int64_t{kSize}));
   });
 #pragma unroll
   for (int i = 0; i < kVectorsPerThread; ++i) {

@@ -11,8 +11,8 @@ namespace {
 // Half an SM holds too few stages for a longer main loop.
 constexpr int64_t kMaxCompactK = 256;
 constexpr int64_t kMinKBlocksToSplit = 8;
-// Beyond this many waves, the last one is too small a part to be worth a second launch.
-constexpr int64_t kMaxStreamKWaves = 8;
+// Beyond this many waves, the last one gains less than the second launch costs.
+constexpr int64_t kMaxStreamKWaves = 4;
 
 // A smaller tile or cluster would do the same work.
 bool is_oversized(const Shape& shape, const Plan& plan) {

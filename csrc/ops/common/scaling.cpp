@@ -45,7 +45,7 @@ void store_scaled_cpu(const Tensor& accumulated, const Scaling& scaling, const O
   }
   if (given(scaling.c) && beta != 0) accumulated.add_(*scaling.c, beta);
   if (given(bias)) accumulated.add_(*bias);
-  if (!out.is_same(accumulated)) out.copy_(accumulated);
+  out.copy_(accumulated);
 }
 
 }  // namespace torch_ext::ops

@@ -27,8 +27,7 @@ void check_scaling(const char* op, const Scaling& scaling, c10::SymIntArrayRef s
 // `out` may be c, and must be apart from the rest.
 void check_scaling_memory(const char* op, const Scaling& scaling, const Tensor& out);
 
-// out = alpha * accumulated + beta * c + bias on the CPU. `accumulated` is overwritten; it may be
-// `out` itself unless c is.
+// out = alpha * accumulated + beta * c + bias on the CPU. `accumulated` is overwritten.
 void store_scaled_cpu(const Tensor& accumulated, const Scaling& scaling, const OptionalTensor& bias,
                       const Tensor& out);
 

@@ -43,7 +43,7 @@ inline constexpr Dispatched<Tensor(const Tensor& x, std::string_view op, const T
                                    OptionalDtype out_dtype, bool validate)>
     kSegmentReduce("torch_ext::_segment_reduce");
 
-// The adjoint of a segment sum, or of a mean.
+// The adjoint of a segment sum, or of a mean. On CUDA, `ends` must have passed a reduction's check.
 inline constexpr Dispatched<Tensor(const Tensor& y, const Tensor& offsets,
                                    const OptionalTensor& ends, c10::SymInt size, int64_t dim,
                                    bool mean, OptionalDtype out_dtype)>

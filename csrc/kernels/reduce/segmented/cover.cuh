@@ -2,7 +2,7 @@
 // segments that hold its row, which needs no atomics.
 #pragma once
 
-#include "kernels/reduce/segmented/walk.cuh"
+#include "kernels/reduce/segmented/partition.cuh"
 
 namespace torch_ext::reduce {
 

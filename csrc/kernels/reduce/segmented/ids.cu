@@ -1,5 +1,5 @@
 // Sorted segment ids to offsets: each change of id writes the offsets of the segments it passes.
-#include "kernels/reduce/segmented/walk.cuh"
+#include "kernels/reduce/segmented/partition.cuh"
 
 namespace torch_ext::reduce {
 namespace {

@@ -45,7 +45,9 @@ __global__ void __launch_bounds__(kReduceThreads, Layout::kBlocksPerSm)
   const Rows<Layout, 1> rows(partition, place, params.values);
   const int64_t first_result =
       segment_index(partition.segments, place, share.first_segment) + rows.col();
-  walk<Layout>(partition, share, rows.has_cols(), {Layout::kRoundRows}, [&](const Piece& piece) {
+  // A second round costs fewer instructions than a second pass.
+  const WalkOptions options{.lane_rows = 2 * Layout::kRoundRows};
+  walk<Layout>(partition, share, rows.has_cols(), options, [&](const Piece& piece) {
     const auto states = rows.fold(op, piece, [](auto x, auto) { return x; });
     if (!piece.active || piece.row_lane != 0) return;
     if (share.is_cut(piece.segment)) {
