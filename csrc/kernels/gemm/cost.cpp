@@ -10,38 +10,38 @@ namespace torch_ext::gemm {
 namespace {
 
 // Each launch.
-constexpr double kLaunch = 0.889;
-constexpr double kLaunchWithoutOverlap = 0.306;  // No room to set up beside the previous kernel.
-constexpr double kFillPerLine = 0.00165;         // Until the first stage is full.
-constexpr double kFinishLaunch = 1.2;
-constexpr double kFinishPerPartial = 1.82e-06;
+constexpr double kLaunch = 1.15;
+constexpr double kLaunchWithoutOverlap = 0.195;  // No room to set up beside the previous kernel.
+constexpr double kFillPerLine = 0.000831;        // Until the first stage is full.
+constexpr double kFinishLaunch = 1.33;
+constexpr double kFinishPerPartial = 1.61e-06;
 
 // Each k block. A line is 128 bytes of an operand.
-constexpr double kMmaPerElement = 2.29e-05;
-constexpr double kSharedPerLine = 0.00072;  // Read by wgmma.
-constexpr double kIssue = 0.147;
-constexpr double kIssueSecondBox = 0.0789;
-constexpr double kLoadLatency = 0.132;        // Spread over the stages in flight.
-constexpr double kClusterLatency = 0.0361;    // For each further block of the cluster.
-constexpr double kReceivePerLine = 0.00107;   // The link into one SM, multicast or not.
-constexpr double kIngestPerLine = 0.000711;   // Requested by one SM.
-constexpr double kReceivedLineShare = 0.331;  // On top, for every line that arrives.
-constexpr double kL2PerLine = 1.52e-05;       // Requested by all SMs together.
-constexpr double kStraddleFactor = 1.41;      // For rows that do not start on a cache line.
+constexpr double kMmaPerElement = 2.04e-05;
+constexpr double kSharedPerLine = 0.000646;  // Read by wgmma.
+constexpr double kIssue = 0.135;
+constexpr double kIssueSecondBox = 0.0321;
+constexpr double kLoadLatency = 0.135;        // Spread over the stages in flight.
+constexpr double kClusterLatency = 0.0474;    // For each further block of the cluster.
+constexpr double kReceivePerLine = 0.000949;  // The link into one SM, multicast or not.
+constexpr double kIngestPerLine = 0.000313;   // Requested by one SM.
+constexpr double kReceivedLineShare = 1.84;   // On top, for every line that arrives.
+constexpr double kL2PerLine = 1.36e-05;       // Requested by all SMs together.
+constexpr double kStraddleFactor = 1.39;      // For rows that do not start on a cache line.
 
 // Each tile. A strip is 64 columns of 64 rows of 16-bit values.
-constexpr double kTile = 0.544;
-constexpr double kStrip = 0.136;
-constexpr double kElementwiseStripFactor = 2.91;
-constexpr double kNarrowStrip = 0.236;  // Stored without TMA.
-constexpr double kPartialStrip = 0.463;
-constexpr double kCrowdingShare = 0.431;  // Compact blocks may land two to an SM.
+constexpr double kTile = 0.39;
+constexpr double kStrip = 0.164;
+constexpr double kElementwiseStripFactor = 2.76;
+constexpr double kNarrowStrip = 0.211;  // Stored without TMA.
+constexpr double kPartialStrip = 0.367;
+constexpr double kCrowdingShare = 0.253;  // Compact blocks may land two to an SM.
 
 // Memory. Operands that outsize L2 have a share of their repeated loads come from there.
-constexpr double kReadPerByte = 3.93e-07;
-constexpr double kWritePerByte = 3.64e-07;
-constexpr double kRereadShare = 0.0253;
-constexpr double kStreamKRereadShare = 0.0613;  // Its blocks are at different k, and so share less.
+constexpr double kReadPerByte = 3.7e-07;
+constexpr double kWritePerByte = 3.04e-07;
+constexpr double kRereadShare = 0.053;
+constexpr double kStreamKRereadShare = 0.0705;  // Its blocks are at different k, and so share less.
 constexpr double kL2Bytes = 4e7;
 
 // Limits overlap imperfectly, so times combine by a norm, a little above the largest.

@@ -50,6 +50,13 @@ void add_splits(const Shape& shape, Plan plan, std::vector<Plan>& plans) {
   }
 }
 
+// A few clusters of four may all land in one corner of the chip, and get only its bandwidth.
+bool is_lopsided(const Shape& shape, const Plan& plan) {
+  const int64_t tiles = count_tiles(plan.swapped ? shape.swapped() : shape, plan);
+  return plan.cluster_size() == 4 && !plan.stream_k &&
+         2 * tiles * plan.split_k * 4 <= shape.sm_count;
+}
+
 Plan cheapest_plan(const Shape& shape) {
   Plan best;
   double least = std::numeric_limits<double>::infinity();
@@ -82,6 +89,7 @@ std::vector<Plan> candidate_plans(const Shape& given) {
       }
     }
   }
+  std::erase_if(plans, [&](const Plan& plan) { return is_lopsided(given, plan); });
   return plans;
 }
 

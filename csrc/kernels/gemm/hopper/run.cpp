@@ -16,7 +16,12 @@ int describe_operand(const Operand& operand, size_t index, int tile_rows, int sh
   const bool k_major = operand.k_major();
   const int bytes = operand_stage_bytes(tile_rows, k_major);
   const int boxes = k_major ? 1 : bytes / kBoxBytes;
-  const int box_rows = (k_major ? tile_rows : kBlockK) / sharers;
+  // TMA fills rows past the edge more slowly than it loads real ones, so a box stops at the edge
+  // where it can. The rest of the stage is stale, and feeds only results that are never stored.
+  const int64_t needed_rows = round_up(operand.size.row, sharers > 1 ? 8 * sharers : 1);
+  const int loaded_rows =
+      k_major ? static_cast<int>(std::min<int64_t>(tile_rows, needed_rows)) : kBlockK;
+  const int box_rows = loaded_rows / sharers;
   params.operand_maps[index] =
       make_tensor_map(operand.storage(), operand.storage_size(), box_rows, context);
   for (int job = 0, first_box = 0; first_box < boxes; ++job) {
@@ -28,7 +33,7 @@ int describe_operand(const Operand& operand, size_t index, int tile_rows, int sh
                                     .inner_step = operand.size.inner > 1 ? 1 : 0,
                                     .first_row = first_box * kMmaRows,
                                     .stage_offset = stage_offset + first_box * kBoxBytes,
-                                    .bytes = bytes / boxes * count};
+                                    .bytes = count * loaded_rows * kBlockKBytes};
     ++params.active_jobs;
     first_box += count;
   }
