@@ -67,7 +67,7 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
     layout.push(out.size(d),
                 {stride(a, d), d < -2 ? stride(b, d) : 0, stride(c, d), 0, stride(out, d)});
   }
-  using Dim = JointLayout<kTensors>::Dim;
+  using Dim = typename JointLayout<kTensors>::Dim;
   const Dim row = layout.innermost().strides[kB] == 0 ? layout.pop() : Dim{};
   const Dim col{out.size(-1), {0, stride(b, -1), stride(c, -1), stride(bias, -1), stride(out, -1)}};
   const int64_t k = a.size(-1);

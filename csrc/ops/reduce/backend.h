@@ -97,16 +97,18 @@ class ReductionOperators {
     return out;
   }
 
+  // The dispatcher knows a SymInt only by value.
+  // NOLINTBEGIN(performance-unnecessary-value-param)
   static Tensor segment_offsets(const Tensor& indices, bool are_lengths, c10::SymInt count,
                                 c10::SymInt rows, bool validate, std::string_view caller) {
     const std::string name(caller);
     check_indices(name.c_str(), {"indices", indices}, {"indices", indices});
     TORCH_SYM_CHECK(count.sym_ge(0), caller, ": expected num_segments of at least 0, got ", count);
-    Tensor offsets = at::empty_symint({std::move(count) + 1}, indices.options().dtype(at::kLong));
+    Tensor offsets = at::empty_symint({count + 1}, indices.options().dtype(at::kLong));
     if (kIsMeta) return offsets;
     if (are_lengths) {
       if (validate || Backend::kValidates)
-        validate_lengths(name.c_str(), indices, std::move(rows).expect_int());
+        validate_lengths(name.c_str(), indices, rows.expect_int());
       offsets_from_lengths(indices, offsets);
     } else {
       if (validate || Backend::kValidates) validate_ids(name.c_str(), indices, offsets.size(0) - 1);
@@ -143,7 +145,7 @@ class ReductionOperators {
                 ": expected y to have one entry for each of the ", count, " segments along dim ",
                 dim, ", got shape ", y.sym_sizes());
     TORCH_SYM_CHECK(size.sym_ge(0), caller, ": expected size of at least 0, got ", size);
-    Tensor out = empty_with_size(y, dim, std::move(size), out_dtype.value_or(y.scalar_type()));
+    Tensor out = empty_with_size(y, dim, size, out_dtype.value_or(y.scalar_type()));
     if (kIsMeta) return out;
     // A plain copy moves bits, so integers can pass as floats of their size.
     const auto as_floating = [&](const Tensor& tensor) {
@@ -157,6 +159,8 @@ class ReductionOperators {
               offsets, ends, dim);
     return out;
   }
+
+  // NOLINTEND(performance-unnecessary-value-param)
 
   static Tensor segment_softmax(const Tensor& x, const Tensor& offsets, int64_t dim) {
     const char* caller = "segment_softmax";
