@@ -79,12 +79,31 @@ def make_extension(gencode: list[str]) -> Extension:
     return extension
 
 
+def merge_operator_sources(sources: list[str], folder: Path) -> list[str]:
+    """One translation unit for each folder of csrc/ops, whose build is mostly PyTorch's headers."""
+    groups: dict[str, list[Path]] = {}
+    others = []
+    for path in map(Path, sources):
+        if path.parent.parent == CSRC / "ops":
+            groups.setdefault(path.parent.name, []).append(path.relative_to(CSRC))
+        else:
+            others.append(str(path))
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, paths in groups.items():
+        unit, text = folder / f"{name}.cpp", "".join(f'#include "{path}"\n' for path in paths)
+        if not unit.exists() or unit.read_text() != text:
+            unit.write_text(text)
+    return others + [str(folder / f"{name}.cpp") for name in groups]
+
+
 class Build(cpp_extension.BuildExtension):
     """Also records what the library was built against, which is compared before it is loaded."""
 
     def run(self) -> None:
         # Always ask ninja: setuptools' own test of timestamps misses a change of flags or of torch.
         self.force = True
+        (extension,) = self.extensions
+        extension.sources = merge_operator_sources(extension.sources, Path(self.build_temp, "ops"))
         super().run()
         record = {"torch": str(torch.__version__), "cuda": torch.version.cuda if GENCODE else None}
         library = Path(self.get_ext_fullpath("torch_ext._C"))

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import gemm, reduce, segment
+from benchmarks import fused, gemm, reduce, segment
 from benchmarks.timing import Case, race
 
 
@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("benchmark-results.json"))
     parser.add_argument("--seed", type=int, default=0, help="of the data and the sweep's shapes")
     args = parser.parse_args()
-    known = gemm.families(args.seed) | reduce.FAMILIES | segment.FAMILIES
+    known = gemm.families(args.seed) | fused.FAMILIES | reduce.FAMILIES | segment.FAMILIES
     for pattern in args.families:
         if not any(fnmatch(name, pattern) for name in known):
             parser.error(f"expected a family among {', '.join(known)}, got {pattern!r}")

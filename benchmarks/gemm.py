@@ -2,6 +2,8 @@
 
 import math
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -47,6 +49,13 @@ BATCHED: list[Shape] = [
     (2048, 2048, 2048, "nn", 8),
     (32, 32, 32, "nn", 16384),
 ]
+WIDE: list[Shape] = [(4096, 4096, 4096, "nt"), (3072, 768, 8192, "tn")]
+# The operands' type, and the relative error that a result may have.
+KINDS = {
+    "bf16": (torch.bfloat16, 2**-8),
+    "tf32": (torch.float32, 2**-10),
+    "fp32": (torch.float32, 2**-20),
+}
 
 
 def random_shapes(seed: int, aligned: bool, count: int = 100) -> list[Shape]:
@@ -61,12 +70,29 @@ def random_shapes(seed: int, aligned: bool, count: int = 100) -> list[Shape]:
     return [(side(), side(), side(), layouts[i % 4]) for i in range(count)]
 
 
-def through_library(library: str) -> Candidate:
-    def multiply(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-        torch.backends.cuda.preferred_blas_library(library)
-        return torch.matmul(a, b, out=out)
+@contextmanager
+def precision(tf32: bool) -> Iterator[None]:
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = "none"
 
-    return multiply
+
+def through_library(library: str, function: Candidate) -> Candidate:
+    def call(*inputs: Tensor) -> Tensor:
+        torch.backends.cuda.preferred_blas_library(library)
+        return function(*inputs)
+
+    return call
+
+
+def through_both_libraries(function: Candidate) -> dict[str, Candidate]:
+    return {name: through_library(name, function) for name in ("cublas", "cublaslt")}
+
+
+def random_matrix(*shape: int, order: str = "n", dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    if order == "t":
+        return random_matrix(*shape[:-2], shape[-1], shape[-2], dtype=dtype).mT
+    return torch.randn(shape, dtype=dtype, device="cuda")
 
 
 def product_error(result: Tensor, inputs: Inputs) -> float:
@@ -76,14 +102,10 @@ def product_error(result: Tensor, inputs: Inputs) -> float:
     return relative_error(result[..., rows, :], a[..., rows, :].double() @ b.double())
 
 
-def product_case(shape: Shape, device_scalars: bool = False) -> Case:
+def product_case(shape: Shape, kind: str = "bf16", device_scalars: bool = False) -> Case:
     m, n, k, layout, *batch = shape
-
-    def matrix(rows: int, cols: int, order: str = "n") -> Tensor:
-        if order == "t":
-            return matrix(cols, rows).mT
-        return torch.randn((*batch, rows, cols), dtype=torch.bfloat16, device="cuda")
-
+    dtype, tolerance = KINDS[kind]
+    matrix = partial(random_matrix, *batch, dtype=dtype)
     alpha, beta = torch.tensor([1.0, 0.0], device="cuda")
 
     def ours(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
@@ -94,26 +116,42 @@ def product_case(shape: Shape, device_scalars: bool = False) -> Case:
     count = math.prod(batch)
     return Case(
         name="x".join(str(size) for size in (*batch, m, n, k)) + f" {layout}",
-        make_inputs=lambda: (matrix(m, k, layout[0]), matrix(k, n, layout[1]), matrix(m, n)),
-        candidates={OURS: ours} | {name: through_library(name) for name in ("cublas", "cublaslt")},
+        make_inputs=lambda: (
+            matrix(m, k, order=layout[0]),
+            matrix(k, n, order=layout[1]),
+            matrix(m, n),
+        ),
+        candidates={OURS: ours}
+        | through_both_libraries(lambda a, b, out: torch.matmul(a, b, out=out)),
         error_of=product_error,
-        tolerance=2**-8,
-        bytes_moved=2 * count * (m * k + k * n + m * n),
+        tolerance=tolerance,
+        bytes_moved=dtype.itemsize * count * (m * k + k * n + m * n),
         flops=2 * count * m * n * k,
     )
 
 
+def products(
+    shapes: list[Shape], kind: str = "bf16", device_scalars: bool = False
+) -> Iterator[Case]:
+    with precision(tf32=kind == "tf32"):
+        yield from (product_case(shape, kind, device_scalars) for shape in shapes)
+
+
 def families(seed: int) -> Families:
-    shapes = {
-        "train": TRAIN,
-        "train-large": LARGE,
-        "decode": DECODE,
-        "deep": DEEP,
-        "ragged": RAGGED,
-        "batched": BATCHED,
-        "sweep-aligned": random_shapes(seed, aligned=True),
-        "sweep-unaligned": random_shapes(seed, aligned=False),
-    }
-    return {name: partial(map, product_case, family) for name, family in shapes.items()} | {
-        "train-large-device-scalars": lambda: (product_case(shape, True) for shape in LARGE)
+    sweep = random_shapes(seed, aligned=True)
+    return {
+        "train": partial(products, TRAIN),
+        "train-large": partial(products, LARGE),
+        "train-large-device-scalars": partial(products, LARGE, device_scalars=True),
+        "decode": partial(products, DECODE),
+        "deep": partial(products, DEEP),
+        "ragged": partial(products, RAGGED),
+        "batched": partial(products, BATCHED),
+        "sweep-aligned": partial(products, sweep),
+        "sweep-unaligned": partial(products, random_shapes(seed, aligned=False)),
+        "wide-fp32": partial(products, WIDE, "fp32"),
+        "wide-tf32": partial(products, WIDE, "tf32"),
+        "decode-deep-fp32": partial(products, DECODE + DEEP, "fp32"),
+        "sweep-fp32": partial(products, sweep, "fp32"),
+        "sweep-tf32": partial(products, sweep, "tf32"),
     }

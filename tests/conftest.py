@@ -59,6 +59,13 @@ def hopper(cuda):
 
 
 @pytest.fixture
+def allow_tf32():
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+@pytest.fixture
 def roomy_cuda(cuda):
     """For tensors of more than 2^31 elements."""
     if torch.cuda.mem_get_info()[0] < 24 << 30:

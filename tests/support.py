@@ -4,9 +4,11 @@ import contextlib
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
 import torch_ext as tx
 
@@ -15,6 +17,12 @@ NAN, INF = float("nan"), float("inf")
 HALVES = [torch.bfloat16, torch.float16]
 FLOATS = [*HALVES, torch.float32, torch.float64]
 LAYOUTS = ["nt", "nn", "tn", "tt"]
+ACTIVATIONS = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
 
 
 def poisoned(shape, dtype, device, *, transposed=False, aligned=True):
@@ -39,6 +47,10 @@ def operands(m, n, k, dtype, device, layout="nt", batch=(), aligned=True):
     a = guarded((*batch, m, k), dtype, device, transposed=layout[0] == "t", aligned=aligned)
     b = guarded((*batch, k, n), dtype, device, transposed=layout[1] == "t", aligned=aligned)
     return a, b
+
+
+def leaves(shapes, device, dtype=torch.float64):
+    return [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
 
 
 def assert_only_view_written(view):
@@ -74,6 +86,8 @@ def check_gemm(a, b, c=None, *, alpha=1, beta=1, bias=None, out=None, **options)
     """Runs gemm, by default into a poisoned output, and compares it with fp64."""
     x, y = a.double(), b.double()
     exact, magnitude = scaled_reference(x @ y, x.abs() @ y.abs(), c, alpha, beta, bias)
+    if activation := options.get("activation"):
+        exact = ACTIVATIONS[activation](exact)
     if out is None:
         out = poisoned(exact.shape, options.get("out_dtype") or a.dtype, a.device)
     assert tx.gemm(a, b, c, alpha=alpha, beta=beta, bias=bias, out=out, **options) is out

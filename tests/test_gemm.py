@@ -216,7 +216,13 @@ def test_an_explicit_split_is_batch_invariant(gemm_device, dtype, split_k):
     residual = torch.randn(1500, 520, device=gemm_device)
 
     def unrounded(rows):
-        options = {"alpha": 0.3, "beta": 0.7, "out_dtype": torch.float32, "split_k": split_k}
+        options = {
+            "alpha": 0.3,
+            "beta": 0.7,
+            "activation": "silu",
+            "out_dtype": torch.float32,
+            "split_k": split_k,
+        }
         return tx.linear(
             x.flatten(0, 1)[rows], layer.weight, layer.bias, residual=residual[rows], **options
         )

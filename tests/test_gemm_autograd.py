@@ -4,14 +4,10 @@ import copy
 
 import pytest
 import torch
-from support import HALVES, NAN
+from support import HALVES, NAN, leaves
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import torch_ext as tx
-
-
-def leaves(shapes, device, dtype=torch.float64):
-    return [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
 
 
 def full_gemm(a, b, c, bias, alpha, beta):

@@ -17,7 +17,9 @@ def make_inputs(rows, device, dtype=torch.bfloat16, requires_grad=True):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_opcheck(device, dtype):
     a, b, c, bias, alpha, beta = make_inputs(5, device, dtype)
-    torch.library.opcheck(ops._gemm, (a, b, c, bias, alpha, beta, 1.0, 1.0, torch.float32, None))
+    torch.library.opcheck(
+        ops._gemm, (a, b, c, bias, alpha, beta, 1.0, 1.0, torch.float32, None, "gelu")
+    )
     torch.library.opcheck(ops.gemm.default, (a, b))
     torch.library.opcheck(ops.gemm.tensor_beta, (a, b, c), {"alpha": 2, "beta": beta})
 
@@ -25,12 +27,14 @@ def test_opcheck(device, dtype):
 def test_opcheck_with_out(device):
     a, b, c, bias, alpha, _ = make_inputs(5, device, requires_grad=False)
     out = a.new_zeros(2, 5, 24)
-    torch.library.opcheck(ops._gemm_out, (a, b, c, bias, alpha, None, 1.0, 2.0, None, None, out))
+    torch.library.opcheck(
+        ops._gemm_out, (a, b, c, bias, alpha, None, 1.0, 2.0, None, None, None, out)
+    )
 
 
 def test_one_graph_serves_all_sizes_and_scalars(device):
     def function(a, b, c, bias, alpha, beta):
-        y = tx.gemm(a, b, c, alpha=alpha, beta=beta, bias=bias)
+        y = tx.gemm(a, b, c, alpha=alpha, beta=beta, bias=bias, activation="silu")
         return ops.gemm(tx.linear(y, b), b, y, alpha=2, beta=beta)
 
     compiled = torch.compile(function, fullgraph=True, dynamic=True)
@@ -58,7 +62,7 @@ def test_compiled_autograd(device):
     a, b, c, bias, alpha, _ = inputs = make_inputs(5, device, torch.float64)
 
     def loss():
-        return tx.gemm(a, b, c, alpha=alpha, beta=0.5, bias=bias).square().sum()
+        return tx.gemm(a, b, c, alpha=alpha, beta=0.5, bias=bias, activation="gelu").square().sum()
 
     expected = torch.autograd.grad(loss(), inputs[:5])
     value = loss()

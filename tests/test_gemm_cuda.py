@@ -47,7 +47,7 @@ def test_training_step_repeats_and_does_not_synchronise(cuda):
     x, weight, bias, residual, alpha, beta = inputs
 
     def step():
-        y = tx.linear(x, weight, bias, residual=residual, alpha=alpha, beta=beta)
+        y = tx.linear(x, weight, bias, residual=residual, alpha=alpha, beta=beta, activation="gelu")
         return y, *torch.autograd.grad(y, inputs, y)
 
     with no_synchronisation():
@@ -121,10 +121,3 @@ def test_a_dimension_past_the_limit_is_refused(cuda):
     row = torch.ones(1, 1, dtype=torch.bfloat16, device=cuda).expand(1, 2**31)
     with pytest.raises(RuntimeError, match="expected M, N and K of at most 2147482624"):
         tx.gemm(row, row.T)
-
-
-def test_fp32_follows_the_precision_switch(cuda, monkeypatch):
-    a, b = operands(256, 256, 256, torch.float32, cuda)
-    exact = check_gemm(a, b)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert 1e-5 < (tx.gemm(a, b) - exact).norm() / exact.norm() < 1e-3

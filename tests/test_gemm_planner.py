@@ -102,5 +102,13 @@ def test_a_large_product_is_not_split():
     assert math.prod(plan.tile) >= 128 * 128
 
 
+@given(st.sampled_from(["tf32", "fp32"]), sides, sides, sides, st.sampled_from([0, 1, 256]))
+def test_32_bit_candidates_have_a_kernel(math, m, n, k, split_k):
+    plans = ranked_plans((1, m, n, 50 * k), "nn", split_k, math=math)
+    kernels = torch.ops.torch_ext._gemm_consumer_shapes(math)
+    assert plans
+    assert all(list(plan[:2]) in kernels and not plan.compact for plan in plans)
+
+
 def test_gemm_plan_on_the_cpu():
     assert tx.gemm_plan(torch.ones(2, 2), torch.ones(2, 2)).path == "aten"

@@ -4,53 +4,78 @@ import itertools
 
 import pytest
 import torch
-from support import HALVES, LAYOUTS, check_gemm, guarded, operands
+from support import ACTIVATIONS, HALVES, LAYOUTS, check_gemm, guarded, operands
 
 import torch_ext as tx
 from torch_ext._plan import Plan, forced, ranked_plans
 
-CONSUMER_SHAPES = torch.ops.torch_ext._gemm_consumer_shapes()
+KINDS = [(dtype, "half") for dtype in HALVES] + [(torch.float32, "tf32"), (torch.float32, "fp32")]
+KERNELS = [
+    (dtype, math, consumer)
+    for dtype, math in KINDS
+    for consumer in torch.ops.torch_ext._gemm_consumer_shapes(math)
+]
 CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]
 SPLITS = [{}, {"split_k": 3}, {"stream_k": True}]
 
 
-def plans(consumer):
+def operands_for(request, math, *args, **kwargs):
+    """For tf32, values whose products and sums are exact, so that the usual bound applies."""
+    a, b = operands(*args, **kwargs)
+    if math == "tf32":
+        request.getfixturevalue("allow_tf32")
+        return a.mul_(16).round_().div_(16), b.mul_(16).round_().div_(16)
+    return a, b
+
+
+def plans(consumer, math):
     both = (False, True)
     for pingpong, cluster, swapped, split in itertools.product(both, CLUSTERS, both, SPLITS):
-        if consumer[1] % (8 * cluster[0]):
+        if consumer[1] % (8 * cluster[0]) or (consumer[0] > 128 and not pingpong):
             continue
-        for compact in both if consumer[0] * consumer[1] <= 64 * 64 else (False,):
+        for compact in (
+            both if math == "half" and consumer[0] * consumer[1] <= 64 * 64 else (False,)
+        ):
             yield Plan(*consumer, pingpong, *cluster, swapped, **split, compact=compact)
 
 
-@pytest.mark.parametrize("consumer", CONSUMER_SHAPES, ids=str)
-@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("dtype", "math", "consumer"), KERNELS, ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_plan(hopper, consumer, dtype, layout):
+def test_every_plan(request, hopper, dtype, math, consumer, layout):
     # Several tiles per SM, tails in M, N and K, and more k blocks than large tiles have stages.
     batch, m, n, k = 25, 531, 568, 395
-    a, b = operands(m, n, k, dtype, hopper, layout, batch=(batch,))
+    a, b = operands_for(request, math, m, n, k, dtype, hopper, layout, batch=(batch,))
     out_dtype = torch.float32 if layout[0] == "t" else dtype
     c = guarded((batch, m, n), out_dtype, hopper) if layout[1] == "t" else None
     bias = guarded((n,), dtype, hopper)
-    for plan in plans(consumer):
+    activations = itertools.cycle([None, *ACTIVATIONS])
+    for plan, activation in zip(plans(consumer, math), activations, strict=False):
         with forced(plan):
             try:
-                check_gemm(a, b, c, alpha=0.5, beta=2, bias=bias, out_dtype=out_dtype)
+                check_gemm(
+                    a,
+                    b,
+                    c,
+                    alpha=0.5,
+                    beta=2,
+                    bias=bias,
+                    activation=activation,
+                    out_dtype=out_dtype,
+                )
             except AssertionError as error:
                 raise AssertionError(f"{plan}: {error}") from None
 
 
-@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("dtype", "math"), KINDS, ids=str)
+@pytest.mark.parametrize("layout", ["nt", "tn"])
 @pytest.mark.parametrize(
     "size", [(1, 1, 700, 2000), (1, 40, 24, 9000), (3, 130, 100, 1100), (500, 9, 20, 30)]
 )
-def test_every_candidate_of_a_small_shape(hopper, dtype, size):
+def test_every_candidate_of_a_small_shape(request, hopper, dtype, math, layout, size):
     batch, m, n, k = size
-    layout = "nt" if dtype == torch.float16 else "tn"
-    a, b = operands(m, n, k, dtype, hopper, layout, batch=(batch,))
+    a, b = operands_for(request, math, m, n, k, dtype, hopper, layout, batch=(batch,))
     c, bias = (guarded(shape, dtype, hopper) for shape in [(m, n), (n,)])
-    for plan in ranked_plans(size, layout):
+    for plan in ranked_plans(size, layout, math=math):
         with forced(plan):
             check_gemm(a, b, c, beta=-1, bias=bias)
 
@@ -65,6 +90,7 @@ def test_gemm_plan_reports_the_path(hopper):
     assert plan(32, 32, 1 << 20).split_k > 16
     assert plan(4096, 4096, 4096, split_k=3).split_k == 3
     assert plan(64, 64, 65).packs
+    assert plan(64, 64, 64, torch.float32).path == "hopper"
     assert plan(64, 64, 64, torch.float64).path == "cublas"
     assert plan(64, 64, 0).path == "epilogue"
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._library import ops
+from torch_ext._products import Activation
 
 
 class Plan(NamedTuple):
@@ -53,6 +54,7 @@ def gemm_plan(
     b: Tensor,
     c: Tensor | None = None,
     *,
+    activation: Activation | None = None,
     out_dtype: torch.dtype | None = None,
     split_k: int | None = None,
     out: Tensor | None = None,
@@ -65,7 +67,7 @@ def gemm_plan(
         return GemmPlan("aten")
     if not hasattr(ops, "_explain_gemm"):
         raise RuntimeError("torch_ext was built without CUDA; rebuild it with nvcc on PATH")
-    index, packs, *fields = ops._explain_gemm(a, b, c, out_dtype, split_k, out)
+    index, packs, *fields = ops._explain_gemm(a, b, c, out_dtype, split_k, activation, out)
     path = ("epilogue", "cublas", "hopper")[index]
     if path != "hopper":
         return GemmPlan(path, bool(packs))
@@ -83,10 +85,17 @@ def gemm_plan(
 
 
 def ranked_plans(
-    size: tuple[int, int, int, int], layout: str, split_k: int = 0, sm_count: int = 132
+    size: tuple[int, int, int, int],
+    layout: str,
+    split_k: int = 0,
+    sm_count: int = 132,
+    math: str = "half",
 ) -> list[Plan]:
-    """The planner's candidates for a dense (batch, M, N, K), cheapest first. Needs no GPU."""
-    rows = ops._rank_gemm_plans(size, layout[0] == "n", layout[1] == "t", split_k, sm_count)
+    """The planner's candidates for a dense (batch, M, N, K), cheapest first. Needs no GPU.
+
+    ``math`` is ``half``, ``tf32`` or ``fp32``.
+    """
+    rows = ops._rank_gemm_plans(size, layout[0] == "n", layout[1] == "t", split_k, sm_count, math)
     return [Plan(*fields) for fields in rows]
 
 

@@ -1,9 +1,13 @@
 """Matrix products and the split-K reduction."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 from torch_ext._library import ops
+
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 
 # The private operators take each factor as a tensor and a number, which spares overload resolution.
 _gemm, _gemm_out = ops._gemm.default, ops._gemm_out.default
@@ -27,11 +31,14 @@ def gemm(
     alpha: float | Tensor = 1,
     beta: float | Tensor = 1,
     bias: Tensor | None = None,
+    activation: Activation | None = None,
     out_dtype: torch.dtype | None = None,
     split_k: int | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Computes ``alpha * a @ b + beta * c + bias`` in fp32 (fp64 for fp64), rounding once.
+    """Computes ``activation(alpha * a @ b + beta * c + bias)``.
+
+    The arithmetic is fp32 (fp64 for fp64), and the result is rounded once.
 
     Args:
         a: ``[..., M, K]``, with any strides. Batch dimensions broadcast.
@@ -41,12 +48,13 @@ def gemm(
             At 0 the product is left out.
         beta: like ``alpha``.
         bias: ``[N]``.
+        activation: ``"relu"``, ``"gelu"``, ``"gelu_tanh"`` or ``"silu"``.
         out_dtype: the operands' dtype or ``torch.float32``, as for ``c`` and ``bias``.
         split_k: how many slices K is cut into; ``None`` lets the planner choose. With a number,
             a row of the result does not depend on M or on the other rows, bit for bit.
         out: receives the result. It may be ``c``, and must not overlap another input.
     """
-    arguments = (a, b, c, bias, *_factors(alpha, beta), out_dtype, split_k)
+    arguments = (a, b, c, bias, *_factors(alpha, beta), out_dtype, split_k, activation)
     if out is None:
         result: Tensor = _gemm(*arguments)
         return result
@@ -62,16 +70,17 @@ def linear(
     residual: Tensor | None = None,
     alpha: float | Tensor = 1,
     beta: float | Tensor = 1,
+    activation: Activation | None = None,
     out_dtype: torch.dtype | None = None,
     split_k: int | None = None,
 ) -> Tensor:
-    """Computes ``alpha * input @ weight.T + beta * residual + bias``.
+    """Computes ``activation(alpha * input @ weight.T + beta * residual + bias)``.
 
     ``input`` is ``[..., K]`` and ``weight`` is ``[N, K]``. The rest is as in :func:`gemm`, with
     ``residual`` for ``c``.
     """
     result: Tensor = _linear(
-        input, weight, residual, bias, *_factors(alpha, beta), out_dtype, split_k
+        input, weight, residual, bias, *_factors(alpha, beta), out_dtype, split_k, activation
     )
     return result
 

@@ -7,6 +7,12 @@ namespace torch_ext {
 
 inline constexpr int kLineBytes = 128;
 
+// Rows that start on a cache line are read in the fewest requests; short ones are not worth it.
+constexpr int64_t packed_row_elements(int64_t cols, int element_bytes) {
+  const bool is_long = cols * element_bytes > int64_t{4} * kLineBytes;
+  return round_up(cols, (is_long ? kLineBytes : kVectorBytes) / element_bytes);
+}
+
 // An index, a size or a stride in each of two batch dimensions and the matrix's own two.
 // Two batch dimensions cover attention's [batch, head] views, which do not merge into one.
 struct Coord {

@@ -1,6 +1,8 @@
 // What happens to a product or a sum on its way to memory.
 #pragma once
 
+#include <initializer_list>
+
 #include "kernels/core/matrix.h"
 
 namespace torch_ext {
@@ -14,16 +16,29 @@ struct Scale {
   bool is_number(double number) const { return pointer == nullptr && value == number; }
 };
 
-// out = alpha * accumulated + beta * c + bias. `c` and `bias` may be absent.
+enum class Activation : uint8_t { None, Relu, Gelu, GeluTanh, Silu };
+
+constexpr bool is_smooth(Activation activation) {
+  return activation != Activation::None && activation != Activation::Relu;
+}
+
+// out = activation(alpha * accumulated + beta * c + bias). All views but `out` may be absent.
 struct Output {
   MatrixView out;
   MatrixView c;
   MatrixView bias;
   Scale alpha;
   Scale beta;
+  Activation activation = Activation::None;
+  // A second result, for the backward pass. It has the type and the strides of `out`.
+  MatrixView pre_activation;
 
   Output transposed() const {
-    return {out.transposed(), c.transposed(), bias.transposed(), alpha, beta};
+    Output output = *this;
+    for (MatrixView* view : {&output.out, &output.c, &output.bias, &output.pre_activation}) {
+      *view = view->transposed();
+    }
+    return output;
   }
 };
 

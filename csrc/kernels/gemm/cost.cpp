@@ -20,7 +20,7 @@ constexpr double kFinishPerPartial = 1.61e-06;
 constexpr double kMmaPerElement = 2.04e-05;
 constexpr double kSharedPerLine = 0.000646;  // Read by wgmma.
 constexpr double kIssue = 0.135;
-constexpr double kIssueSecondBox = 0.0321;
+constexpr double kIssueFurtherBox = 0.0321;
 constexpr double kLoadLatency = 0.135;        // Spread over the stages in flight.
 constexpr double kClusterLatency = 0.0474;    // For each further block of the cluster.
 constexpr double kReceivePerLine = 0.000949;  // The link into one SM, multicast or not.
@@ -29,11 +29,20 @@ constexpr double kReceivedLineShare = 1.84;   // On top, for every line that arr
 constexpr double kL2PerLine = 1.36e-05;       // Requested by all SMs together.
 constexpr double kStraddleFactor = 1.39;      // For rows that do not start on a cache line.
 
+// Each k block of 32-bit operands. An fp32 consumer loads, splits, multiplies and adds in a chain.
+constexpr double kTransposePerLine = 0.0015;
+constexpr double kSplitMmaPerElement = 6.5e-05;
+constexpr double kSplitChain = 0.15;
+constexpr double kSplitChainPerCol = 0.003;
+constexpr double kSplitPerLine = 0.0008;
+
 // Each tile. A strip is 64 columns of 64 rows of 16-bit values.
 constexpr double kTile = 0.39;
 constexpr double kStrip = 0.164;
+constexpr double kSourceFactor = 2;
 constexpr double kElementwiseStripFactor = 2.76;
-constexpr double kNarrowStrip = 0.211;  // Stored without TMA.
+constexpr double kNarrowStrip = 0.211;     // Stored without TMA.
+constexpr double kActivationStrip = 0.25;  // For each consumer at work.
 constexpr double kPartialStrip = 0.367;
 constexpr double kCrowdingShare = 0.253;  // Compact blocks may land two to an SM.
 
@@ -52,7 +61,8 @@ double overlapped(Times... times) {
 }
 
 double operand_bytes(const Shape& shape) {
-  return 2 * static_cast<double>(shape.batch * shape.k) * static_cast<double>(shape.m + shape.n);
+  return static_cast<double>(shape.batch * shape.k * (kBlockKBytes / block_k(shape.math))) *
+         static_cast<double>(shape.m + shape.n);
 }
 
 // One operand's part of one k block of one block.
@@ -61,16 +71,18 @@ struct OperandLoad {
   double received_lines;
   double loaded_lines;
   double boxes;
+  double transposed_lines;
 
-  OperandLoad(const OperandTraits& operand, int tile, int64_t size) {
-    const int staged = operand_stage_bytes(tile, operand.k_major) / kBlockKBytes;
+  OperandLoad(const OperandTraits& operand, int tile, int64_t size, Math math) {
+    const int staged = operand_stage_bytes(tile, operand.k_major, math) / kBlockKBytes;
     const int64_t inside =
-        std::min<int64_t>(staged, operand.k_major ? size : round_up(size, kMmaRows));
+        std::min<int64_t>(staged, operand.k_major ? size : round_up(size, block_k(math)));
     const bool straddles = !operand.rows_on_lines || (staged != tile && size > tile);
     staged_lines = staged;
     received_lines = static_cast<double>(std::min<int64_t>(staged, size));
     loaded_lines = static_cast<double>(inside) * (straddles ? kStraddleFactor : 1);
-    boxes = operand.k_major ? 1 : staged_lines / kMmaRows;
+    boxes = operand.k_major ? 1 : staged_lines / block_k(math);
+    transposed_lines = operand.k_major || math == Math::Half ? 0 : received_lines;
   }
 };
 
@@ -84,7 +96,7 @@ struct Load {
 
   Load(const Shape& shape, const Plan& plan)
       : tiles(static_cast<double>(count_tiles(shape, plan))),
-        k_blocks(static_cast<double>(ceil_div(shape.k, kBlockK))) {
+        k_blocks(static_cast<double>(shape.k_blocks())) {
     const double workers = plan.workers(shape.sm_count);
     const double length = std::ceil(k_blocks / plan.split_k);
     double busy = tiles;
@@ -110,23 +122,36 @@ struct Load {
   }
 };
 
-double k_block_time(const Shape& shape, const Plan& plan, const Load& load, const OperandLoad& a,
-                    const OperandLoad& b) {
+// What the tensor cores and shared memory need for one k block.
+double multiply_time(Math math, const Plan& plan, const OperandLoad& a, const OperandLoad& b) {
   const double rows = plan.tile_rows();
   const double cols = plan.tile_cols();
+  if (math == Math::Fp32) {
+    return overlapped(kSplitMmaPerElement * rows * cols,
+                      kSplitChain + kSplitChainPerCol * cols + kSplitPerLine * (rows + cols));
+  }
+  return overlapped(kMmaPerElement * rows * cols,
+                    kSharedPerLine * rows / kMmaRows * (kMmaRows + cols) +
+                        kTransposePerLine * (a.transposed_lines + b.transposed_lines));
+}
+
+double k_block_time(const Shape& shape, const Plan& plan, const Load& load, const OperandLoad& a,
+                    const OperandLoad& b) {
   const double per_sm = load.active_blocks > shape.sm_count ? 2 : 1;
   const double requested = a.loaded_lines / plan.cluster_cols + b.loaded_lines / plan.cluster_rows;
   const double blocks_loading =
       load.tiles * plan.cluster_size() * load.k_blocks / load.worker_k_blocks;
-  const int stages = plan.stages(static_cast<int>(a.staged_lines + b.staged_lines) * kBlockKBytes);
+  const int stages =
+      plan.stages(stage_bytes(static_cast<int>(a.staged_lines) * kBlockKBytes,
+                              static_cast<int>(b.staged_lines) * kBlockKBytes, shape.math));
+  const double boxes_per_warp =
+      std::ceil(std::max(a.boxes, b.boxes) / (shape.math == Math::Half ? 2 : 1));
   const double latency = kLoadLatency + kClusterLatency * (plan.cluster_size() - 1);
   const double ingest = per_sm * kIngestPerLine *
                         (requested + kReceivedLineShare * (a.loaded_lines + b.loaded_lines));
-  return overlapped(per_sm * kMmaPerElement * rows * cols,
-                    per_sm * kSharedPerLine * rows / kMmaRows * (kMmaRows + cols),
-                    kIssue + (std::max(a.boxes, b.boxes) > 2 ? kIssueSecondBox : 0),
-                    latency / (stages - 1), ingest,
-                    per_sm * kReceivePerLine * (a.received_lines + b.received_lines),
+  return overlapped(per_sm * multiply_time(shape.math, plan, a, b),
+                    kIssue + kIssueFurtherBox * (boxes_per_warp - 1), latency / (stages - 1),
+                    ingest, per_sm * kReceivePerLine * (a.received_lines + b.received_lines),
                     kL2PerLine * requested * blocks_loading);
 }
 
@@ -137,9 +162,12 @@ double worker_time(const Shape& shape, const Plan& plan, const Load& load, doubl
   const double strips =
       strips_over(plan.consumer.rows, shape.m) * strips_over(plan.tile_cols(), shape.n);
   const bool has_narrow_strip = plan.tile_cols() % kMmaRows != 0 && shape.n > plan.tile_cols();
-  const double store = strips * kStrip * shape.epilogue_bytes / 2 *
-                           (shape.out_by_vector && !plan.swapped ? 1 : kElementwiseStripFactor) +
-                       (has_narrow_strip ? kNarrowStrip * plan.consumer.rows / kMmaRows : 0);
+  const double store =
+      strips * kStrip * (shape.out_bytes + kSourceFactor * shape.c_bytes) / 2 *
+          (shape.out_by_vector && !plan.swapped ? 1 : kElementwiseStripFactor) +
+      (has_narrow_strip ? kNarrowStrip * plan.consumer.rows / kMmaRows : 0) +
+      (shape.smooth_activation ? strips * kActivationStrip * plan.tile_rows() / plan.consumer.rows
+                               : 0);
   const double items = load.whole_tiles + load.pieces;
   const double loops = load.worker_k_blocks * k_block;
   const double rest =
@@ -158,8 +186,8 @@ double worker_time(const Shape& shape, const Plan& plan, const Load& load, doubl
 double estimate_time(const Shape& given, const Plan& plan) {
   const Shape shape = plan.swapped ? given.swapped() : given;
   const Load load(shape, plan);
-  const OperandLoad a(shape.a, plan.tile_rows(), shape.m);
-  const OperandLoad b(shape.b, plan.tile_cols(), shape.n);
+  const OperandLoad a(shape.a, plan.tile_rows(), shape.m, shape.math);
+  const OperandLoad b(shape.b, plan.tile_cols(), shape.n, shape.math);
   const double worker = worker_time(shape, plan, load, k_block_time(shape, plan, load, a, b));
 
   const auto batch = static_cast<double>(shape.batch);
@@ -173,7 +201,8 @@ double estimate_time(const Shape& given, const Plan& plan) {
       (unique_bytes > kL2Bytes / 2 ? kStreamKRereadShare * load.streamed_share : 0);
   const double memory =
       kReadPerByte * (unique_bytes + reread_share * std::max(loaded_bytes - unique_bytes, 0.0)) +
-      kWritePerByte * shape.epilogue_bytes * batch * static_cast<double>(shape.m * shape.n);
+      kWritePerByte * (shape.out_bytes + shape.c_bytes) * batch *
+          static_cast<double>(shape.m * shape.n);
 
   const bool overlaps = plan.compact || 2 * load.active_blocks <= shape.sm_count;
   const double start = kLaunch + (overlaps ? 0 : kLaunchWithoutOverlap) +

@@ -46,7 +46,7 @@ class FullPrecisionPartials {
 
 // cuBLAS is column-major, so it is asked for the transpose, b * a^T.
 void multiply(const Problem& problem, const MatrixView& product, cublasHandle_t handle) {
-  const auto& [size, a, b, output] = problem;
+  const auto& [size, a, b, output, allow_tf32] = problem;
   const bool is_double = a.view.dtype == DType::Double;
   static constexpr float kFloats[] = {0, 1};
   static constexpr double kDoubles[] = {0, 1};
@@ -80,6 +80,13 @@ MatrixView from_row(MatrixView matrix, int64_t row) {
   return matrix;
 }
 
+Output from_row(Output output, int64_t row) {
+  for (MatrixView* view : {&output.out, &output.c, &output.pre_activation}) {
+    *view = from_row(*view, row);
+  }
+  return output;
+}
+
 }  // namespace
 
 void run_cublas(const Problem& problem, cublasHandle_t handle, Context& context) {
@@ -88,7 +95,7 @@ void run_cublas(const Problem& problem, cublasHandle_t handle, Context& context)
   // cuBLAS cannot narrow an fp64 product.
   const bool narrows = size_of(output.out.dtype) < size_of(problem.a.view.dtype);
   if (!narrows && output.alpha.is_number(1) && !output.c && !output.bias &&
-      output.out.has_aligned_rows(size.col)) {
+      output.activation == Activation::None && output.out.has_aligned_rows(size.col)) {
     multiply(problem, output.out, handle);
     return;
   }
@@ -99,7 +106,7 @@ void run_cublas(const Problem& problem, cublasHandle_t handle, Context& context)
 
 void run_cublas_batch_invariant(const Problem& problem, cublasHandle_t handle, Context& context) {
   constexpr int64_t kBlockRows = 256;
-  const auto& [size, a, b, output] = problem;
+  const auto& [size, a, b, output, allow_tf32] = problem;
   const auto with_rows = [](Coord coord, int64_t rows) {
     coord.row = rows;
     return coord;
@@ -114,10 +121,7 @@ void run_cublas_batch_invariant(const Problem& problem, cublasHandle_t handle, C
     reduce::splitk_reduce(with_rows(a.size, rows), {from_row(a.view, row), 1, 0}, {.out = block},
                           context);
     multiply(fixed, product, handle);
-    reduce::splitk_reduce(with_rows(size, rows), {product, 1, 0},
-                          {from_row(output.out, row), from_row(output.c, row), output.bias,
-                           output.alpha, output.beta},
-                          context);
+    reduce::splitk_reduce(with_rows(size, rows), {product, 1, 0}, from_row(output, row), context);
   }
 }
 

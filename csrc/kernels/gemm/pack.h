@@ -5,10 +5,9 @@
 
 namespace torch_ext::gemm {
 
-// Rows that start on a cache line are read in the fewest requests; short ones are not worth it.
 inline int64_t packed_row_bytes(const Operand& operand) {
-  const int64_t bytes = operand.storage_size().col * size_of(operand.view.dtype);
-  return round_up(bytes, bytes > int64_t{4} * kLineBytes ? kLineBytes : kVectorBytes);
+  const int bytes = size_of(operand.view.dtype);
+  return packed_row_elements(operand.storage_size().col, bytes) * bytes;
 }
 
 // Replaces each operand that is not aligned with an aligned copy in scratch memory, in one launch.

@@ -18,32 +18,45 @@ constexpr int64_t kMaxStreamKWaves = 4;
 bool is_oversized(const Shape& shape, const Plan& plan) {
   const int rows = plan.tile_rows();
   const int cols = plan.tile_cols();
+  const auto is_narrower_cover = [&](const ConsumerShape& other) {
+    return other.suits(shape.math) && shape.n <= other.cols && other.cols < cols;
+  };
   return shape.m <= plan.cluster_rows / 2 * int64_t{rows} ||
          shape.n <= plan.cluster_cols / 2 * int64_t{cols} ||
-         (rows > kMmaRows && 2 * shape.m <= rows) || (cols > 16 && 2 * shape.n <= cols) ||
-         cols - shape.n >= 32;
+         (rows > kMmaRows && 2 * shape.m <= rows) ||
+         std::ranges::any_of(kConsumerShapes, is_narrower_cover);
+}
+
+// The rounding error of an fp32 sum grows with its length. For a thin product cuBLAS adds in a
+// tree, and slices keep us as accurate; they cost little there.
+int64_t fewest_slices(const Shape& shape) {
+  constexpr int64_t kThin = 32;
+  constexpr int64_t kMaxSliceK = 4096;
+  constexpr int64_t kMaxSlices = 64;
+  if (shape.math != Math::Fp32 || std::min(shape.m, shape.n) > kThin) return 1;
+  return std::min(ceil_div(shape.k, kMaxSliceK), kMaxSlices);
 }
 
 void add_splits(const Shape& shape, Plan plan, std::vector<Plan>& plans) {
-  if (shape.split_k > 0) {
-    plan.split_k = shape.split_k;
-    const int64_t tile_bytes =
-        int64_t{sizeof(float)} * plan.tile_rows() * plan.tile_cols() * plan.cluster_size();
-    if (tile_bytes * (plan.split_k + 1) <= kMaxWorkspaceBytes) plans.push_back(plan);
-    return;
-  }
-  plans.push_back(plan);
-  const int64_t k_blocks = ceil_div(shape.k, kBlockK);
-  if (k_blocks < kMinKBlocksToSplit) return;
+  const int64_t fewest = fewest_slices(shape);
+  plan.split_k = shape.split_k > 0 ? shape.split_k : static_cast<int>(fewest);
+  const int64_t tile_bytes =
+      int64_t{sizeof(float)} * plan.tile_rows() * plan.tile_cols() * plan.cluster_size();
+  if (tile_bytes * (plan.split_k + 1) <= kMaxWorkspaceBytes) plans.push_back(plan);
+  const int64_t k_blocks = shape.k_blocks();
+  if (shape.split_k > 0 || k_blocks < kMinKBlocksToSplit) return;
 
-  // Splits that fill all of the SMs, or half of them.
+  // Splits that fill the last wave, or half of the SMs.
   const int64_t tiles = count_tiles(shape, plan);
   const int64_t workers = plan.workers(shape.sm_count);
-  for (const int64_t slices : {workers / tiles, workers / tiles / 2}) {
+  const int64_t filling = round_up(tiles * fewest, workers) / tiles;
+  for (const int64_t slices : {filling, workers / tiles / 2}) {
     plan.split_k = static_cast<int>(std::min(slices, k_blocks / 2));
-    if (plan.split_k > 1 && plan != plans.back()) plans.push_back(plan);
+    if (plan.split_k > fewest && plan != plans.back()) plans.push_back(plan);
   }
-  if (tiles % workers != 0 && 4 * tiles > workers && tiles < kMaxStreamKWaves * workers) {
+  const bool shares_are_short = fewest == 1 || tiles * fewest <= workers;
+  if (tiles % workers != 0 && 4 * tiles > workers && tiles < kMaxStreamKWaves * workers &&
+      shares_are_short) {
     plan.split_k = 1;
     plan.stream_k = true;
     plans.push_back(plan);
@@ -75,16 +88,17 @@ std::vector<Plan> candidate_plans(const Shape& given) {
   std::vector<Plan> plans;
   for (const bool swapped : {false, true}) {
     // A swapped result is stored element by element, which only a few rows can afford.
-    if (swapped && given.m > kMmaRows) break;
+    if (swapped && (given.m > kMmaRows || !may_swap(given.math, given.split_k > 0))) break;
     const Shape shape = swapped ? given.swapped() : given;
     for (const ConsumerShape& consumer : kConsumerShapes) {
       for (const bool pingpong : {false, true}) {
         for (const auto& [cluster_rows, cluster_cols] : kClusterShapes) {
           Plan plan{consumer, pingpong, cluster_rows, cluster_cols, swapped};
-          if (!plan.can_multicast() || is_oversized(shape, plan)) continue;
+          if (!plan.suits(shape.math) || !plan.can_multicast() || is_oversized(shape, plan))
+            continue;
           add_splits(shape, plan, plans);
           plan.compact = true;
-          if (consumer.is_narrow() && shape.k <= kMaxCompactK) add_splits(shape, plan, plans);
+          if (plan.suits(shape.math) && shape.k <= kMaxCompactK) add_splits(shape, plan, plans);
         }
       }
     }
@@ -97,9 +111,10 @@ Plan choose_plan(const Shape& shape) {
   // A model repeats a few dozen shapes, and planning one costs about as much as a launch.
   constexpr size_t kSlotsLog2 = 9;
   thread_local std::vector<std::pair<Shape, Plan>> cache(size_t{1} << kSlotsLog2);
-  uint64_t hash = 2 * uint64_t{shape.a.k_major} + uint64_t{shape.b.k_major};
+  uint64_t hash = 2 * uint64_t{shape.a.k_major} + uint64_t{shape.b.k_major} +
+                  4 * uint64_t{shape.smooth_activation} + 8 * static_cast<uint64_t>(shape.math);
   for (const int64_t size :
-       {shape.batch, shape.m, shape.n, shape.k, int64_t{shape.epilogue_bytes}}) {
+       {shape.batch, shape.m, shape.n, shape.k, int64_t{shape.out_bytes + 8 * shape.c_bytes}}) {
     hash = (hash + size) * 0x9e3779b97f4a7c15;
   }
   auto& [known, plan] = cache[hash >> (64 - kSlotsLog2)];

@@ -9,9 +9,14 @@
 
 namespace torch_ext::gemm {
 
-// A k block is one 128-byte swizzle row of 16-bit values.
-inline constexpr int kBlockK = 64;
+// How the tensor cores multiply: fp16 or bf16 as they are, fp32 rounded to tf32, or fp32 in full,
+// from three bf16 pieces of each value.
+enum class Math : uint8_t { Half, Tf32, Fp32 };
+
+// A k block is one 128-byte swizzle row.
 inline constexpr int kBlockKBytes = 128;
+TX_HOST_DEVICE constexpr int block_k(Math math) { return math == Math::Half ? 64 : 32; }
+
 inline constexpr int kMmaRows = 64;
 inline constexpr int kConsumers = 2;
 // What is left of an SM's shared memory beside the epilogue's staging and the barriers.
@@ -28,6 +33,14 @@ struct ConsumerShape {
 
   // Few enough registers for two blocks on an SM.
   constexpr bool is_narrow() const { return rows * cols <= 64 * 64; }
+
+  // Converting 32-bit operands takes registers, and fp32 needs two sets of accumulators. Leaving
+  // out the rarer widths keeps the build short.
+  constexpr bool suits(Math math) const {
+    if (math == Math::Half) return true;
+    const bool is_common = cols >= 32 && (cols % 64 == 0 || (cols < 128 && rows == kMmaRows));
+    return is_common && rows * cols <= (math == Math::Tf32 ? 64 * 256 : 64 * 128);
+  }
   bool operator==(const ConsumerShape&) const = default;
 };
 
@@ -45,6 +58,7 @@ inline constexpr auto kConsumerShapes = std::to_array<ConsumerShape>({
     {128, 160},
     {128, 128},
     {128, 96},
+    {192, 96},
 });
 
 // Rows and columns of blocks.
@@ -66,14 +80,23 @@ struct Shape {
   int64_t k = 0;
   OperandTraits a, b;
   bool out_by_vector = true;
-  // Of the result and c, for each element.
-  int epilogue_bytes = 2;
+  // Of each element; 0 for an absent c.
+  int out_bytes = 2;
+  int c_bytes = 0;
   // 0 leaves it to the planner.
   int split_k = 0;
   int sm_count = 0;
+  Math math = Math::Half;
+  // One that costs more than a comparison.
+  bool smooth_activation = false;
+
+  int64_t k_blocks() const { return ceil_div(k, block_k(math)); }
 
   Shape swapped() const {
-    return {batch, n, m, k, b, a, out_by_vector, epilogue_bytes, split_k, sm_count};
+    Shape shape = *this;
+    std::swap(shape.m, shape.n);
+    std::swap(shape.a, shape.b);
+    return shape;
   }
   bool operator==(const Shape&) const = default;
 };
@@ -101,6 +124,11 @@ struct Plan {
   int cluster_size() const { return cluster_rows * cluster_cols; }
   // Each block loads whole groups of 8 swizzled rows.
   bool can_multicast() const { return consumer.cols % (8 * cluster_rows) == 0; }
+  bool suits(Math math) const {
+    constexpr int kMaxBoxRows = 256;
+    return consumer.suits(math) && tile_rows() <= kMaxBoxRows &&
+           (!compact || (math == Math::Half && consumer.is_narrow()));
+  }
 
   int workers(int sm_count) const {
     // A cluster cannot span two of the chip's processing clusters, so fours leave some SMs over.
@@ -109,14 +137,24 @@ struct Plan {
     const int usable = sm_count - (cluster_size() == 4 ? kSmsLeftOverByFours : 0);
     return std::max(usable / cluster_size(), 1) * (compact ? 2 : 1);
   }
-  int stages(int stage_bytes) const {
-    return std::min((compact ? kCompactPipelineBytes : kPipelineBytes) / stage_bytes, kMaxStages);
+  int stages(int bytes_each) const {
+    return std::min((compact ? kCompactPipelineBytes : kPipelineBytes) / bytes_each, kMaxStages);
   }
 };
 
-// Shared memory for one k block of an operand. An m- or n-major one comes in boxes of 64.
-constexpr int operand_stage_bytes(int rows, bool k_major) {
-  return (k_major ? rows : round_up(rows, kMmaRows)) * kBlockKBytes;
+// Shared memory for one k block of an operand. An m- or n-major one comes in square boxes.
+constexpr int operand_stage_bytes(int rows, bool k_major, Math math) {
+  return (k_major ? rows : round_up(rows, block_k(math))) * kBlockKBytes;
+}
+
+// The bf16 pieces of b take half as much again as its fp32 values.
+constexpr int stage_bytes(int a_bytes, int b_bytes, Math math) {
+  return a_bytes + b_bytes + (math == Math::Fp32 ? b_bytes / 2 : 0);
+}
+
+// The six products of fp32 are added in an order that is not symmetric in a and b.
+constexpr bool may_swap(Math math, bool batch_invariant) {
+  return math != Math::Fp32 || !batch_invariant;
 }
 
 // Cluster tiles, for a shape that is already swapped if the plan is.

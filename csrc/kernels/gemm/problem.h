@@ -45,11 +45,12 @@ struct Problem {
   Operand a;
   Operand b;
   Output output;
+  bool allow_tf32 = false;
 
   int64_t k() const { return a.size.col; }
 
   // The same result, computed as b * a^T.
-  Problem swapped() const { return {size.transposed(), b, a, output.transposed()}; }
+  Problem swapped() const { return {size.transposed(), b, a, output.transposed(), allow_tf32}; }
 };
 
 }  // namespace torch_ext::gemm

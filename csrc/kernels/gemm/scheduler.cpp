@@ -37,7 +37,8 @@ Schedule without_idle_workers(Schedule schedule) {
 
 }  // namespace
 
-std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int64_t k, int sm_count) {
+std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int k_blocks,
+                                     int sm_count) {
   const int64_t rows = ceil_div(size.row, plan.tile_rows() * plan.cluster_rows);
   const int64_t cols = ceil_div(size.col, plan.tile_cols() * plan.cluster_cols);
   const int64_t all_tiles = size.outer * size.inner * rows * cols;
@@ -46,7 +47,6 @@ std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int64_
                             std::to_string(all_tiles));
   }
   const int tiles = static_cast<int>(all_tiles);
-  const int k_blocks = static_cast<int>(ceil_div(k, kBlockK));
   const int workers = plan.workers(sm_count);
   Schedule schedule{.order = make_order(plan, static_cast<int>(rows), static_cast<int>(cols),
                                         static_cast<int>(size.inner), workers),

@@ -110,6 +110,7 @@ class WorkQueue {
 };
 
 // The launches that run `plan` on a result of `size`, which is already swapped if the plan is.
-std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int64_t k, int sm_count);
+std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int k_blocks,
+                                     int sm_count);
 
 }  // namespace torch_ext::gemm

@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "kernels/core/activation.cuh"
 #include "kernels/core/launch.cuh"
 #include "kernels/core/linear_scaling.cuh"
 
@@ -90,6 +91,10 @@ __global__ void __launch_bounds__(kSliceThreads, sizeof(Compute) == 4 ? 4 : 2)
   sum = scaling.scale(sum);
   if (output.bias) sum = add(sum, load_term(output.bias));
   if (scaling.needs_source()) sum = scaling.add_source(sum, load_term(output.c));
+  if (output.activation != Activation::None) {
+    if (output.pre_activation) store_as(output.pre_activation, slices.position, slices.cols, sum);
+    sum = activate(output.activation, sum);
+  }
   store_as(output.out, slices.position, slices.cols, sum);
 }
 

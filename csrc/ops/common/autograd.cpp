@@ -61,11 +61,15 @@ Tensor scaled_sum_to(const Tensor& x, const Factor& factor, c10::SymIntArrayRef 
                             .out_dtype = dtype});
 }
 
-Tensor factor_gradient(const Tensor& grad, const Tensor& x, const Tensor& factor) {
-  if (!x.defined()) return factor.new_zeros_symint(factor.sym_sizes());
+Tensor sum_of_products(const Tensor& grad, const Tensor& x) {
+  if (!x.defined()) return {};
   const auto compute = at::toOpMathType(c10::promoteTypes(grad.scalar_type(), x.scalar_type()));
   // A 0-d operand takes no part in type promotion, hence the extra dimension.
-  const Tensor sum = grad.to(compute).unsqueeze(0).mul(x.unsqueeze(0)).sum();
+  return grad.to(compute).unsqueeze(0).mul(x.unsqueeze(0)).sum();
+}
+
+Tensor as_gradient_of(const Tensor& factor, const Tensor& sum) {
+  if (!sum.defined()) return factor.new_zeros_symint(factor.sym_sizes());
   return sum.to(factor.options()).view_symint(factor.sym_sizes());
 }
 

@@ -34,7 +34,7 @@ inline std::pair<Factor, Factor> saved_factors(AutogradContext* context, const T
 // Applies Function to (tensors..., args), or spares its cost when no gradient is wanted.
 template <class Function, auto kRun, class Args, class... Tensors>
 Tensor apply_if_tracked(const Args& args, const Tensors&... tensors) {
-  if ((tracks_gradient(tensors) || ...)) return Function::apply(tensors..., args);
+  if (any_tracks_gradient(tensors...)) return Function::apply(tensors..., args);
   const at::AutoDispatchBelowADInplaceOrView below;
   return kRun(args);
 }
@@ -73,7 +73,10 @@ struct BroadcastDims {
 Tensor scaled_sum_to(const Tensor& x, const Factor& factor, c10::SymIntArrayRef shape,
                      at::ScalarType dtype);
 
-// The gradient of `factor` in factor * x: the sum of grad * x, or 0 if x is undefined.
-Tensor factor_gradient(const Tensor& grad, const Tensor& x, const Tensor& factor);
+// The sum of grad * x, in at least fp32; undefined if x is.
+Tensor sum_of_products(const Tensor& grad, const Tensor& x);
+
+// Such a sum, or 0 if it is undefined, as the gradient of `factor`.
+Tensor as_gradient_of(const Tensor& factor, const Tensor& sum);
 
 }  // namespace torch_ext::ops

@@ -57,6 +57,11 @@ bool tracks_gradient(const NoTensor& /*argument*/) {
   return false;
 }
 
+template <class... Arguments>
+bool any_tracks_gradient(const Arguments&... arguments) {
+  return (tracks_gradient(arguments) || ...);
+}
+
 // For a check: where the sizes depend on data, it is left to run time.
 inline bool expect_equal(const c10::SymInt& x, const c10::SymInt& y) {
   return x.sym_eq(y).expect_true(__FILE__, __LINE__);

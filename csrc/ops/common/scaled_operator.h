@@ -22,8 +22,14 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
   using Args = typename Op::Args;
   using Compute = void (*)(const Args&, const Tensor& out);
 
+  // A sibling of the operator, which takes the same arguments.
+  template <class Result>
+  static auto handle(const char* suffix) {
+    return find(suffix).template typed<Result(Flat...)>();
+  }
+
   static Tensor call(Flat... flat) {
-    static const auto op = find("").template typed<Tensor(Flat...)>();
+    static const auto op = handle<Tensor>("");
     return op.call(flat...);
   }
 
@@ -52,10 +58,16 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
   }
 
   // Registers a function of Args, such as an autograd kernel, for an operator with these arguments.
-  template <Tensor (*kKernel)(const Args&)>
+  template <auto kKernel>
   static void wrap(torch::Library& library, c10::DispatchKey key,
                    const std::string& op = name("")) {
     library.impl(op.c_str(), torch::dispatch(key, TORCH_FN(packed<kKernel>)));
+  }
+
+  // Checks the arguments too.
+  static Tensor allocate_result(const Args& args) {
+    const ResultSpec result = Op::check(args, std::nullopt);
+    return at::empty_symint(result.shape, Op::first(args).tensor.options().dtype(result.dtype));
   }
 
  private:
@@ -66,17 +78,15 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
                                                           "");
   }
 
-  template <Tensor (*kKernel)(const Args&)>
-  static Tensor packed(Flat... flat) {
+  template <auto kKernel>
+  static auto packed(Flat... flat) {
     return kKernel(Op::pack(flat...));
   }
 
   template <Compute kCompute>
   static Tensor allocating(Flat... flat) {
     const Args args = Op::pack(flat...);
-    const ResultSpec result = Op::check(args, std::nullopt);
-    Tensor out =
-        at::empty_symint(result.shape, Op::first(args).tensor.options().dtype(result.dtype));
+    Tensor out = allocate_result(args);
     if constexpr (kCompute != nullptr) {
       if (out.numel() > 0) kCompute(args, out);
     }
@@ -101,7 +111,7 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
   }
 
   static void refuse_gradients(Flat... flat, const Tensor& out) {
-    TORCH_CHECK(!(tracks_gradient(flat) || ...) && !tracks_gradient(out), Op::kName,
+    TORCH_CHECK(!any_tracks_gradient(flat..., out), Op::kName,
                 ": out= does not support automatic differentiation, but an argument requires "
                 "grad; leave out= away, or call under torch.no_grad()");
     const at::AutoDispatchBelowAutograd below;

@@ -34,8 +34,7 @@ void check_scaling_memory(const char* op, const Scaling& scaling, const Tensor& 
   if (given(scaling.beta.tensor)) check_no_overlap(op, out, {"beta", *scaling.beta.tensor});
 }
 
-void store_scaled_cpu(const Tensor& accumulated, const Scaling& scaling, const OptionalTensor& bias,
-                      const Tensor& out) {
+const Tensor& apply_scaling_cpu(const Tensor& accumulated, const Scaling& scaling) {
   const double alpha = scaling.alpha.host_value();
   const double beta = scaling.beta.host_value();
   if (alpha == 0) {
@@ -44,8 +43,7 @@ void store_scaled_cpu(const Tensor& accumulated, const Scaling& scaling, const O
     accumulated.mul_(alpha);
   }
   if (given(scaling.c) && beta != 0) accumulated.add_(*scaling.c, beta);
-  if (given(bias)) accumulated.add_(*bias);
-  out.copy_(accumulated);
+  return accumulated;
 }
 
 }  // namespace torch_ext::ops

@@ -27,8 +27,7 @@ void check_scaling(const char* op, const Scaling& scaling, c10::SymIntArrayRef s
 // `out` may be c, and must be apart from the rest.
 void check_scaling_memory(const char* op, const Scaling& scaling, const Tensor& out);
 
-// out = alpha * accumulated + beta * c + bias on the CPU. `accumulated` is overwritten.
-void store_scaled_cpu(const Tensor& accumulated, const Scaling& scaling, const OptionalTensor& bias,
-                      const Tensor& out);
+// Turns `accumulated` into alpha * accumulated + beta * c on the CPU, and returns it.
+const Tensor& apply_scaling_cpu(const Tensor& accumulated, const Scaling& scaling);
 
 }  // namespace torch_ext::ops

@@ -1,8 +1,9 @@
-// The backward pass of gemm. It calls only differentiable operators, so it has a backward itself.
+// The backward pass of gemm. Under create_graph it is differentiable itself.
 #include "ops/common/autograd.h"
 
 #include <ATen/OpMathType.h>
 
+#include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/operator.h"
 
 namespace torch_ext::ops {
@@ -50,85 +51,182 @@ bool is_by_columns(const Tensor& matrix) {
   return is_known_one(matrix.sym_stride(-2)) && !is_known_one(matrix.sym_stride(-1));
 }
 
+enum Input : uint8_t { kA, kB, kC, kBias, kAlpha, kBeta, kArgs, kKeepsPreActivation, kInputs };
+// The saved tensors are the inputs' that are needed, and then what the activation is derived from.
+constexpr size_t kActivated = kArgs;
+
+class Backward {
+ public:
+  explicit Backward(AutogradContext* context)
+      : inputs_(context),
+        saved_(context->get_saved_variables()),
+        factors_(saved_factors(context, saved_[kAlpha], saved_[kBeta])),
+        activation_(static_cast<Activation>(context->saved_data["activation"].toInt())),
+        by_columns_(context->saved_data["by_columns"].toInt()) {}
+
+  variable_list run(const variable_list& grad_outputs) {
+    Tensor grad = grad_outputs[0];
+    // Only a second derivative reaches the pre-activation.
+    if (grad_outputs.size() > 1 && grad_outputs[1].defined()) {
+      grad = grad.defined()
+                 ? activate_backward(activation_, grad, saved_[kActivated]).add(grad_outputs[1])
+                 : grad_outputs[1];
+      activation_ = Activation::None;
+    }
+    if (grad.defined()) through_product(through_epilogue(grad));
+    return std::move(grads_);
+  }
+
+ private:
+  // Sets the gradients of c, bias and beta, and returns that of the scaled product.
+  Tensor through_epilogue(const Tensor& grad) {
+    const at::ScalarType dtype = inputs_.dtype(kA);
+    const bool activates = activation_ != Activation::None;
+    EpilogueBackwardArgs args{.grad = grad, .activation = activation_, .beta = factors_.second};
+    if (activates) args.pre_activation = saved_[kActivated];
+    const bool packs_twice = grad.is_cuda() && inputs_.needs_grad(kA) && inputs_.needs_grad(kB) &&
+                             needs_padding(grad.sym_size(-1), dtype);
+    if ((inputs_.needs_grad(kA) || inputs_.needs_grad(kB) || inputs_.needs_grad(kAlpha)) &&
+        (activates || grad.scalar_type() != dtype || packs_twice)) {
+      args.product_dtype = dtype;
+    }
+    if (inputs_.needs_grad(kBias)) args.bias_dtype = inputs_.dtype(kBias);
+    if (saved_[kC].defined() && inputs_.needs_grad(kBeta)) {
+      args.c = saved_[kC];
+      args.beta_dtype = inputs_.dtype(kBeta);
+    }
+    if (inputs_.needs_grad(kC)) args.c_dtype = dtype_for_c(args);
+
+    const EpilogueGradients out = run_epilogue_backward(args);
+    grads_[kBias] = out.bias;
+    if (inputs_.needs_grad(kBeta)) grads_[kBeta] = as_gradient_of(saved_[kBeta], out.beta);
+    if (inputs_.needs_grad(kC)) {
+      const Tensor& unscaled = activates ? out.product : grad;
+      grads_[kC] =
+          scaled_sum_to(args.c_dtype ? out.c : unscaled, args.c_dtype ? Factor{} : args.beta,
+                        inputs_.shape(kC), inputs_.dtype(kC));
+    }
+    return args.product_dtype ? out.product : grad;
+  }
+
+  // None where another tensor serves. A broadcast c needs a sum of its own afterwards.
+  OptionalDtype dtype_for_c(const EpilogueBackwardArgs& args) const {
+    const Tensor& grad = args.grad;
+    const bool activates = activation_ != Activation::None;
+    if (!BroadcastDims(grad.sym_sizes(), inputs_.shape(kC), grad.dim()).summed.empty()) {
+      return activates ? OptionalDtype(at::toOpMathType(inputs_.dtype(kA))) : std::nullopt;
+    }
+    const OptionalDtype at_hand = activates ? args.product_dtype : grad.scalar_type();
+    if (args.beta.is_number(1) && at_hand == inputs_.dtype(kC)) return std::nullopt;
+    return inputs_.dtype(kC);
+  }
+
+  void through_product(const Tensor& grad) {
+    const at::ScalarType dtype = inputs_.dtype(kA);
+    if (inputs_.needs_grad(kAlpha)) {
+      // sum(grad * (a @ b)) = sum(b * (a^T @ grad)), so an operand's unscaled gradient yields
+      // alpha's too: no third product, and no division by an alpha that may be 0.
+      const Input operand = inputs_.needs_grad(kA) && !inputs_.needs_grad(kB) ? kA : kB;
+      const auto stored = [&](const Tensor& x) {
+        return is_stored_by_columns(operand) ? x.mT() : x;
+      };
+      const EpilogueGradients out = run_epilogue_backward(
+          {.grad = stored(gradient_of(operand, grad, {}, at::toOpMathType(dtype))),
+           .c = stored(saved_[operand]),
+           .beta = factors_.first,
+           .c_dtype = inputs_.needs_grad(operand) ? OptionalDtype(dtype) : std::nullopt,
+           .beta_dtype = inputs_.dtype(kAlpha)});
+      grads_[kAlpha] = as_gradient_of(saved_[kAlpha], out.beta);
+      if (out.c.defined()) grads_[operand] = stored(out.c);
+    }
+    for (const Input operand : {kA, kB}) {
+      if (inputs_.needs_grad(operand) && !grads_[operand].defined()) {
+        grads_[operand] = gradient_of(operand, grad, factors_.first, dtype);
+      }
+    }
+  }
+
+  Tensor gradient_of(Input operand, const Tensor& grad, const Factor& alpha,
+                     at::ScalarType dtype) const {
+    return operand_gradient(operand == kA ? grad : saved_[kA].mT(),
+                            operand == kA ? saved_[kB].mT() : grad, alpha, inputs_.shape(operand),
+                            is_stored_by_columns(operand), dtype);
+  }
+
+  bool is_stored_by_columns(Input operand) const { return (by_columns_ >> operand & 1) != 0; }
+
+  SavedInputs inputs_;
+  variable_list saved_;
+  std::pair<Factor, Factor> factors_;
+  Activation activation_;
+  int64_t by_columns_;
+  variable_list grads_ = variable_list(kInputs);
+};
+
 struct GemmFunction : torch::autograd::Function<GemmFunction> {
   static constexpr bool is_traceable = true;
-  enum : uint8_t { kA, kB, kC, kBias, kAlpha, kBeta, kArgs, kInputs };
 
   // The tensors are named again beside `args` because autograd finds its inputs by their type.
-  static Tensor forward(AutogradContext* context, const Tensor& a, const Tensor& b,
-                        const OptionalTensor& c, const OptionalTensor& bias,
-                        const OptionalTensor& alpha, const OptionalTensor& beta,
-                        const GemmArgs& args) {
+  // The pre-activation is an output, so that a second derivative can pass through it.
+  static variable_list forward(AutogradContext* context, const Tensor& a, const Tensor& b,
+                               const OptionalTensor& c, const OptionalTensor& bias,
+                               const OptionalTensor& alpha, const OptionalTensor& beta,
+                               const GemmArgs& args, bool keeps_pre_activation) {
     const at::AutoDispatchBelowADInplaceOrView below;
-    Tensor result = run_gemm(args);
+    variable_list outputs(keeps_pre_activation ? 2 : 1);
+    if (keeps_pre_activation) {
+      std::tie(outputs[0], outputs[1]) = run_gemm_with_pre_activation(args);
+    } else {
+      outputs[0] = run_gemm(args);
+    }
     SavedInputs::save(context, {a, b, c, bias, alpha, beta});
     const Tensor none;
     context->save_for_backward({b.requires_grad() || requires_grad(alpha) ? a : none,
                                 a.requires_grad() || requires_grad(alpha) ? b : none,
                                 requires_grad(beta) ? c.value_or(none) : none, none,
-                                alpha.value_or(none), beta.value_or(none)});
+                                alpha.value_or(none), beta.value_or(none),
+                                args.activation != Activation::None ? outputs.back() : none});
     save_numbers(context, args.scaling);
-    context->saved_data["a_by_columns"] = is_by_columns(a);
-    context->saved_data["b_by_columns"] = is_by_columns(b);
-    return result;
+    context->saved_data["activation"] = static_cast<int64_t>(args.activation);
+    context->saved_data["by_columns"] = int64_t{is_by_columns(a)} << kA | int64_t{is_by_columns(b)}
+                                                                              << kB;
+    context->set_materialize_grads(false);
+    return outputs;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const SavedInputs inputs(context);
-    const variable_list saved = context->get_saved_variables();
-    auto& data = context->saved_data;
-    const auto [alpha, beta] = saved_factors(context, saved[kAlpha], saved[kBeta]);
-    const Tensor& grad = grad_outputs[0];
-    variable_list grads(kInputs);
-
-    const at::ScalarType dtype = inputs.dtype(kA);
-    Tensor narrow;
-    const auto gradient_of = [&](int operand, const Factor& factor, at::ScalarType result_dtype) {
-      if (!narrow.defined()) narrow = grad.to(dtype);
-      return operand == kA ? operand_gradient(narrow, saved[kB].mT(), factor, inputs.shape(kA),
-                                              data["a_by_columns"].toBool(), result_dtype)
-                           : operand_gradient(saved[kA].mT(), narrow, factor, inputs.shape(kB),
-                                              data["b_by_columns"].toBool(), result_dtype);
-    };
-    if (inputs.needs_grad(kAlpha)) {
-      // sum(grad * (a @ b)) = sum(b * (a^T @ grad)), so an operand's unscaled gradient yields
-      // alpha's too: no third product, and no division by an alpha that may be 0.
-      const int operand = inputs.needs_grad(kA) && !inputs.needs_grad(kB) ? kA : kB;
-      const Tensor unscaled = gradient_of(operand, {}, at::toOpMathType(dtype));
-      grads[kAlpha] = factor_gradient(unscaled, saved[operand], saved[kAlpha]);
-      if (inputs.needs_grad(operand)) {
-        grads[operand] =
-            is_by_columns(unscaled)
-                ? scaled_sum_to(unscaled.mT(), alpha, unscaled.mT().sym_sizes(), dtype).mT()
-                : scaled_sum_to(unscaled, alpha, unscaled.sym_sizes(), dtype);
-      }
-    }
-    for (const int operand : {kA, kB}) {
-      if (inputs.needs_grad(operand) && !grads[operand].defined()) {
-        grads[operand] = gradient_of(operand, alpha, dtype);
-      }
-    }
-    if (inputs.needs_grad(kC))
-      grads[kC] = scaled_sum_to(grad, beta, inputs.shape(kC), inputs.dtype(kC));
-    if (inputs.needs_grad(kBias)) {
-      grads[kBias] = scaled_sum_to(grad, {}, inputs.shape(kBias), inputs.dtype(kBias));
-    }
-    if (inputs.needs_grad(kBeta)) grads[kBeta] = factor_gradient(grad, saved[kC], saved[kBeta]);
-    return grads;
+    return Backward(context).run(grad_outputs);
   }
 };
 
+variable_list apply_function(const GemmArgs& args, bool keeps_pre_activation) {
+  const auto& [c, alpha, beta] = args.scaling;
+  return GemmFunction::apply(args.a, args.b, c, args.bias, alpha.tensor, beta.tensor, args,
+                             keeps_pre_activation);
+}
+
 Tensor gemm_autograd(const GemmArgs& args) {
   const auto& [c, alpha, beta] = args.scaling;
-  return apply_if_tracked<GemmFunction, run_gemm>(args, args.a, args.b, c, args.bias, alpha.tensor,
-                                                  beta.tensor);
+  if (!any_tracks_gradient(args.a, args.b, c, args.bias, alpha.tensor, beta.tensor)) {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    return run_gemm(args);
+  }
+  // ReLU's result tells its derivative just as well.
+  return apply_function(args, is_smooth(args.activation))[0];
+}
+
+std::tuple<Tensor, Tensor> gemm_with_pre_activation_autograd(const GemmArgs& args) {
+  const variable_list outputs = apply_function(args, true);
+  return {outputs[0], outputs[1]};
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   GemmOperator::wrap<gemm_autograd>(library, c10::DispatchKey::Autograd);
+  GemmOperator::wrap<gemm_with_pre_activation_autograd>(library, c10::DispatchKey::Autograd,
+                                                        "_gemm_with_pre_activation");
 }
 
 }  // namespace torch_ext::ops

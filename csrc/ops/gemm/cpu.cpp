@@ -2,6 +2,7 @@
 #include <ATen/OpMathType.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/matmul.h>
+#include <ATen/ops/stack.h>
 
 #include "ops/gemm/operator.h"
 
@@ -28,14 +29,21 @@ void gemm_cpu(const GemmArgs& args, const Tensor& out) {
   const auto compute = at::toOpMathType(args.a.scalar_type());
   const Tensor a = args.a.to(compute);
   const Tensor b = args.b.to(compute);
-  store_scaled_cpu(args.split_k ? batch_invariant_product(a, b, out.sizes()) : at::matmul(a, b),
-                   args.scaling, args.bias, out);
+  const Tensor product =
+      args.split_k ? batch_invariant_product(a, b, out.sizes()) : at::matmul(a, b);
+  Tensor sum = apply_scaling_cpu(product, args.scaling);
+  if (given(args.bias)) sum.add_(*args.bias);
+  if (args.pre_activation.defined()) args.pre_activation.copy_(sum);
+  // ATen's vector code rounds unlike the scalar code for its tail. A stride makes it all scalar.
+  if (args.split_k && args.activation != Activation::None)
+    sum = at::stack({sum, sum}, -1).select(-1, 0);
+  out.copy_(activate(args.activation, sum));
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  GemmOperator::implement<gemm_cpu>(library, c10::DispatchKey::CPU);
+  implement_gemm<gemm_cpu>(library, c10::DispatchKey::CPU);
 }
 
 }  // namespace torch_ext::ops

@@ -2,9 +2,11 @@
 #include "ops/common/cuda.h"
 
 #include "kernels/gemm/cublas.h"
+#include "kernels/gemm/epilogue_backward.h"
 #include "kernels/gemm/hopper/run.h"
 #include "kernels/gemm/pack.h"
 #include "kernels/reduce/splitk.h"
+#include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/operator.h"
 #include "ops/gemm/planning.h"
 
@@ -24,12 +26,18 @@ Route choose_route(gemm::Problem& problem, std::optional<int64_t> split_k, const
   if (problem.k() == 0 || problem.output.alpha.is_number(0)) return {Path::EpilogueOnly, {}};
   const GemmOverride forced = gemm_override();
   const bool own = kBuiltForHopper && context.compute_capability() == 90 &&
-                   size_of(problem.a.view.dtype) == 2 && !forced.cublas;
+                   problem.a.view.dtype != DType::Double && !forced.cublas;
+  const gemm::Math math = gemm::hopper::math_of(problem);
   // Both paths store rows fastest, but cuBLAS is batch invariant only along the rows it is given.
-  if (problem.output.out.stride.row == 1 && problem.size.col > 1 && (own || !split_k))
+  const bool may_swap = own ? gemm::may_swap(math, split_k.has_value()) : !split_k;
+  if (problem.output.out.stride.row == 1 && problem.size.col > 1 && may_swap) {
     problem = problem.swapped();
+  }
   if (!own) return {Path::Cublas, {}};
-  if (forced.plan) return {Path::Hopper, *forced.plan};
+  if (forced.plan) {
+    TORCH_CHECK(forced.plan->suits(math), "gemm: the forced plan has no kernel for this type");
+    return {Path::Hopper, *forced.plan};
+  }
   const int slices = static_cast<int>(split_k.value_or(0));
   return {Path::Hopper,
           gemm::choose_plan(gemm::hopper::shape_of(problem, slices, context.sm_count()))};
@@ -54,7 +62,7 @@ void run(gemm::Problem problem, std::optional<int64_t> split_k, Context& context
 // Calls visit(problem, context): once, unless more than two batch dimensions remain after merging.
 template <class Visit>
 void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
-  enum : uint8_t { kA, kB, kC, kBias, kOut, kTensors };
+  enum : uint8_t { kA, kB, kC, kBias, kOut, kPreActivation, kTensors };
   const Tensor& a = args.a;
   const Tensor& b = args.b;
   const Tensor c = source_to_read(args.scaling);
@@ -64,12 +72,14 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
   // b does not vary along M, so M merges with any batch dimensions that b is broadcast over.
   JointLayout<kTensors> layout;
   for (int64_t d = -out.dim(); d < -1; ++d) {
-    layout.push(out.size(d),
-                {stride(a, d), d < -2 ? stride(b, d) : 0, stride(c, d), 0, stride(out, d)});
+    layout.push(out.size(d), {stride(a, d), d < -2 ? stride(b, d) : 0, stride(c, d), 0,
+                              stride(out, d), stride(args.pre_activation, d)});
   }
   using Dim = typename JointLayout<kTensors>::Dim;
   const Dim row = layout.innermost().strides[kB] == 0 ? layout.pop() : Dim{};
-  const Dim col{out.size(-1), {0, stride(b, -1), stride(c, -1), stride(bias, -1), stride(out, -1)}};
+  const Dim col{out.size(-1),
+                {0, stride(b, -1), stride(c, -1), stride(bias, -1), stride(out, -1),
+                 stride(args.pre_activation, -1)}};
   const int64_t k = a.size(-1);
   TORCH_CHECK(std::max({row.size, col.size, k}) <= gemm::kMaxDimension,
               "gemm: expected M, N and K of at most ", gemm::kMaxDimension, ", got ", row.size,
@@ -77,17 +87,24 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
 
   const Scale alpha = to_scale(args.scaling.alpha);
   const Scale beta = to_scale(args.scaling.beta);
-  layout.for_each_batch({&a, &b, &c, &bias, &out}, row, col, [&](const Coord& size, auto views) {
-    CudaContext context(out);
-    views[kB] = views[kB].transposed();
-    views[kA].stride.col = stride(a, -1);
-    views[kB].stride.col = stride(b, -2);
-    visit(gemm::Problem{size,
-                        {views[kA], size, size.row, k},
-                        {views[kB], size, size.col, k},
-                        {views[kOut], views[kC], views[kBias], alpha, beta}},
-          context);
-  });
+  const bool allow_tf32 =
+      a.scalar_type() == at::kFloat &&
+      at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+          at::Float32Precision::TF32;
+  layout.for_each_batch({&a, &b, &c, &bias, &out, &args.pre_activation}, row, col,
+                        [&](const Coord& size, auto views) {
+                          CudaContext context(out);
+                          views[kB] = views[kB].transposed();
+                          views[kA].stride.col = stride(a, -1);
+                          views[kB].stride.col = stride(b, -2);
+                          visit(gemm::Problem{size,
+                                              {views[kA], size, size.row, k},
+                                              {views[kB], size, size.col, k},
+                                              {views[kOut], views[kC], views[kBias], alpha, beta,
+                                               args.activation, views[kPreActivation]},
+                                              allow_tf32},
+                                context);
+                        });
 }
 
 void gemm_cuda(const GemmArgs& args, const Tensor& out) {
@@ -96,12 +113,49 @@ void gemm_cuda(const GemmArgs& args, const Tensor& out) {
   });
 }
 
+void epilogue_backward_cuda(const EpilogueBackwardArgs& args, const EpilogueGradients& out) {
+  const at::IntArrayRef shape = args.grad.sizes();
+  const int64_t cols = shape.back();
+  // Keeps the copy of an input whose rows do not merge. Those of the outputs always do.
+  c10::SmallVector<Tensor, 3> copies;
+  const auto matrix = [&](const Tensor& tensor) -> MatrixView {
+    if (!tensor.defined()) return {};
+    JointLayout<1> layout;
+    for (int64_t d = -std::ssize(shape); d < -1; ++d) {
+      layout.push(shape.end()[d], {broadcast_stride(tensor, d)});
+    }
+    const int64_t row_stride = layout.pop().strides[0];
+    const bool merges = layout.innermost().size == 1;
+    const Tensor& stored = merges ? tensor : copies.emplace_back(tensor.expand(shape).contiguous());
+    return {const_cast<void*>(stored.const_data_ptr()),
+            to_dtype(stored.scalar_type()),
+            {.row = merges ? row_stride : cols, .col = broadcast_stride(stored, -1)}};
+  };
+  CudaContext context(args.grad);
+  gemm::epilogue_backward({.rows = args.grad.numel() / cols,
+                           .cols = cols,
+                           .grad = matrix(args.grad),
+                           .pre_activation = matrix(args.pre_activation.value_or(Tensor())),
+                           .activation = args.activation,
+                           .c = matrix(args.c.value_or(Tensor())),
+                           .product_grad = matrix(out.product),
+                           .c_grad = {.out = matrix(out.c), .alpha = to_scale(args.beta)},
+                           .bias_grad = matrix(out.bias),
+                           .beta_grad = matrix(out.beta)},
+                          context);
+}
+
 // The path, whether an operand is packed, and the plan's fields.
 std::vector<int64_t> explain(const Tensor& a, const Tensor& b, const OptionalTensor& c,
                              std::optional<at::ScalarType> out_dtype,
-                             std::optional<int64_t> split_k, const OptionalTensor& out) {
-  const GemmArgs args{
-      .a = a, .b = b, .scaling = {.c = c}, .out_dtype = out_dtype, .split_k = split_k};
+                             std::optional<int64_t> split_k, ActivationName activation,
+                             const OptionalTensor& out) {
+  const GemmArgs args{.a = a,
+                      .b = b,
+                      .scaling = {.c = c},
+                      .out_dtype = out_dtype,
+                      .split_k = split_k,
+                      .activation = parse_activation(activation)};
   const ResultSpec spec =
       Gemm::check(args, given(out) ? std::optional(out->scalar_type()) : std::nullopt);
   const Tensor result =
@@ -122,9 +176,11 @@ std::vector<int64_t> explain(const Tensor& a, const Tensor& b, const OptionalTen
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  GemmOperator::implement<gemm_cuda>(library, c10::DispatchKey::CUDA);
+  implement_gemm<gemm_cuda>(library, c10::DispatchKey::CUDA);
+  implement_epilogue_backward(library, c10::DispatchKey::CUDA, epilogue_backward_cuda);
   library.def(
-      "_explain_gemm(Tensor a, Tensor b, Tensor? c, ScalarType? out_dtype, int? split_k, Tensor? "
+      "_explain_gemm(Tensor a, Tensor b, Tensor? c, ScalarType? out_dtype, int? split_k, str? "
+      "activation, Tensor? "
       "out) -> int[]",
       torch::dispatch(c10::DispatchKey::CUDA, TORCH_FN(explain)));
 }

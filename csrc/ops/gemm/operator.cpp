@@ -86,22 +86,40 @@ Tensor autocast(const GemmArgs& given_args) {
   return kOperator(args);
 }
 
+// Calls function(the private operators' arguments, rest...).
+template <class Function, class... Rest>
+auto call_flat(const GemmArgs& args, Function function, const Rest&... rest) {
+  const auto& [c, alpha, beta] = args.scaling;
+  return function(args.a, args.b, c, args.bias, alpha.tensor, beta.tensor, alpha.number,
+                  beta.number, args.out_dtype, args.split_k, name_of(args.activation), rest...);
+}
+
 template <class Alpha, class Beta>
 struct PublicGemm {
   static Tensor call(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Alpha& alpha,
-                     const Beta& beta, const OptionalTensor& bias,
+                     const Beta& beta, const OptionalTensor& bias, ActivationName activation,
                      std::optional<at::ScalarType> out_dtype, std::optional<int64_t> split_k) {
-    return run_gemm({a, b, {c, to_factor(alpha), to_factor(beta)}, bias, out_dtype, split_k});
+    return run_gemm({a,
+                     b,
+                     {c, to_factor(alpha), to_factor(beta)},
+                     bias,
+                     out_dtype,
+                     split_k,
+                     parse_activation(activation)});
   }
 
   static Tensor& call_out(const Tensor& a, const Tensor& b, const OptionalTensor& c,
                           const Alpha& alpha, const Beta& beta, const OptionalTensor& bias,
-                          std::optional<at::ScalarType> out_dtype, std::optional<int64_t> split_k,
-                          Tensor& out) {
-    const Factor x = to_factor(alpha);
-    const Factor y = to_factor(beta);
-    GemmOperator::call_out(a, b, c, bias, x.tensor, y.tensor, x.number, y.number, out_dtype,
-                           split_k, out);
+                          ActivationName activation, std::optional<at::ScalarType> out_dtype,
+                          std::optional<int64_t> split_k, Tensor& out) {
+    call_flat({a,
+               b,
+               {c, to_factor(alpha), to_factor(beta)},
+               bias,
+               out_dtype,
+               split_k,
+               parse_activation(activation)},
+              GemmOperator::call_out, out);
     return out;
   }
 };
@@ -136,26 +154,32 @@ void Gemm::check_memory(const Args& args, const Tensor& out) {
   if (given(args.bias)) check_no_overlap(kName, out, {"bias", *args.bias});
 }
 
-Tensor run_gemm(const GemmArgs& args) {
-  const auto& [c, alpha, beta] = args.scaling;
-  return GemmOperator::call(args.a, args.b, c, args.bias, alpha.tensor, beta.tensor, alpha.number,
-                            beta.number, args.out_dtype, args.split_k);
+Tensor run_gemm(const GemmArgs& args) { return call_flat(args, GemmOperator::call); }
+
+std::tuple<Tensor, Tensor> run_gemm_with_pre_activation(const GemmArgs& args) {
+  static const auto op = GemmOperator::handle<std::tuple<Tensor, Tensor>>("_with_pre_activation");
+  return call_flat(args, [](const auto&... flat) { return op.call(flat...); });
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string options =
       "Tensor? bias, Tensor? alpha_tensor, Tensor? beta_tensor, float alpha, float beta, "
-      "ScalarType? out_dtype, int? split_k";
-  GemmOperator::define(library, "Tensor a, Tensor b, Tensor? c, " + options);
+      "ScalarType? out_dtype, int? split_k, str? activation";
+  const std::string arguments = "Tensor a, Tensor b, Tensor? c, " + options;
+  GemmOperator::define(library, arguments);
+  library.def(("_gemm_with_pre_activation(" + arguments + ") -> (Tensor, Tensor)").c_str(),
+              {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
   define_public_overloads<PublicGemm>(
       library, "gemm", "Tensor a, Tensor b, Tensor? c=None",
-      "Tensor? bias=None, ScalarType? out_dtype=None, int? split_k=None");
+      "Tensor? bias=None, str? activation=None, ScalarType? out_dtype=None, int? split_k=None");
   // An operator of its own, so that autocast caches the cast weight before it is transposed.
   library.def(
       ("_linear(Tensor input, Tensor weight, Tensor? residual, " + options + ") -> Tensor").c_str(),
       {at::Tag::pt2_compliant_tag});
 
   using c10::DispatchKey;
+  GemmOperator::wrap<compute_with_pre_activation<nullptr>>(library, DispatchKey::Meta,
+                                                           "_gemm_with_pre_activation");
   GemmOperator::wrap<linear>(library, DispatchKey::CompositeImplicitAutograd, "_linear");
   GemmOperator::wrap<autocast<linear, at::kCUDA>>(library, DispatchKey::AutocastCUDA, "_linear");
   GemmOperator::wrap<autocast<linear, at::kCPU>>(library, DispatchKey::AutocastCPU, "_linear");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/common/scaled_operator.h"
+#include "ops/gemm/activation.h"
 
 namespace torch_ext::ops {
 
@@ -12,6 +13,9 @@ struct GemmArgs {
   OptionalTensor bias;  // [N]
   std::optional<at::ScalarType> out_dtype;
   std::optional<int64_t> split_k;
+  Activation activation = Activation::None;
+  // For a backend: if defined, it is like the result and is filled too.
+  Tensor pre_activation;
 };
 
 struct Gemm {
@@ -21,8 +25,15 @@ struct Gemm {
   static Args pack(const Tensor& a, const Tensor& b, const OptionalTensor& c,
                    const OptionalTensor& bias, const OptionalTensor& alpha_tensor,
                    const OptionalTensor& beta_tensor, double alpha, double beta,
-                   std::optional<at::ScalarType> out_dtype, std::optional<int64_t> split_k) {
-    return {a, b, {c, {alpha_tensor, alpha}, {beta_tensor, beta}}, bias, out_dtype, split_k};
+                   std::optional<at::ScalarType> out_dtype, std::optional<int64_t> split_k,
+                   ActivationName activation) {
+    return {a,
+            b,
+            {c, {alpha_tensor, alpha}, {beta_tensor, beta}},
+            bias,
+            out_dtype,
+            split_k,
+            parse_activation(activation)};
   }
 
   static Named first(const Args& args) { return {"a", args.a}; }
@@ -34,5 +45,23 @@ using GemmOperator = ScaledOperator<Gemm>;
 
 // Through the dispatcher, so with autograd.
 Tensor run_gemm(const GemmArgs& args);
+std::tuple<Tensor, Tensor> run_gemm_with_pre_activation(const GemmArgs& args);
+
+template <GemmOperator::Compute kCompute>
+std::tuple<Tensor, Tensor> compute_with_pre_activation(GemmArgs args) {
+  const Tensor out = GemmOperator::allocate_result(args);
+  args.pre_activation = at::empty_symint(out.sym_sizes(), out.options());
+  if constexpr (kCompute != nullptr) {
+    if (out.numel() > 0) kCompute(args, out);
+  }
+  return {out, args.pre_activation};
+}
+
+template <GemmOperator::Compute kCompute>
+void implement_gemm(torch::Library& library, c10::DispatchKey backend) {
+  GemmOperator::implement<kCompute>(library, backend);
+  GemmOperator::wrap<compute_with_pre_activation<kCompute>>(library, backend,
+                                                            "_gemm_with_pre_activation");
+}
 
 }  // namespace torch_ext::ops

@@ -23,8 +23,7 @@ gemm::Plan to_plan(c10::IntArrayRef fields) {
                   std::ranges::count(gemm::kClusterShapes,
                                      std::array{plan.cluster_rows, plan.cluster_cols}) == 1 &&
                   plan.can_multicast() && plan.split_k >= 1 &&
-                  !(plan.stream_k && plan.split_k > 1) &&
-                  (!plan.compact || plan.consumer.is_narrow()),
+                  !(plan.stream_k && plan.split_k > 1) && plan.suits(gemm::Math::Half),
               "no kernel runs the plan ", fields);
   return plan;
 }
@@ -34,20 +33,28 @@ void set_override(bool cublas, c10::OptionalArrayRef<int64_t> plan) {
   current_override.withLock([&](GemmOverride& current) { current = value; });
 }
 
-std::vector<Row> consumer_shapes() {
+gemm::Math to_math(std::string_view name) {
+  if (name == "half") return gemm::Math::Half;
+  TORCH_CHECK(name == "tf32" || name == "fp32", "expected half, tf32 or fp32, got ", name);
+  return name == "tf32" ? gemm::Math::Tf32 : gemm::Math::Fp32;
+}
+
+std::vector<Row> consumer_shapes(std::string_view math) {
   std::vector<Row> shapes;
-  shapes.reserve(gemm::kConsumerShapes.size());
-  for (const auto& shape : gemm::kConsumerShapes) shapes.push_back({shape.rows, shape.cols});
+  for (const auto& shape : gemm::kConsumerShapes) {
+    if (shape.suits(to_math(math))) shapes.push_back({shape.rows, shape.cols});
+  }
   return shapes;
 }
 
 // The candidates for a dense, aligned product, the chosen one first. `size` is (batch, M, N, K).
 std::vector<Row> ranked_plans(c10::IntArrayRef size, bool a_k_major, bool b_k_major,
-                              int64_t split_k, int64_t sm_count) {
+                              int64_t split_k, int64_t sm_count, std::string_view math) {
   TORCH_CHECK(size.size() == 4 && std::ranges::min(size) > 0, "expected 4 positive sizes, got ",
               size);
   const auto traits = [&](bool k_major, int64_t rows) {
-    return gemm::OperandTraits{k_major, (k_major ? size[3] : rows) % gemm::kBlockK == 0};
+    return gemm::OperandTraits{k_major,
+                               (k_major ? size[3] : rows) % gemm::block_k(to_math(math)) == 0};
   };
   const gemm::Shape shape{.batch = size[0],
                           .m = size[1],
@@ -55,8 +62,10 @@ std::vector<Row> ranked_plans(c10::IntArrayRef size, bool a_k_major, bool b_k_ma
                           .k = size[3],
                           .a = traits(a_k_major, size[1]),
                           .b = traits(b_k_major, size[2]),
+                          .out_bytes = math == "half" ? 2 : 4,
                           .split_k = static_cast<int>(split_k),
-                          .sm_count = static_cast<int>(sm_count)};
+                          .sm_count = static_cast<int>(sm_count),
+                          .math = to_math(math)};
   auto plans = gemm::candidate_plans(shape);
   std::ranges::stable_sort(
       plans, {}, [&](const gemm::Plan& plan) { return gemm::estimate_time(shape, plan); });
@@ -70,8 +79,10 @@ std::vector<Row> ranked_plans(c10::IntArrayRef size, bool a_k_major, bool b_k_ma
 std::vector<Row> list_work(c10::IntArrayRef fields, c10::IntArrayRef size, int64_t sm_count) {
   TORCH_CHECK(size.size() == 5 && std::ranges::min(size) > 0, "expected 5 positive sizes, got ",
               size);
-  const auto schedules = gemm::make_schedules(to_plan(fields), {size[0], size[1], size[2], size[3]},
-                                              size[4], static_cast<int>(sm_count));
+  const auto schedules =
+      gemm::make_schedules(to_plan(fields), {size[0], size[1], size[2], size[3]},
+                           static_cast<int>(ceil_div(size[4], gemm::block_k(gemm::Math::Half))),
+                           static_cast<int>(sm_count));
   std::vector<Row> rows;
   for (int launch = 0; launch < std::ssize(schedules); ++launch) {
     const gemm::Schedule& schedule = schedules[launch];
@@ -104,9 +115,10 @@ GemmOverride gemm_override() {
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def("_override_gemm(bool cublas, int[]? plan) -> ()", TORCH_FN(set_override));
-  library.def("_gemm_consumer_shapes() -> int[][]", TORCH_FN(consumer_shapes));
+  library.def("_gemm_consumer_shapes(str math) -> int[][]", TORCH_FN(consumer_shapes));
   library.def(
-      "_rank_gemm_plans(int[] size, bool a_k_major, bool b_k_major, int split_k, int sm_count) -> "
+      "_rank_gemm_plans(int[] size, bool a_k_major, bool b_k_major, int split_k, int sm_count, str "
+      "math) -> "
       "int[][]",
       TORCH_FN(ranked_plans));
   library.def("_list_gemm_work(int[] plan, int[] size, int sm_count) -> int[][]",

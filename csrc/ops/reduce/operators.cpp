@@ -69,26 +69,27 @@ struct SegmentArgs {
 
 // The dispatcher knows an optional SymInt only by value.
 // NOLINTBEGIN(performance-unnecessary-value-param)
-Tensor segment_reduce(const Tensor& x, std::string_view op, const OptionalTensor& offsets,
-                      const OptionalTensor& ends, const OptionalTensor& lengths,
-                      const OptionalTensor& segment_ids, std::optional<c10::SymInt> num_segments,
-                      int64_t dim, const OptionalScalar& initial, const OptionalScalar& empty_value,
-                      OptionalDtype out_dtype, bool validate) {
+Tensor public_segment_reduce(const Tensor& x, std::string_view op, const OptionalTensor& offsets,
+                             const OptionalTensor& ends, const OptionalTensor& lengths,
+                             const OptionalTensor& segment_ids,
+                             std::optional<c10::SymInt> num_segments, int64_t dim,
+                             const OptionalScalar& initial, const OptionalScalar& empty_value,
+                             OptionalDtype out_dtype, bool validate) {
   const SegmentArgs segments{"segment_reduce", {"x", x}, offsets, lengths, segment_ids};
   return kSegmentReduce(x, op, segments.offsets_along(dim, ends, num_segments, validate), ends, dim,
                         initial, empty_value, out_dtype, validate && given(offsets));
 }
 
-Tensor segment_softmax(const Tensor& x, const OptionalTensor& offsets,
-                       const OptionalTensor& lengths, const OptionalTensor& segment_ids,
-                       std::optional<c10::SymInt> num_segments, int64_t dim) {
+Tensor public_segment_softmax(const Tensor& x, const OptionalTensor& offsets,
+                              const OptionalTensor& lengths, const OptionalTensor& segment_ids,
+                              std::optional<c10::SymInt> num_segments, int64_t dim) {
   const SegmentArgs segments{"segment_softmax", {"x", x}, offsets, lengths, segment_ids};
   return kSegmentSoftmax(x, segments.offsets_along(dim, std::nullopt, num_segments, false), dim);
 }
 
-Tensor segment_expand(const Tensor& y, const OptionalTensor& offsets, const OptionalTensor& lengths,
-                      const OptionalTensor& segment_ids, std::optional<c10::SymInt> size,
-                      int64_t dim) {
+Tensor public_segment_expand(const Tensor& y, const OptionalTensor& offsets,
+                             const OptionalTensor& lengths, const OptionalTensor& segment_ids,
+                             std::optional<c10::SymInt> size, int64_t dim) {
   const SegmentArgs segments{"segment_expand", {"y", y}, offsets, lengths, segment_ids};
   segments.check();
   const c10::SymInt count = y.sym_size(check_dim(segments.caller, dim, segments.values));
@@ -135,9 +136,9 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
        }) {
     library.def(schema, tags);
   }
-  library.impl("segment_reduce", TORCH_FN(segment_reduce));
-  library.impl("segment_softmax", TORCH_FN(segment_softmax));
-  library.impl("segment_expand", TORCH_FN(segment_expand));
+  library.impl("segment_reduce", TORCH_FN(public_segment_reduce));
+  library.impl("segment_softmax", TORCH_FN(public_segment_softmax));
+  library.impl("segment_expand", TORCH_FN(public_segment_expand));
   ReductionOperators<MetaBackend>::implement(library, c10::DispatchKey::Meta);
 }
 

@@ -44,11 +44,12 @@ struct SplitKFunction : torch::autograd::Function<SplitKFunction> {
           run_splitk_reduce({.partials = saved[kPartials],
                              .dim = dim,
                              .out_dtype = at::toOpMathType(inputs.dtype(kPartials))});
-      grads[kAlpha] = factor_gradient(grad, sums, saved[kAlpha]);
+      grads[kAlpha] = as_gradient_of(saved[kAlpha], sum_of_products(grad, sums));
     }
     if (inputs.needs_grad(kC))
       grads[kC] = scaled_sum_to(grad, beta, inputs.shape(kC), inputs.dtype(kC));
-    if (inputs.needs_grad(kBeta)) grads[kBeta] = factor_gradient(grad, saved[kC], saved[kBeta]);
+    if (inputs.needs_grad(kBeta))
+      grads[kBeta] = as_gradient_of(saved[kBeta], sum_of_products(grad, saved[kC]));
     return grads;
   }
 };

@@ -57,7 +57,7 @@ void splitk_reduce_cpu(const SplitKArgs& args, const Tensor& out) {
         const auto sum = wide ? sum_partials<double, scalar_t> : sum_partials<float, scalar_t>;
         sum(partials.const_data_ptr<scalar_t>(), splits, width, sums);
       });
-  store_scaled_cpu(sums, args.scaling, std::nullopt, out);
+  out.copy_(apply_scaling_cpu(sums, args.scaling));
 }
 
 }  // namespace

@@ -31,12 +31,25 @@ TX_DEVICE void pin_registers(Fragment<float, kSize>& d) {
   for (int i = 0; i < kSize; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
+// Keeps the computation of a register operand ahead of the fence before its wgmma.
+template <int kSize>
+TX_DEVICE void pin_registers(Fragment<uint32_t, kSize>& a) {
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) asm volatile("" : "+r"(a[i])::"memory");
+}
+
 // A shared-memory operand under the 128-byte swizzle, in groups of eight 128-byte rows.
 // `box_bytes` separates the 64-element boxes of an M- or N-major operand.
 TX_DEVICE uint64_t wgmma_descriptor(uint32_t address, uint32_t box_bytes) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   constexpr uint64_t kGroupStride = uint64_t{1024 >> 4} << 32;
   return kSwizzle128 | kGroupStride | (box_bytes >> 4 << 16) | (address & 0x3ffff) >> 4;
+}
+
+// A K-major operand without a swizzle, in dense blocks of 8 rows by 16 bytes.
+TX_DEVICE uint64_t wgmma_plain_descriptor(uint32_t address, uint32_t k_stride,
+                                          uint32_t row_stride) {
+  return uint64_t{row_stride >> 4} << 32 | (k_stride >> 4 << 16) | (address & 0x3ffff) >> 4;
 }
 
 // The address is in the low word, and never carries out of it.
@@ -67,31 +80,46 @@ TX_DEVICE uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
 #define TX_NAMES_224 TX_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
 #define TX_NAMES_256 TX_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define TX_WGMMA_OF(type, n, i_a, i_b, i_accumulate, i_a_flag, i_b_flag)                     \
-  asm volatile("{ .reg .pred accumulate; setp.ne.b32 accumulate, %" #i_accumulate ", 0;"     \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type               \
-               "{" TX_NAMES_##n "}, %" #i_a ", %" #i_b ", accumulate, 1, 1, "                \
-               "%" #i_a_flag ", %" #i_b_flag "; }"                                           \
-               : TX_OPERANDS_##n                                                             \
-               : "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{!kAKMajor}), "n"(int{!kBKMajor}))
+// i0 to i5 are the inputs' asm numbers, and the first input says whether to accumulate.
+#define TX_WGMMA(n, kind, i0, operands, ...)                                                  \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i0 ", 0;"                                  \
+               "wgmma.mma_async.sync.aligned.m64n" #n kind "{" TX_NAMES_##n "}," operands ";}" \
+               : TX_OPERANDS_##n : "r"(int{accumulate}), __VA_ARGS__)
 
-#define TX_DEFINE_WGMMA(n, ...)                                                              \
-  template <Float16 T, bool kAKMajor, bool kBKMajor>                                         \
-  TX_DEVICE void wgmma(Fragment<float, n / 2>& d, uint64_t a, uint64_t b, bool accumulate) { \
-    if constexpr (std::is_same_v<T, __half>) TX_WGMMA_OF("f16", n, __VA_ARGS__);             \
-    else TX_WGMMA_OF("bf16", n, __VA_ARGS__);                                                \
+#define TX_WGMMA_16_BITS(n, kind, i0, i1, i2, i3, i4)                                         \
+  TX_WGMMA(n, kind, i0, "%" #i1 ", %" #i2 ", p, 1, 1, %" #i3 ", %" #i4,                       \
+           "l"(a), "l"(b), "n"(int{!kAKMajor}), "n"(int{!kBKMajor}))
+
+#define TX_DEFINE_WGMMA(n, i0, i1, i2, i3, i4, i5)                                            \
+  template <class T, bool kAKMajor, bool kBKMajor>                                            \
+  TX_DEVICE void wgmma(Fragment<float, n / 2>& d, uint64_t a, uint64_t b, bool accumulate) {  \
+    if constexpr (std::is_same_v<T, __half>) {                                                \
+      TX_WGMMA_16_BITS(n, "k16.f32.f16.f16", i0, i1, i2, i3, i4);                             \
+    } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {                                  \
+      TX_WGMMA_16_BITS(n, "k16.f32.bf16.bf16", i0, i1, i2, i3, i4);                           \
+    } else {                                                                                  \
+      static_assert(kAKMajor && kBKMajor);                                                    \
+      TX_WGMMA(n, "k8.f32.tf32.tf32", i0, "%" #i1 ", %" #i2 ", p, 1, 1", "l"(a), "l"(b));     \
+    }                                                                                         \
+  }                                                                                           \
+  TX_DEVICE void wgmma(Fragment<float, n / 2>& d, const Fragment<uint32_t, 4>& a, uint64_t b, \
+                       bool accumulate) {                                                     \
+    TX_WGMMA(n, "k16.f32.bf16.bf16", i0,                                                      \
+             "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1, 0",                \
+             "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                             \
   }
 
-// d[64, n] = a[64, 16] * b[16, n] + (accumulate ? d : 0). After n come the inputs' asm numbers.
-TX_DEFINE_WGMMA(16, 8, 9, 10, 11, 12)
-TX_DEFINE_WGMMA(32, 16, 17, 18, 19, 20)
-TX_DEFINE_WGMMA(64, 32, 33, 34, 35, 36)
-TX_DEFINE_WGMMA(96, 48, 49, 50, 51, 52)
-TX_DEFINE_WGMMA(128, 64, 65, 66, 67, 68)
-TX_DEFINE_WGMMA(160, 80, 81, 82, 83, 84)
-TX_DEFINE_WGMMA(192, 96, 97, 98, 99, 100)
-TX_DEFINE_WGMMA(224, 112, 113, 114, 115, 116)
-TX_DEFINE_WGMMA(256, 128, 129, 130, 131, 132)
+// d[64, n] = a * b + (accumulate ? d : 0), over 32 bytes of k. A float T means tf32. The second
+// form takes a bf16 a from registers, and a K-major b.
+TX_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13)
+TX_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21)
+TX_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37)
+TX_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53)
+TX_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69)
+TX_DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85)
+TX_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101)
+TX_DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117)
+TX_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133)
 // clang-format on
 
 }  // namespace torch_ext::ptx

@@ -1,7 +1,9 @@
 // From a consumer's accumulators to the result. Scaling, bias and c are applied in the registers,
-// each in a pass of its own that costs nothing when unused. Then each warp stores its own rows.
+// each in a pass of its own that costs nothing when unused. Then each warp stores its own rows,
+// activating them on the way.
 #pragma once
 
+#include "kernels/core/activation.cuh"
 #include "kernels/core/linear_scaling.cuh"
 #include "kernels/gemm/hopper/mainloop.cuh"
 #include "kernels/gemm/hopper/staging.cuh"
@@ -32,7 +34,15 @@ class Epilogue {
   // Before the main loop, which then hides the latency of bias and c.
   TX_DEVICE void begin(const TileOrigin& origin) {
     if (params_.output.bias) load_bias(origin);
-    if (scaling_.needs_source()) prefetch_c(origin);
+    if (!scaling_.needs_source() || origin.col >= params_.cols) return;
+    prefetch_c(origin);
+    wait_for_stores<0>();
+    if (!params_.c_by_vector) return;
+    with_type(params_.output.c, [&]<class Source>(Type<Source>) {
+      auto cursor = first_strip<Source>(origin);
+#pragma unroll 1
+      for (unsigned step = 0; step < 2; ++step) fetch_c(cursor, step);
+    });
   }
 
   TX_DEVICE void store(Tile& tile, const TileOrigin& origin) {
@@ -44,9 +54,12 @@ class Epilogue {
     if (output.bias) add_bias(tile);
     if (origin.col >= params_.cols) return;
     if (scaling_.needs_source()) {
-      output.c.dtype == DType::Float ? add_c<float>(tile, origin) : add_c<T>(tile, origin);
+      with_type(output.c, [&]<class Source>(Type<Source>) { add_c<Source>(tile, origin); });
     }
-    output.out.dtype == DType::Float ? store_as<float>(tile, origin) : store_as<T>(tile, origin);
+#pragma unroll 1
+    for (int index = output.pre_activation ? 1 : 0; index >= 0; --index) {
+      with_type(output.out, [&]<class Out>(Type<Out>) { store_as<Out>(tile, origin, index); });
+    }
   }
 
   // `partial` is this consumer's rows of a dense fp32 tile.
@@ -70,7 +83,7 @@ class Epilogue {
   TX_DEVICE void end() const { wait_for_stores<0>(); }
 
  private:
-  static constexpr int kBiasPerThread = ceil_div(kCols, kWarpgroupSize);
+  static constexpr int kBiasPerThread = ceil_div(std::max(kRows, kCols), kWarpgroupSize);
 
   // Walks over those of this warp's strips that touch the result. The loops over it are not
   // unrolled, which keeps the code small: only the use of the registers is spelled out.
@@ -129,6 +142,15 @@ class Epilogue {
     }
   };
 
+  template <class Visit>
+  TX_DEVICE static void with_type(const MatrixView& matrix, Visit visit) {
+    if (Float16<T> && matrix.dtype != DType::Float) {
+      visit(Type<T>{});
+    } else {
+      visit(Type<float>{});
+    }
+  }
+
   TX_DEVICE int first_row(int block) const {
     return block * kMmaRows + warp_ % kWarpgroupWarps * kStripRows;
   }
@@ -138,50 +160,89 @@ class Epilogue {
     return {params_, origin, origin.row + first_row(0)};
   }
 
+  // Goes through a copy of a few registers at a time, so that the activations' code is there once.
   template <class Out>
-  TX_DEVICE void store_as(Tile& tile, const TileOrigin& origin) {
+  TX_DEVICE void write_activated(Tile& tile, const Cursor<Out>& cursor,
+                                 const Strip<Out>& strip) const {
+    constexpr int kSquares = std::min(kCols / kSquareCols, 2);
+    constexpr int kSize = kSquares * kSquareSize;
+    constexpr int kPerBlock = kCols / 2 / kSize;
+    int part = cursor.strip * (Strip<Out>::kSquares / kSquares);
 #pragma unroll 1
-    for (auto cursor = first_strip<Out>(origin); cursor; cursor.advance()) {
-      const Strip<Out> strip(warp_, sequence_);
-      wait_for_stores<1>();
-      cursor.for_each_square(tile, [&](int i, const Square& square) { strip.write(i, square); });
-      if (params_.out_by_vector && cursor.suits_tma()) {
-        ptx::fence_for_tma();
-        __syncwarp();
-        if (ptx::elect_one()) {
-          ptx::tma_store(params_.out_map, {cursor.col(), cursor.row, origin.inner, origin.outer},
-                         strip.address());
-        }
-        ++sequence_;
-      } else {
-        __syncwarp();
-        strip.flush(cursor.window(params_.output.out, params_.out_by_vector));
+    for (int square = 0; square < Strip<Out>::kSquares && part < kPerBlock;
+         square += kSquares, ++part) {
+      Fragment<float, kSize> values;
+      with_constant<0, kBlocks * kPerBlock>(cursor.block * kPerBlock + part, [&](auto index) {
+        values = make_fragment<kSize>(
+            [&](int i) { return tile[index / kPerBlock][index % kPerBlock * kSize + i]; });
+        ptx::pin_registers(values);
+      });
+      values = activate(params_.output.activation, values);
+#pragma unroll
+      for (int i = 0; i < kSquares; ++i) {
+        strip.write(square + i,
+                    make_fragment<kSquareSize>([&](int j) { return values[i * kSquareSize + j]; }));
       }
     }
   }
 
+  // `index` is 0 for the result, and 1 for the pre-activation.
+  template <class Out>
+  TX_DEVICE void store_as(Tile& tile, const TileOrigin& origin, int index) {
+    const Output& output = params_.output;
+#pragma unroll 1
+    for (auto cursor = first_strip<Out>(origin); cursor; cursor.advance()) {
+      const Strip<Out> strip(warp_, sequence_);
+      wait_for_stores<1>();
+      if (index == 0 && output.activation != Activation::None) {
+        write_activated(tile, cursor, strip);
+      } else {
+        cursor.for_each_square(tile, [&](int i, const Square& square) { strip.write(i, square); });
+      }
+      if (params_.out_by_vector && cursor.suits_tma()) {
+        ptx::fence_for_tma();
+        __syncwarp();
+        if (ptx::elect_one()) {
+          ptx::tma_store(params_.out_maps[index],
+                         {cursor.col(), cursor.row, origin.inner, origin.outer}, strip.address());
+        }
+        ++sequence_;
+      } else {
+        __syncwarp();
+        strip.flush(
+            cursor.window(index == 0 ? output.out : output.pre_activation, params_.out_by_vector));
+      }
+    }
+  }
+
+  // Starts to load the cursor's strip, if there is one, and moves on.
+  template <class Source>
+  TX_DEVICE void fetch_c(Cursor<Source>& cursor, unsigned step) const {
+    if (cursor) {
+      Strip<Source>(warp_, step).fetch_async(cursor.window(params_.output.c, true));
+      cursor.advance();
+    }
+    ptx::commit_copies();
+  }
+
+  // If c comes by vectors, its first two strips are already on their way.
   template <class Source>
   TX_DEVICE void add_c(Tile& tile, const TileOrigin& origin) const {
-    wait_for_stores<0>();
-    auto ahead = first_strip<Source>(origin);
-    auto cursor = ahead;
-    // Step n fetches strip n and adds strip n - 1.
+    auto cursor = first_strip<Source>(origin);
+    auto ahead = cursor;
+    ahead.advance();
+    ahead.advance();
 #pragma unroll 1
-    for (unsigned step = 0; cursor; ++step) {
-      if (ahead) {
-        Strip<Source>(warp_, step).fetch(ahead.window(params_.output.c, params_.c_by_vector));
-        ahead.advance();
-      }
-      ptx::commit_copies();
-      if (step == 0) continue;
+    for (unsigned step = 0; cursor; ++step, cursor.advance()) {
+      const Strip<Source> strip(warp_, step);
+      if (!params_.c_by_vector) strip.fetch(cursor.window(params_.output.c, false));
       ptx::wait_for_copies<1>();
       __syncwarp();
-      const Strip<Source> strip(warp_, step - 1);
       cursor.for_each_square(tile, [&](int i, Square& square) {
         square = scaling_.add_source(square, strip.read(i));
       });
       __syncwarp();
-      cursor.advance();
+      if (params_.c_by_vector) fetch_c(ahead, step);
     }
   }
 

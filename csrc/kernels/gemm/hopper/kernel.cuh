@@ -6,16 +6,18 @@
 #include <utility>
 
 #include "kernels/core/launch.cuh"
+#include "kernels/gemm/hopper/converter.cuh"
 #include "kernels/gemm/hopper/epilogue.cuh"
 
 namespace torch_ext::gemm::hopper {
 
 // Registers for each thread of a role. Together they are all that the block starts with.
-template <int kRows, int kCols>
+template <Math kMath, int kRows, int kCols>
 struct RegisterBudget {
-  static constexpr int kBlocksPerSm = ConsumerShape{kRows, kCols}.is_narrow() ? 2 : 1;
-  static constexpr int kProducer = kRows * kCols > 128 * 160 ? 24 : 40;
-  static constexpr int kConsumer = kBlocksPerSm == 2 ? 96 : kProducer == 24 ? 240 : 232;
+  static constexpr bool kConverts = kMath != Math::Half;
+  static constexpr int kBlocksPerSm = !kConverts && ConsumerShape{kRows, kCols}.is_narrow() ? 2 : 1;
+  static constexpr int kProducer = kConverts ? 72 : kRows * kCols > 128 * 160 ? 24 : 40;
+  static constexpr int kConsumer = kBlocksPerSm == 2 ? 96 : (504 - kProducer) / kConsumers;
 };
 
 struct BlockId {
@@ -23,18 +25,19 @@ struct BlockId {
   int rank;  // Within the cluster.
 };
 
+template <Math kMath>
 TX_DEVICE void produce(const KernelParams& params, Pipeline& pipeline, BlockId block, int warp) {
   WorkQueue queue(params.schedule, block.worker);
   Work work;
   for (bool first = true; queue.next(work); first = false) {
-    const BoxLoader loader(params, warp, block.rank, work);
+    const BoxLoader<kMath> loader(params, warp, block.rank, work);
     if (first) wait_for_previous_kernel();
     loader.load(pipeline);
   }
   if (warp == 0 && params.schedule.order.cluster_size() > 1) pipeline.drain();
 }
 
-template <class T, int kRows, int kCols>
+template <class T, Math kMath, int kRows, int kCols>
 TX_DEVICE void consume(const KernelParams& params, Pipeline& pipeline, BlockId block, int warp) {
   const Schedule& schedule = params.schedule;
   const int consumer = warp / kWarpgroupWarps;
@@ -54,11 +57,10 @@ TX_DEVICE void consume(const KernelParams& params, Pipeline& pipeline, BlockId b
     origin.row += first_row;
     if (work.slot == Work::kWholeTile) epilogue.begin(origin);
 
-    // Consumer 0 starts on parity 1, which a fresh barrier lets through.
-    if (params.pingpong) pipeline.turn(consumer).wait((index / kConsumers + consumer + 1) % 2);
+    if (params.pingpong) pipeline.take_turn(consumer);
     Accumulators<kRows, kCols> accumulators;
-    multiply_tile<T>(accumulators, params, pipeline, first_row, k_blocks, [&] {
-      if (params.pingpong && lane_id() == 0) pipeline.turn(1 - consumer).arrive();
+    multiply_tile<T, kMath>(accumulators, params, pipeline, first_row, k_blocks, [&] {
+      if (params.pingpong) pipeline.pass_turn(consumer);
     });
 
     if (work.slot == Work::kWholeTile) {
@@ -71,8 +73,8 @@ TX_DEVICE void consume(const KernelParams& params, Pipeline& pipeline, BlockId b
   epilogue.end();
 }
 
-template <class T, int kRows, int kCols>
-__global__ void __launch_bounds__(kThreads, RegisterBudget<kRows, kCols>::kBlocksPerSm)
+template <class T, Math kMath, int kRows, int kCols>
+__global__ void __launch_bounds__(kThreads, RegisterBudget<kMath, kRows, kCols>::kBlocksPerSm)
     gemm_kernel(const __grid_constant__ KernelParams params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // The shuffle tells the compiler that the index is the same across the warp.
@@ -82,33 +84,33 @@ __global__ void __launch_bounds__(kThreads, RegisterBudget<kRows, kCols>::kBlock
 
   Pipeline pipeline(params);
   if (warp < 2) ptx::prefetch_tensor_map(params.operand_maps[warp]);
-  if (warp == 2 && params.out_by_vector) ptx::prefetch_tensor_map(params.out_map);
-  if (ptx::elect_one()) pipeline.init(warp);
+  if (warp == 2 && params.out_by_vector) ptx::prefetch_tensor_map(params.out_maps[0]);
+  if (ptx::elect_one()) pipeline.init(warp, kMath);
   __syncthreads();
   if (order.cluster_size() > 1) ptx::cluster_sync();
 
   if (warp < kWarpgroupWarps) {
-    ptx::shrink_registers<RegisterBudget<kRows, kCols>::kProducer>();
-    if (params.jobs[warp].boxes > 0 && ptx::elect_one()) produce(params, pipeline, block, warp);
+    ptx::shrink_registers<RegisterBudget<kMath, kRows, kCols>::kProducer>();
+    if constexpr (kMath != Math::Half) {
+      if (warp % 2 == 1) convert_stages<kMath, kCols>(params, pipeline, block.worker, warp / 2);
+    }
+    if (params.jobs[warp].boxes > 0 && ptx::elect_one())
+      produce<kMath>(params, pipeline, block, warp);
     // The next kernel may start only when every warp has said so.
     __syncwarp();
     wait_for_previous_kernel();
   } else {
-    ptx::grow_registers<RegisterBudget<kRows, kCols>::kConsumer>();
-    consume<T, kRows, kCols>(params, pipeline, block, warp - kWarpgroupWarps);
+    ptx::grow_registers<RegisterBudget<kMath, kRows, kCols>::kConsumer>();
+    consume<T, kMath, kRows, kCols>(params, pipeline, block, warp - kWarpgroupWarps);
   }
 #else
   __trap();
 #endif
 }
 
-template <class T, size_t kIndex = 0>
-void launch_kernel(ConsumerShape shape, const KernelParams& params, const Context& context) {
-  constexpr ConsumerShape kShape = kConsumerShapes[kIndex];
-  if constexpr (kIndex + 1 < kConsumerShapes.size()) {
-    if (shape != kShape) return launch_kernel<T, kIndex + 1>(shape, params, context);
-  }
-  const auto kernel = gemm_kernel<T, kShape.rows, kShape.cols>;
+template <class T, Math kMath, int kRows, int kCols>
+void launch_shape(const KernelParams& params, const Context& context) {
+  const auto kernel = gemm_kernel<T, kMath, kRows, kCols>;
   static std::atomic<uint64_t> prepared_devices = 0;
   const uint64_t device_bit = context.device() < 64 ? uint64_t{1} << context.device() : 0;
   if ((prepared_devices & device_bit) == 0) {
@@ -121,6 +123,19 @@ void launch_kernel(ConsumerShape shape, const KernelParams& params, const Contex
          {params.schedule.workers * cluster_size, kThreads,
           shared::kStages + params.stages.value() * params.stage_bytes, cluster_size},
          params, context);
+}
+
+template <class T, Math kMath, size_t kIndex = 0>
+void launch_kernel(ConsumerShape shape, const KernelParams& params, const Context& context) {
+  constexpr ConsumerShape kShape = kConsumerShapes[kIndex];
+  if constexpr (kShape.suits(kMath)) {
+    if (shape == kShape) return launch_shape<T, kMath, kShape.rows, kShape.cols>(params, context);
+  }
+  if constexpr (kIndex + 1 < kConsumerShapes.size()) {
+    launch_kernel<T, kMath, kIndex + 1>(shape, params, context);
+  } else {
+    throw std::logic_error("gemm: no kernel has this tile");
+  }
 }
 
 }  // namespace torch_ext::gemm::hopper

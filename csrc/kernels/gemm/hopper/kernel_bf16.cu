@@ -3,7 +3,7 @@
 namespace torch_ext::gemm::hopper {
 
 void launch_bf16(ConsumerShape shape, const KernelParams& params, const Context& context) {
-  launch_kernel<__nv_bfloat16>(shape, params, context);
+  launch_kernel<__nv_bfloat16, Math::Half>(shape, params, context);
 }
 
 }  // namespace torch_ext::gemm::hopper

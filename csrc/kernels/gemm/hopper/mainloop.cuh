@@ -3,12 +3,15 @@
 
 #include "kernels/core/ptx/copy.cuh"
 #include "kernels/core/ptx/wgmma.cuh"
-#include "kernels/gemm/hopper/pipeline.cuh"
+#include "kernels/gemm/hopper/split_loop.cuh"
 
 namespace torch_ext::gemm::hopper {
 
 // Runs a LoadJob over one piece of work, in one thread.
+template <Math kMath>
 class BoxLoader {
+  static constexpr int kBlockK = block_k(kMath);
+
  public:
   TX_DEVICE BoxLoader(const KernelParams& params, int warp, int rank, const Work& work)
       : job_(params.jobs[warp]),
@@ -37,7 +40,15 @@ class BoxLoader {
       const ptx::Mbarrier full = pipeline.acquire(job_.bytes);
       const uint32_t to = pipeline.stage_address() + offset_;
       load_box(to, at, full);
-      if (job_.boxes > 1) load_box(to + kBoxBytes, {at.x + kMmaRows, at.y, at.z, at.w}, full);
+      if constexpr (kMath == Math::Half) {
+        if (job_.boxes > 1) load_box(to + kBoxBytes, {at.x + kBlockK, at.y, at.z, at.w}, full);
+      } else {
+#pragma unroll 1
+        for (int box = 1; box < job_.boxes; ++box) {
+          load_box(to + box * kBlockK * kBlockKBytes, {at.x + box * kBlockK, at.y, at.z, at.w},
+                   full);
+        }
+      }
       pipeline.advance();
     }
   }
@@ -67,9 +78,10 @@ template <class T, bool kAKMajor, bool kBKMajor, class Fragments, int kBlocks, c
 TX_DEVICE void multiply_in_layout(Fragment<Fragments, kBlocks>& accumulators,
                                   const KernelParams& params, Pipeline& pipeline, int first_row,
                                   int k_blocks, Issued all_issued) {
-  constexpr int kStepK = 16;
-  // Descriptors count in units of 16 bytes.
-  constexpr auto step = [](bool k_major) { return kStepK * (k_major ? 2 : kBlockKBytes) / 16; };
+  // A wgmma takes 32 bytes of k, or 16 rows of a box. Descriptors count in units of 16 bytes.
+  constexpr int kSteps = kBlockKBytes / 32;
+  constexpr auto step = [](bool k_major) { return (k_major ? 32 : 16 * kBlockKBytes) / 16; };
+  const bool converted = !Float16<T> && !(params.a().k_major && params.b().k_major);
   const uint32_t stages = pipeline.stages_address();
   const uint64_t first_a = ptx::wgmma_descriptor(stages + first_row * kBlockKBytes, kBoxBytes);
   const uint64_t first_b = ptx::wgmma_descriptor(stages + params.b().stage_offset, kBoxBytes);
@@ -81,9 +93,10 @@ TX_DEVICE void multiply_in_layout(Fragment<Fragments, kBlocks>& accumulators,
     const uint64_t a = ptx::advance_descriptor(first_a, pipeline.stage_offset());
     const uint64_t b = ptx::advance_descriptor(first_b, pipeline.stage_offset());
     pipeline.wait_until_full();
+    if (converted) pipeline.wait_until_converted();
     ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < kBlockK / kStepK; ++i) {
+    for (int i = 0; i < kSteps; ++i) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         ptx::wgmma<T, kAKMajor, kBKMajor>(accumulators[block],
@@ -107,9 +120,13 @@ TX_DEVICE void multiply_in_layout(Fragment<Fragments, kBlocks>& accumulators,
 
 // wgmma takes the layouts as immediates. Branching here, around a short loop, spares the build
 // four copies of the epilogue.
-template <class T, class Fragments, class... Args>
+template <class T, Math kMath, class Fragments, class... Args>
 TX_DEVICE void multiply_tile(Fragments& accumulators, const KernelParams& params, Args&&... args) {
-  if (params.a().k_major && params.b().k_major) {
+  if constexpr (kMath == Math::Fp32) {
+    multiply_split(accumulators[0], params, args...);
+  } else if constexpr (kMath == Math::Tf32) {
+    multiply_in_layout<T, true, true>(accumulators, params, args...);
+  } else if (params.a().k_major && params.b().k_major) {
     multiply_in_layout<T, true, true>(accumulators, params, args...);
   } else if (params.a().k_major) {
     multiply_in_layout<T, true, false>(accumulators, params, args...);

@@ -12,6 +12,8 @@ namespace torch_ext::gemm::hopper {
 inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
 inline constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
+// For 32-bit operands, the producer's odd warps convert instead of loading.
+inline constexpr int kConverterWarps = 2;
 
 // The epilogue moves a warp's accumulators in strips of this size.
 inline constexpr int kStripRows = 16;
@@ -28,7 +30,7 @@ inline constexpr int kStages = kBarriers + 1024;
 inline constexpr int kMaxBytes = kStages + kPipelineBytes;
 }  // namespace shared
 
-// What one producer warp loads for each k block: up to two boxes of one operand. One thread takes
+// What one producer warp loads for each k block: some boxes of one operand. One thread takes
 // about 100 cycles to issue a box, so a single producer would hold up all but the largest tiles.
 struct LoadJob {
   int boxes;  // 0 for a warp with nothing to do.
@@ -43,15 +45,18 @@ struct LoadJob {
   int bytes;
 };
 
-// 64 rows of a K-major operand, or one box of an M- or N-major one.
+// 64 rows of a K-major operand, or one box of an M- or N-major one of 16 bits.
 inline constexpr int kBoxBytes = kMmaRows * kBlockKBytes;
 
 struct KernelParams {
   CUtensorMap operand_maps[2];
-  CUtensorMap out_map;
+  // Of the result and of the pre-activation.
+  CUtensorMap out_maps[2];
   // Two for a, then two for b.
   LoadJob jobs[kWarpgroupWarps];
   int active_jobs;
+  // Of a and of b, in each stage.
+  int converted_boxes[2];
   Schedule schedule;
   Output output;
   float* partials;
@@ -69,6 +74,8 @@ struct KernelParams {
 // Each is compiled in a file of its own, so that they build side by side.
 void launch_fp16(ConsumerShape shape, const KernelParams& params, const Context& context);
 void launch_bf16(ConsumerShape shape, const KernelParams& params, const Context& context);
+void launch_tf32(ConsumerShape shape, const KernelParams& params, const Context& context);
+void launch_fp32(ConsumerShape shape, const KernelParams& params, const Context& context);
 
 // Adds up the partials of the split tiles and applies the output.
 void finish_split_tiles(const KernelParams& params, const Context& context);

@@ -10,6 +10,16 @@ extern __shared__ __align__(1024) char shared_memory[];
 
 TX_DEVICE uint32_t shared_at(int offset) { return ptx::shared_address(shared_memory) + offset; }
 
+template <class T>
+TX_DEVICE T& shared_value(int offset) {
+  return *reinterpret_cast<T*>(shared_memory + offset);
+}
+
+// Rows are 128 bytes, and the swizzle XORs the index of a 16-byte chunk with the row, modulo 8.
+TX_DEVICE unsigned swizzled(unsigned row, unsigned byte) {
+  return row * kBlockKBytes + (byte ^ row % 8 * kVectorBytes);
+}
+
 // One thread's position in the ring.
 class Pipeline {
  public:
@@ -21,11 +31,12 @@ class Pipeline {
         releases_(lane_id() < params.schedule.order.cluster_size()) {}
 
   // Called by one thread of each warp, since a warp sets up only one barrier at a time.
-  TX_DEVICE void init(int warp) const {
+  TX_DEVICE void init(int warp, Math math) const {
     const int readers = params_.pingpong ? 1 : kConsumers;
 #pragma unroll 1
     for (int stage = warp; stage < params_.stages.value(); stage += kThreads / kWarpSize) {
       full(stage).init(params_.active_jobs);
+      if (math != Math::Half) converted(stage).init(kConverterWarps);
       empty(stage).init(readers * kWarpgroupWarps * params_.schedule.order.cluster_size());
     }
     if (warp < kConsumers) turn(warp).init(kWarpgroupWarps);
@@ -68,6 +79,13 @@ class Pipeline {
 
   TX_DEVICE void wait_until_full() const { full(stage_).wait(parity_); }
 
+  // Called by each converter warp.
+  TX_DEVICE void mark_converted() const {
+    if (lane_id() == 0) converted(stage_).arrive();
+  }
+
+  TX_DEVICE void wait_until_converted() const { converted(stage_).wait(parity_); }
+
   // Called by each reading warp. The cluster's other producers write here too, so all are told.
   TX_DEVICE void release(int stage) const {
     if (releases_) empty(stage).arrive_in_block(lane_id());
@@ -75,7 +93,15 @@ class Pipeline {
 
   // Ping-pong consumers enter the main loop in turn. Without that order, one could wait on a
   // stage two laps ahead, whose parity looks like the current one.
-  TX_DEVICE ptx::Mbarrier turn(int consumer) const { return barrier(2 * kMaxStages + consumer); }
+  TX_DEVICE void take_turn(int consumer) {
+    // Consumer 0 starts on parity 1, which a fresh barrier lets through.
+    turn(consumer).wait(turn_parity_ ^ consumer);
+    turn_parity_ ^= 1;
+  }
+
+  TX_DEVICE void pass_turn(int consumer) const {
+    if (lane_id() == 0) turn(1 - consumer).arrive();
+  }
 
  private:
   TX_DEVICE ptx::Mbarrier barrier(int index) const {
@@ -83,12 +109,15 @@ class Pipeline {
   }
   TX_DEVICE ptx::Mbarrier full(int stage) const { return barrier(stage); }
   TX_DEVICE ptx::Mbarrier empty(int stage) const { return barrier(kMaxStages + stage); }
+  TX_DEVICE ptx::Mbarrier converted(int stage) const { return barrier(2 * kMaxStages + stage); }
+  TX_DEVICE ptx::Mbarrier turn(int consumer) const { return barrier(3 * kMaxStages + consumer); }
 
   const KernelParams& params_;
   uint32_t base_;
   bool releases_;
   int stage_ = 0;
   int parity_ = 0;
+  int turn_parity_ = 1;
 };
 
 }  // namespace torch_ext::gemm::hopper

@@ -10,29 +10,35 @@
 namespace torch_ext::gemm::hopper {
 namespace {
 
-// Fills the operand's tensor map and its two jobs; returns its bytes in a stage.
+// Fills the operand's tensor map and its jobs; returns its bytes in a stage.
 int describe_operand(const Operand& operand, size_t index, int tile_rows, int sharers,
-                     int stage_offset, KernelParams& params, const Context& context) {
+                     int stage_offset, Math math, KernelParams& params, const Context& context) {
   const bool k_major = operand.k_major();
-  const int bytes = operand_stage_bytes(tile_rows, k_major);
-  const int boxes = k_major ? 1 : bytes / kBoxBytes;
+  const int bytes = operand_stage_bytes(tile_rows, k_major, math);
+  const int side = block_k(math);
+  const int squares =
+      static_cast<int>(ceil_div(std::min<int64_t>(tile_rows, operand.size.row), side));
+  const int boxes = k_major ? 1 : squares;
+  // The consumers split an fp32 a themselves, in registers.
+  const bool converts = math == Math::Fp32 ? index == 1 : math == Math::Tf32 && !k_major;
+  params.converted_boxes[index] = converts ? squares : 0;
   // TMA fills rows past the edge more slowly than it loads real ones, so a box stops at the edge
   // where it can. The rest of the stage is stale, and feeds only results that are never stored.
   const int64_t needed_rows = round_up(operand.size.row, sharers > 1 ? 8 * sharers : 1);
   const int loaded_rows =
-      k_major ? static_cast<int>(std::min<int64_t>(tile_rows, needed_rows)) : kBlockK;
+      k_major ? static_cast<int>(std::min<int64_t>(tile_rows, needed_rows)) : side;
   const int box_rows = loaded_rows / sharers;
-  params.operand_maps[index] =
-      make_tensor_map(operand.storage(), operand.storage_size(), box_rows, context);
+  params.operand_maps[index] = make_tensor_map(operand.storage(), operand.storage_size(), box_rows,
+                                               context, math == Math::Tf32);
   for (int job = 0, first_box = 0; first_box < boxes; ++job) {
-    const int count = std::min(ceil_div(boxes, 2), boxes - first_box);
+    const int count = std::min(ceil_div(boxes, math == Math::Half ? 2 : 1), boxes - first_box);
     params.jobs[2 * index + job] = {.boxes = count,
                                     .multicast_rows = sharers > 1 ? box_rows : 0,
                                     .k_major = k_major ? 1 : 0,
                                     .outer_step = operand.size.outer > 1 ? 1 : 0,
                                     .inner_step = operand.size.inner > 1 ? 1 : 0,
-                                    .first_row = first_box * kMmaRows,
-                                    .stage_offset = stage_offset + first_box * kBoxBytes,
+                                    .first_row = first_box * side,
+                                    .stage_offset = stage_offset + first_box * side * kBlockKBytes,
                                     .bytes = count * loaded_rows * kBlockKBytes};
     ++params.active_jobs;
     first_box += count;
@@ -41,28 +47,40 @@ int describe_operand(const Operand& operand, size_t index, int tile_rows, int sh
 }
 
 KernelParams make_params(const Problem& problem, const Plan& plan, const Context& context) {
-  const auto& [size, a, b, output] = problem;
+  const auto& [size, a, b, output, allow_tf32] = problem;
+  const Math math = math_of(problem);
   KernelParams params{};
   const int a_bytes =
-      describe_operand(a, 0, plan.tile_rows(), plan.cluster_cols, 0, params, context);
+      describe_operand(a, 0, plan.tile_rows(), plan.cluster_cols, 0, math, params, context);
   const int b_bytes =
-      describe_operand(b, 1, plan.tile_cols(), plan.cluster_rows, a_bytes, params, context);
+      describe_operand(b, 1, plan.tile_cols(), plan.cluster_rows, a_bytes, math, params, context);
   params.output = output;
   params.rows = static_cast<int>(size.row);
   params.cols = static_cast<int>(size.col);
-  params.stage_bytes = a_bytes + b_bytes;
+  params.stage_bytes = stage_bytes(a_bytes, b_bytes, math);
   params.stages = Divisor(plan.stages(params.stage_bytes));
   params.pingpong = plan.pingpong;
   params.c_by_vector = output.c.has_whole_vectors(size.col);
   params.out_by_vector = output.out.has_whole_vectors(size.col);
-  if (params.out_by_vector) params.out_map = make_tensor_map(output.out, size, kStripRows, context);
+  if (params.out_by_vector) {
+    params.out_maps[0] = make_tensor_map(output.out, size, kStripRows, context);
+    if (output.pre_activation) {
+      params.out_maps[1] = make_tensor_map(output.pre_activation, size, kStripRows, context);
+    }
+  }
   return params;
 }
 
 }  // namespace
 
+Math math_of(const Problem& problem) {
+  if (problem.a.view.dtype != DType::Float) return Math::Half;
+  return problem.allow_tf32 ? Math::Tf32 : Math::Fp32;
+}
+
+// The pre-activation is left out, so that training and inference give the same bits.
 Shape shape_of(const Problem& problem, int split_k, int sm_count) {
-  const auto& [size, a, b, output] = problem;
+  const auto& [size, a, b, output, allow_tf32] = problem;
   const auto traits = [](const Operand& operand) {
     const bool on_lines = operand.is_aligned() ? operand.storage().has_rows_on_lines()
                                                : packed_row_bytes(operand) % kLineBytes == 0;
@@ -75,21 +93,28 @@ Shape shape_of(const Problem& problem, int split_k, int sm_count) {
           traits(a),
           traits(b),
           output.out.has_whole_vectors(size.col),
-          size_of(output.out.dtype) + (output.c ? size_of(output.c.dtype) : 0),
+          size_of(output.out.dtype),
+          output.c ? size_of(output.c.dtype) : 0,
           split_k,
-          sm_count};
+          sm_count,
+          math_of(problem),
+          is_smooth(output.activation)};
 }
 
 void run(const Problem& problem, const Plan& plan, Context& context) {
   const Problem oriented = plan.swapped ? problem.swapped() : problem;
-  const auto schedules = make_schedules(plan, oriented.size, oriented.k(), context.sm_count());
+  const Math math = math_of(problem);
+  const int k_blocks = static_cast<int>(ceil_div(problem.k(), block_k(math)));
+  const auto schedules = make_schedules(plan, oriented.size, k_blocks, context.sm_count());
   KernelParams params = make_params(oriented, plan, context);
   // The first round is the largest.
   const Schedule& first = schedules.front();
   if (first.split_tiles > 0) {
     params.partials = context.allocate_array<float>(first.partial_offset(first.slots(), 0));
   }
-  const auto launch = problem.a.view.dtype == DType::Half ? launch_fp16 : launch_bf16;
+  const auto launch_narrow = problem.a.view.dtype == DType::Half ? launch_fp16 : launch_bf16;
+  const auto launch_wide = math == Math::Tf32 ? launch_tf32 : launch_fp32;
+  const auto launch = math == Math::Half ? launch_narrow : launch_wide;
   for (const Schedule& schedule : schedules) {
     params.schedule = schedule;
     launch(plan.consumer, params, context);

@@ -68,17 +68,17 @@ class Strip {
     }
   }
 
-  // Asynchronous where the window allows vectors.
+  // Only for a window that allows vectors.
+  TX_DEVICE void fetch_async(const Window<T>& from) const {
+    for_each_vector(from, [](T* staged, const T* global) {
+      ptx::copy_vector_async(ptx::shared_address(staged), global);
+    });
+  }
+
   TX_DEVICE void fetch(const Window<T>& from) const {
-    if (from.by_vector) {
-      for_each_vector(from, [](T* staged, const T* global) {
-        ptx::copy_vector_async(ptx::shared_address(staged), global);
-      });
-    } else {
-      for_each_element(
-          from, [](T*, const T* global) { return *global; },
-          [](T* staged, T*, T value) { *staged = value; });
-    }
+    for_each_element(
+        from, [](T*, const T* global) { return *global; },
+        [](T* staged, T*, T value) { *staged = value; });
   }
 
   TX_DEVICE void flush(const Window<T>& to) const {
@@ -119,7 +119,7 @@ class Strip {
       const int64_t step = row_step != 0 ? window.row_stride : window.col_stride;
       T* first = window.corner + row * window.row_stride + col * window.col_stride;
       const auto staged = [&](int i) { return at(row + i * row_step, col + i * col_step); };
-      Fragment<T, kRun> values;
+      Fragment<T, kRun> values{};
       T* global = first;
 #pragma unroll
       for (int i = 0; i < kRun; ++i, global = advance(global, step)) {
@@ -138,9 +138,8 @@ class Strip {
       }
     } else {
 #pragma unroll 1
-      for (int col = 0; col < window.cols; col += kWarpSize) {
-        copy_run(0, col + lane_id(), 1, 0);
-        copy_run(kRun, col + lane_id(), 1, 0);
+      for (int step = 0; step / 2 * kWarpSize < window.cols; ++step) {
+        copy_run(step % 2 * kRun, step / 2 * kWarpSize + lane_id(), 1, 0);
       }
     }
   }
@@ -155,14 +154,11 @@ class Strip {
     return bits;
   }
 
-  // The swizzle XORs the index of a 16-byte chunk with the row, modulo 8.
   TX_DEVICE int offset(unsigned row, unsigned col) const {
-    return base_ + row * kStripRowBytes + (col * unsigned{sizeof(T)} ^ row % 8 * kVectorBytes);
+    return base_ + swizzled(row, col * sizeof(T));
   }
 
-  TX_DEVICE T* at(int row, int col) const {
-    return reinterpret_cast<T*>(shared_memory + offset(row, col));
-  }
+  TX_DEVICE T* at(int row, int col) const { return &shared_value<T>(offset(row, col)); }
 
   TX_DEVICE float2* pair(int square, int i) const {
     return reinterpret_cast<float2*>(

@@ -21,7 +21,7 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 }  // namespace
 
 CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, int box_rows,
-                            const Context& context) {
+                            const Context& context, bool to_tf32) {
   static const auto encoder = find_encoder();
   const int bytes = size_of(matrix.dtype);
   const auto count = [](int64_t value) { return static_cast<cuuint64_t>(value); };
@@ -40,11 +40,12 @@ CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, int box
   const auto promotion = matrix.has_rows_on_lines() ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
 
+  const auto bits = bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const auto type = to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : bits;
+
   CUtensorMap map;
   const auto encode = [&] {
-    return encoder(&map,
-                   bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
-                   sizes.size(), matrix.data, sizes.data(), strides.data(), box.data(),
+    return encoder(&map, type, sizes.size(), matrix.data, sizes.data(), strides.data(), box.data(),
                    steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                    promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };

@@ -7,8 +7,9 @@
 
 namespace torch_ext::gemm::hopper {
 
-// Describes a matrix with aligned rows to TMA. A box's row is 128 bytes, and swizzled.
+// Describes a matrix with aligned rows to TMA. A box's row is 128 bytes, and swizzled. With
+// `to_tf32`, loads round fp32 values to the nearest tf32, where the tensor cores would truncate.
 CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, int box_rows,
-                            const Context& context);
+                            const Context& context, bool to_tf32 = false);
 
 }  // namespace torch_ext::gemm::hopper

@@ -1,0 +1,107 @@
+// The producer warps that rewrite 32-bit operands, in place in their stage, as wgmma needs them:
+// K-major, and for fp32 in bf16 pieces.
+#pragma once
+
+#include "kernels/core/launch.cuh"
+#include "kernels/core/ptx/copy.cuh"
+#include "kernels/core/stream.cuh"
+#include "kernels/gemm/hopper/pieces.cuh"
+#include "kernels/gemm/hopper/pipeline.cuh"
+
+namespace torch_ext::gemm::hopper {
+
+// A square of 32 x 32 values, in the hands of one warp.
+class WideBox {
+ public:
+  static constexpr int kSide = block_k(Math::Fp32);
+  static constexpr int kBytes = kSide * kBlockKBytes;
+
+  TX_DEVICE explicit WideBox(int offset) : offset_(offset) {}
+
+  // A lane moves two blocks of 4 x 4. Eight lanes lie on a diagonal, and so in different banks.
+  TX_DEVICE void transpose() const {
+    using Row = Vector<float>;
+    const unsigned col = lane_id() % 8;
+    const auto row_of = [&](int block) { return col ^ (lane_id() / 8 + 4 * block); };
+    const auto rows = make_fragment<8>(
+        [&](int i) { return at<Row>(4 * row_of(i / 4) + i % 4, col * kVectorBytes).unpack(); });
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      at<Row>(4 * col + i % 4, row_of(i / 4) * kVectorBytes) =
+          Row::of(make_fragment<4>([&](int j) { return rows[i / 4 * 4 + j][i % 4]; }));
+    }
+  }
+
+  // A lane takes one n.
+  TX_DEVICE void split(bool k_major, int last_pieces) const {
+    Fragment<float, kSide> row;
+    if (k_major) {
+#pragma unroll
+      for (int k = 0; k < kSide; k += 4) {
+        const float4 values = at<float4>(lane_id(), k * sizeof(float));
+        memcpy(&row[k], &values, sizeof(values));
+      }
+    } else {
+      row = make_fragment<kSide>([&](int k) { return at<float>(k, lane_id() * sizeof(float)); });
+    }
+    __syncwarp();
+    last_pieces += lane_id() / 8 * kLastPieceGroupBytes + lane_id() % 8 * kVectorBytes;
+#pragma unroll
+    for (int chunk = 0; chunk < 4; ++chunk) {
+      const auto pairs = make_fragment<4>([&](int pair) {
+        return split_pair(row[first_k_of(chunk, pair)], row[first_k_of(chunk, pair) + 1]);
+      });
+      const auto piece = [&](int i) {
+        return uint4{pairs[0][i], pairs[1][i], pairs[2][i], pairs[3][i]};
+      };
+      at<uint4>(lane_id(), chunk * kVectorBytes) = piece(0);
+      at<uint4>(lane_id(), chunk * kVectorBytes + kBlockKBytes / 2) = piece(1);
+      shared_value<uint4>(last_pieces + chunk * kLastPieceChunkBytes) = piece(2);
+    }
+  }
+
+ private:
+  template <class T>
+  TX_DEVICE T& at(unsigned row, unsigned byte) const {
+    return shared_value<T>(offset_ + swizzled(row, byte));
+  }
+
+  int offset_;
+};
+
+template <Math kMath, int kCols>
+TX_DEVICE void convert_stages(const KernelParams& params, Pipeline& pipeline, int worker,
+                              int warp) {
+  const int a_boxes = params.converted_boxes[0];
+  const int boxes = a_boxes + params.converted_boxes[1];
+  if (boxes == 0) return;
+  wait_for_previous_kernel();  // Only to let the next one start.
+  WorkQueue queue(params.schedule, worker);
+  // The warps take boxes in turn, across stages too, so that a small tile still uses both.
+  int box = warp;
+  for (Work work; queue.next(work);) {
+#pragma unroll 1
+    for (int left = work.k_end - work.k_begin; left > 0; --left, box -= boxes) {
+      pipeline.wait_until_full();
+      const int a = shared::kStages + pipeline.stage_offset();
+      const int b = a + params.b().stage_offset;
+#pragma unroll 1
+      for (; box < boxes; box += kConverterWarps) {
+        if constexpr (kMath == Math::Fp32) {
+          WideBox(b + box * WideBox::kBytes)
+              .split(params.b().k_major, b + kCols * kBlockKBytes + box * WideBox::kBytes / 2);
+        } else {
+          WideBox(box < a_boxes ? a + box * WideBox::kBytes : b + (box - a_boxes) * WideBox::kBytes)
+              .transpose();
+        }
+      }
+      ptx::fence_for_tma();
+      __syncwarp();
+      pipeline.mark_converted();
+      pipeline.advance();
+    }
+  }
+}
+
+}  // namespace torch_ext::gemm::hopper

@@ -1,0 +1,79 @@
+// The consumers' main loop for fp32: six bf16 products, added up outside the tensor cores.
+#pragma once
+
+#include "kernels/core/ptx/wgmma.cuh"
+#include "kernels/gemm/hopper/pieces.cuh"
+#include "kernels/gemm/hopper/pipeline.cuh"
+
+namespace torch_ext::gemm::hopper {
+
+// A thread's pieces of a, for one k block: [2 * chunk + half][piece], where the two halves are
+// rows 8 apart.
+using PiecesOfA = Fragment<Fragment<uint32_t, kPieces>, 8>;
+
+// `row` is the thread's first, within the tile.
+TX_DEVICE PiecesOfA load_pieces(int stage, bool k_major, unsigned row) {
+  const auto k_of = [](int i) -> unsigned { return first_k_of(i / 2, lane_id() % 4); };
+  Fragment<float2, 8> pairs;
+  if (k_major) {
+    pairs = make_fragment<8>([&](int i) {
+      return shared_value<float2>(stage + swizzled(row, k_of(i) * sizeof(float)) +
+                                  i % 2 * 8 * kBlockKBytes);
+    });
+  } else {
+    constexpr int kSide = block_k(Math::Fp32);
+    const int box = stage + row / kSide * kSide * kBlockKBytes;
+    pairs = make_fragment<8>([&](int i) {
+      const unsigned byte = (row % kSide + i % 2 * 8) * sizeof(float);
+      return float2{shared_value<float>(box + swizzled(k_of(i), byte)),
+                    shared_value<float>(box + swizzled(k_of(i) + 1, byte))};
+    });
+  }
+  return make_fragment<8>([&](int i) { return split_pair(pairs[i].x, pairs[i].y); });
+}
+
+// Tensor cores truncate at each step. So each k block starts from zero, takes its smallest products
+// first, and is then added to the total with ordinary rounding.
+template <int kSize, class Issued>
+TX_DEVICE void multiply_split(Fragment<float, kSize>& total, const KernelParams& params,
+                              Pipeline& pipeline, int first_row, int k_blocks, Issued all_issued) {
+  // The pieces of a and of b. The three other products are below the last place of fp32.
+  constexpr int kProducts[][2] = {{2, 0}, {0, 2}, {1, 1}, {1, 0}, {0, 1}, {0, 0}};
+  const uint32_t b = pipeline.stages_address() + params.b().stage_offset;
+  const uint64_t first_leading = ptx::wgmma_descriptor(b, 0);
+  const uint64_t first_last = ptx::wgmma_plain_descriptor(
+      b + 2 * kSize * kBlockKBytes, kLastPieceChunkBytes, kLastPieceGroupBytes);
+  const int row = first_row + threadIdx.x % kWarpgroupSize / kWarpSize * 16 + lane_id() / 4;
+  total = {};
+#pragma unroll 1
+  do {
+    pipeline.wait_until_full();
+    PiecesOfA a = load_pieces(shared::kStages + pipeline.stage_offset(), params.a().k_major, row);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) ptx::pin_registers(a[i]);
+    const uint64_t leading = ptx::advance_descriptor(first_leading, pipeline.stage_offset());
+    const uint64_t last = ptx::advance_descriptor(first_last, pipeline.stage_offset());
+    pipeline.wait_until_converted();
+    Fragment<float, kSize> block;
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 12; ++i) {
+      const int of_a = kProducts[i / 2][0];
+      const int of_b = kProducts[i / 2][1];
+      const int chunk = i % 2 * 2;
+      // Descriptors count in units of 16 bytes.
+      ptx::wgmma(block, make_fragment<4>([&](int j) { return a[2 * chunk + j][of_a]; }),
+                 of_b == 2 ? last + chunk * kLastPieceChunkBytes / 16 : leading + 4 * of_b + chunk,
+                 i > 0);
+    }
+    ptx::wgmma_commit();
+    if (k_blocks == 1) all_issued();
+    ptx::wgmma_wait<0>();
+    pipeline.release(pipeline.stage());
+    pipeline.advance();
+    ptx::pin_registers(block);
+    total = add(total, block);
+  } while (--k_blocks > 0);
+}
+
+}  // namespace torch_ext::gemm::hopper

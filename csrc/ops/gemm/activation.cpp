@@ -1,0 +1,57 @@
+#include "ops/gemm/activation.h"
+
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/threshold_backward.h>
+
+namespace torch_ext::ops {
+namespace {
+
+// In the order of Activation.
+constexpr std::array<ActivationName, 5> kNames{std::nullopt, "relu", "gelu", "gelu_tanh", "silu"};
+
+const char* approximation(Activation gelu) { return gelu == Activation::Gelu ? "none" : "tanh"; }
+
+}  // namespace
+
+Activation parse_activation(ActivationName name) {
+  const auto* found = std::ranges::find(kNames, name);
+  TORCH_CHECK(found != kNames.end(),
+              "gemm: expected activation to be None, 'relu', 'gelu', 'gelu_tanh' or 'silu', got '",
+              name.value_or(""), "'");
+  return static_cast<Activation>(found - kNames.begin());
+}
+
+ActivationName name_of(Activation activation) { return kNames[static_cast<size_t>(activation)]; }
+
+Tensor activate(Activation activation, const Tensor& x) {
+  switch (activation) {
+    case Activation::None:
+      return x;
+    case Activation::Relu:
+      return x.relu();
+    case Activation::Silu:
+      return at::silu(x);
+    default:
+      return at::gelu(x, approximation(activation));
+  }
+}
+
+Tensor activate_backward(Activation activation, const Tensor& grad, const Tensor& x) {
+  switch (activation) {
+    case Activation::None:
+      return grad;
+    case Activation::Relu:
+      return at::threshold_backward(grad, x, 0);
+    case Activation::Silu: {
+      // silu_backward has no derivative of its own.
+      const Tensor gate = x.sigmoid();
+      return grad.mul(gate).mul(x.mul(x.neg().sigmoid()).add(1));
+    }
+    default:
+      return at::gelu_backward(grad, x, approximation(activation));
+  }
+}
+
+}  // namespace torch_ext::ops
