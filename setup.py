@@ -1,5 +1,6 @@
 """Builds the operator library against the installed PyTorch."""
 
+import hashlib
 import json
 import os
 import re
@@ -105,7 +106,13 @@ class Build(cpp_extension.BuildExtension):
         (extension,) = self.extensions
         extension.sources = merge_operator_sources(extension.sources, Path(self.build_temp, "ops"))
         super().run()
-        record = {"torch": str(torch.__version__), "cuda": torch.version.cuda if GENCODE else None}
+        sources = b"".join(Path(path).read_bytes() for path in files("*.*"))
+        record = {
+            "torch": str(torch.__version__),
+            "cuda": torch.version.cuda if GENCODE else None,
+            "targets": [flag.rpartition("=")[2] for flag in GENCODE],
+            "sources": hashlib.sha256(sources).hexdigest()[:16],
+        }
         library = Path(self.get_ext_fullpath("torch_ext._C"))
         library.with_name("_build.json").write_text(json.dumps(record))
 

@@ -4,30 +4,32 @@ import argparse
 import dataclasses
 import json
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import fused, gemm, reduce, segment
-from benchmarks.timing import Case, race
+from benchmarks import fused, gemm, models, reduce, segment
+from benchmarks.timing import Case, Result, race
 
 
 def show(value: float | None, digits: int = 2) -> str:
     return f"{value:.{digits}f}" if value else "-"
 
 
-def run_family(name: str, cases: Iterable[Case]) -> dict[str, Any]:
+def run_family(name: str, cases: Iterable[Case | Result]) -> dict[str, Any]:
     print(f"\n{name:32}   ratio TFLOP/s   TB/s  microseconds")
     results = []
     for case in cases:
-        results.append(result := race(case))
+        results.append(result := race(case) if isinstance(case, Case) else case)
         times = "  ".join(f"{peer} {time:.1f}" for peer, time in result.microseconds.items())
+        if result.memory_ratio:
+            times += f"  (peak memory x {result.memory_ratio:.3f})"
         print(
             f"  {result.name:32}{show(result.ratio):>6}{show(result.teraflops, 0):>8}"
-            f"{result.terabytes_per_second:7.2f}  {times}",
+            f"{show(result.terabytes_per_second):>7}  {times}",
             flush=True,
         )
         torch.cuda.empty_cache()
@@ -48,7 +50,9 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("benchmark-results.json"))
     parser.add_argument("--seed", type=int, default=0, help="of the data and the sweep's shapes")
     args = parser.parse_args()
-    known = gemm.families(args.seed) | fused.FAMILIES | reduce.FAMILIES | segment.FAMILIES
+    known: dict[str, Callable[[], Iterable[Case | Result]]] = {}
+    known |= gemm.families(args.seed) | fused.FAMILIES | reduce.FAMILIES | segment.FAMILIES
+    known |= models.FAMILIES
     for pattern in args.families:
         if not any(fnmatch(name, pattern) for name in known):
             parser.error(f"expected a family among {', '.join(known)}, got {pattern!r}")

@@ -46,8 +46,9 @@ class Result:
     name: str
     microseconds: dict[str, float]
     ratio: float | None  # The fastest peer's time over ours.
-    teraflops: float
-    terabytes_per_second: float
+    teraflops: float = 0
+    terabytes_per_second: float = 0
+    memory_ratio: float | None = None  # Our peak over the peer's.
 
 
 def relative_error(actual: Tensor, exact: Tensor) -> float:

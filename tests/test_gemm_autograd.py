@@ -137,4 +137,8 @@ def test_autocast(device, dtype):
     expected_grads = torch.autograd.grad(expected.sum(), inputs)
     for result in results:
         torch.testing.assert_close(result, expected)
-        torch.testing.assert_close(torch.autograd.grad(result.sum(), inputs), expected_grads)
+        grads = torch.autograd.grad(result.sum(), inputs)
+        # The operands' gradients skip the rounding that the explicit casts above impose.
+        assert not torch.equal(grads[0], expected_grads[0])
+        rounded = [grad.to(dtype).float() for grad in grads[:2]]
+        torch.testing.assert_close((*rounded, *grads[2:]), expected_grads)

@@ -24,7 +24,7 @@ def test_micro_batches_add_up_in_fp32(device, mode, shape):
         x = torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
         with torch.autocast(device, torch.bfloat16, enabled=mode == "autocast"):
             y = forward(x).mul_(2)
-            plain = tx.linear(x, layer.weight, layer.bias) * 2
+            plain = tx.linear(x.bfloat16(), layer.weight, layer.bias) * 2
         dy = torch.randn_like(y)
         layer.bias.grad = None
         y.backward(dy)

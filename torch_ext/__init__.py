@@ -1,15 +1,20 @@
 """Fast, deterministic GEMM and reduction operators for PyTorch."""
 
-from torch_ext import compat, nn
+from torch_ext import _integrations, compat, nn  # noqa: F401
+from torch_ext._blas import addmm, baddbmm, matmul
 from torch_ext._plan import gemm_plan
-from torch_ext._products import gemm, linear, splitk_reduce
+from torch_ext._products import MATMUL_OPS, gemm, linear, splitk_reduce
 from torch_ext._reductions import reduce, segment_expand, segment_reduce, segment_softmax
 
 __all__ = [
+    "MATMUL_OPS",
+    "addmm",
+    "baddbmm",
     "compat",
     "gemm",
     "gemm_plan",
     "linear",
+    "matmul",
     "nn",
     "reduce",
     "segment_expand",

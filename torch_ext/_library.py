@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,12 +18,12 @@ def _abi(torch_version: str) -> list[str]:
     return torch_version.split(".")[:2]
 
 
-def _load() -> None:
+def _load() -> dict[str, Any]:
     record = _PACKAGE / "_build.json"
     library = next(_PACKAGE.glob("_C*.so"), None)
     if library is None or not record.exists():
         raise ImportError(f"torch_ext has no compiled library in {_PACKAGE}. {_REBUILD}")
-    build = json.loads(record.read_text())
+    build: dict[str, Any] = json.loads(record.read_text())
     cuda_matches = build["cuda"] is None or (
         build["cuda"].split(".")[0] == str(torch.version.cuda).split(".")[0]
     )
@@ -32,7 +33,8 @@ def _load() -> None:
             f"but this is PyTorch {torch.__version__}. {_REBUILD}"
         )
     torch.ops.load_library(str(library))
+    return build
 
 
-_load()
+BUILD = _load()
 ops = torch.ops.torch_ext

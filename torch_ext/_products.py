@@ -1,18 +1,28 @@
 """Matrix products and the split-K reduction."""
 
-from typing import Literal
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ext._library import ops
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+
+#: What a selective checkpointing policy sees in place of ``aten.mm`` and ``aten.addmm``.
+MATMUL_OPS = (ops._gemm.default, ops._gemm_with_pre_activation.default)
 
 # The private operators take each factor as a tensor and a number, which spares overload resolution.
-_gemm, _gemm_out = ops._gemm.default, ops._gemm_out.default
-_linear = ops._linear.default
-_splitk_reduce, _splitk_reduce_out = ops._splitk_reduce.default, ops._splitk_reduce_out.default
+_gemm, _linear, _splitk_reduce = ops._gemm.default, ops._linear.default, ops._splitk_reduce.default
 
 
 def _factors(
@@ -21,6 +31,12 @@ def _factors(
     alpha_tensor, alpha = (alpha, 1.0) if isinstance(alpha, Tensor) else (None, alpha)
     beta_tensor, beta = (beta, 1.0) if isinstance(beta, Tensor) else (None, beta)
     return alpha_tensor, beta_tensor, alpha, beta
+
+
+def _out_overload(op: Any, alpha: float | Tensor, beta: float | Tensor) -> Any:
+    if isinstance(alpha, Tensor):
+        return op.tensor_scalars_out if isinstance(beta, Tensor) else op.tensor_alpha_out
+    return op.tensor_beta_out if isinstance(beta, Tensor) else op.out
 
 
 def gemm(
@@ -54,11 +70,13 @@ def gemm(
             a row of the result does not depend on M or on the other rows, bit for bit.
         out: receives the result. It may be ``c``, and must not overlap another input.
     """
-    arguments = (a, b, c, bias, *_factors(alpha, beta), out_dtype, split_k, activation)
     if out is None:
-        result: Tensor = _gemm(*arguments)
+        result: Tensor = _gemm(
+            a, b, c, bias, *_factors(alpha, beta), out_dtype, split_k, activation
+        )
         return result
-    _gemm_out(*arguments, out)
+    options = {"bias": bias, "activation": activation, "out_dtype": out_dtype, "split_k": split_k}
+    _out_overload(ops.gemm, alpha, beta)(a, b, c, alpha=alpha, beta=beta, **options, out=out)
     return out
 
 
@@ -100,9 +118,9 @@ def splitk_reduce(
     ``partials``, ``c`` and the result may each have any floating dtype. The rest is as in
     :func:`gemm`.
     """
-    arguments = (partials, c, *_factors(alpha, beta), dim, out_dtype)
     if out is None:
-        result: Tensor = _splitk_reduce(*arguments)
+        result: Tensor = _splitk_reduce(partials, c, *_factors(alpha, beta), dim, out_dtype)
         return result
-    _splitk_reduce_out(*arguments, out)
+    overload = _out_overload(ops.splitk_reduce, alpha, beta)
+    overload(partials, c, alpha=alpha, beta=beta, dim=dim, out_dtype=out_dtype, out=out)
     return out

@@ -1,11 +1,18 @@
 """Layers that run on torch_ext's operators."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
 
+from torch_ext._blas import is_supported
 from torch_ext._main_grad import linear_into_main_grad
 from torch_ext._products import linear
+from torch_ext._swap import is_convertible, swap_class
 
-__all__ = ["Linear"]
+__all__ = ["Linear", "convert", "revert"]
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
 class Linear(torch.nn.Linear):
@@ -36,14 +43,38 @@ class Linear(torch.nn.Linear):
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if self.fuse_wgrad_accumulation and self.weight.requires_grad and torch.is_grad_enabled():
+        weight, bias = self.weight, self.bias
+        if not (is_supported(input) and is_supported(weight)):
+            return torch.nn.functional.linear(input, weight, bias)
+        if self.fuse_wgrad_accumulation and weight.requires_grad and torch.is_grad_enabled():
             function = linear_into_main_grad
             if torch.compiler.is_compiling():
                 # A traced backward pass would not look main_grad up again.
                 function = torch.compiler.disable(function)
-            return function(input, self.weight, self.bias, self.split_k)
-        return linear(input, self.weight, self.bias, split_k=self.split_k)
+            return function(input, weight, bias, self.split_k)
+        return linear(input, weight, bias, split_k=self.split_k)
 
     def extra_repr(self) -> str:
         options = {"split_k": self.split_k, "fuse_wgrad_accumulation": self.fuse_wgrad_accumulation}
         return super().extra_repr() + "".join(f", {k}={v}" for k, v in options.items() if v)
+
+
+def convert(model: _Model, filter: Callable[[str, torch.nn.Module], bool] | None = None) -> _Model:
+    """Moves ``torch.nn.Linear`` and Hugging Face ``Conv1D`` layers onto our kernels, in place.
+
+    Only the layers' classes change. A layer with a ``forward`` of its own is left alone, and so is
+    one for which ``filter(name, layer)`` is false.
+    """
+    for name, layer in model.named_modules():
+        is_candidate = "forward" not in vars(layer) and is_convertible(layer)
+        if is_candidate and (filter is None or filter(name, layer)):
+            swap_class(layer, to_ours=True)
+    return model
+
+
+def revert(model: _Model) -> _Model:
+    """Undoes :func:`convert`, in place. Layers that were built as :class:`Linear` stay."""
+    for layer in model.modules():
+        if not (isinstance(layer, Linear) and "split_k" in vars(layer)):
+            swap_class(layer, to_ours=False)
+    return model

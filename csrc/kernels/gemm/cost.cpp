@@ -31,10 +31,9 @@ constexpr double kStraddleFactor = 1.39;      // For rows that do not start on a
 
 // Each k block of 32-bit operands. An fp32 consumer loads, splits, multiplies and adds in a chain.
 constexpr double kTransposePerLine = 0.0015;
-constexpr double kSplitMmaPerElement = 6.5e-05;
-constexpr double kSplitChain = 0.15;
-constexpr double kSplitChainPerCol = 0.003;
-constexpr double kSplitPerLine = 0.0008;
+constexpr double kSplitMmaPerElement = 6.71e-05;
+constexpr double kSplitChainPerCol = 0.00512;
+constexpr double kSplitPerLine = 0.00151;
 
 // Each tile. A strip is 64 columns of 64 rows of 16-bit values.
 constexpr double kTile = 0.39;
@@ -128,7 +127,7 @@ double multiply_time(Math math, const Plan& plan, const OperandLoad& a, const Op
   const double cols = plan.tile_cols();
   if (math == Math::Fp32) {
     return overlapped(kSplitMmaPerElement * rows * cols,
-                      kSplitChain + kSplitChainPerCol * cols + kSplitPerLine * (rows + cols));
+                      kSplitChainPerCol * cols + kSplitPerLine * (rows + cols));
   }
   return overlapped(kMmaPerElement * rows * cols,
                     kSharedPerLine * rows / kMmaRows * (kMmaRows + cols) +

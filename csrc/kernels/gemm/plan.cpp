@@ -28,13 +28,15 @@ bool is_oversized(const Shape& shape, const Plan& plan) {
 }
 
 // The rounding error of an fp32 sum grows with its length. For a thin product cuBLAS adds in a
-// tree, and slices keep us as accurate; they cost little there.
+// tree, and short slices keep us as accurate; they cost little there.
+bool needs_short_slices(const Shape& shape) {
+  return shape.math == Math::Fp32 && std::min(shape.m, shape.n) <= 32;
+}
+
 int64_t fewest_slices(const Shape& shape) {
-  constexpr int64_t kThin = 32;
   constexpr int64_t kMaxSliceK = 4096;
   constexpr int64_t kMaxSlices = 64;
-  if (shape.math != Math::Fp32 || std::min(shape.m, shape.n) > kThin) return 1;
-  return std::min(ceil_div(shape.k, kMaxSliceK), kMaxSlices);
+  return needs_short_slices(shape) ? std::min(ceil_div(shape.k, kMaxSliceK), kMaxSlices) : 1;
 }
 
 void add_splits(const Shape& shape, Plan plan, std::vector<Plan>& plans) {
@@ -54,9 +56,8 @@ void add_splits(const Shape& shape, Plan plan, std::vector<Plan>& plans) {
     plan.split_k = static_cast<int>(std::min(slices, k_blocks / 2));
     if (plan.split_k > fewest && plan != plans.back()) plans.push_back(plan);
   }
-  const bool shares_are_short = fewest == 1 || tiles * fewest <= workers;
   if (tiles % workers != 0 && 4 * tiles > workers && tiles < kMaxStreamKWaves * workers &&
-      shares_are_short) {
+      !needs_short_slices(shape)) {
     plan.split_k = 1;
     plan.stream_k = true;
     plans.push_back(plan);

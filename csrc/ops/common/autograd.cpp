@@ -51,7 +51,11 @@ BroadcastDims::BroadcastDims(c10::SymIntArrayRef full, c10::SymIntArrayRef shape
 Tensor scaled_sum_to(const Tensor& x, const Factor& factor, c10::SymIntArrayRef shape,
                      at::ScalarType dtype) {
   const BroadcastDims dims(x.sym_sizes(), shape, x.dim());
-  if (dims.summed.empty() && factor.is_number(1)) return x.to(dtype).view_symint(shape);
+  if (dims.summed.empty() && factor.is_number(1)) {
+    // Autograd would take a view for a fresh tensor, and keep it as a gradient without a copy.
+    return x.dim() == std::ssize(shape) ? x.to(dtype)
+                                        : x.to(dtype, false, /*copy=*/true).view_symint(shape);
+  }
   c10::DimVector order = dims.summed;
   order.append(dims.kept);
   c10::SymDimVector stacked{dims.summed_size};

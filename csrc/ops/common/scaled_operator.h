@@ -38,6 +38,13 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
     op.call(flat..., out);
   }
 
+  static void call_public_out(Flat... flat, const Tensor& out) {
+    TORCH_CHECK(!any_tracks_gradient(flat..., out), Op::kName,
+                ": out= does not support automatic differentiation, but an argument requires "
+                "grad; leave out= away, or call under torch.no_grad()");
+    call_out(flat..., out);
+  }
+
   // Defines both private operators from their common arguments.
   static void define(torch::Library& library, const std::string& arguments) {
     const std::vector tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
@@ -46,8 +53,9 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
     library.def(c10::str(name("_out"), "(", arguments, ", Tensor(a!) out) -> ()").c_str(), tags);
     library.impl(name("_out").c_str(),
                  torch::dispatch(c10::DispatchKey::ADInplaceOrView, TORCH_FN(bump_version)));
-    library.impl(name("_out").c_str(),
-                 torch::dispatch(c10::DispatchKey::Autograd, TORCH_FN(refuse_gradients)));
+    // The public overloads refuse gradients. Here that would be wrong: Inductor drops detach().
+    library.impl(name("_out").c_str(), torch::dispatch(c10::DispatchKey::Autograd,
+                                                       torch::CppFunction::makeFallthrough()));
     implement<nullptr>(library, c10::DispatchKey::Meta);
   }
 
@@ -107,14 +115,6 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
     // First, so that an inference tensor is refused before it is written.
     out.unsafeGetTensorImpl()->bump_version();
     const at::AutoDispatchBelowADInplaceOrView below;
-    call_out(flat..., out);
-  }
-
-  static void refuse_gradients(Flat... flat, const Tensor& out) {
-    TORCH_CHECK(!any_tracks_gradient(flat..., out), Op::kName,
-                ": out= does not support automatic differentiation, but an argument requires "
-                "grad; leave out= away, or call under torch.no_grad()");
-    const at::AutoDispatchBelowAutograd below;
     call_out(flat..., out);
   }
 };

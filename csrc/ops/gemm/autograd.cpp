@@ -3,6 +3,8 @@
 
 #include <ATen/OpMathType.h>
 
+#include <bit>
+
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/operator.h"
 
@@ -55,23 +57,30 @@ enum Input : uint8_t { kA, kB, kC, kBias, kAlpha, kBeta, kArgs, kKeepsPreActivat
 // The saved tensors are the inputs' that are needed, and then what the activation is derived from.
 constexpr size_t kActivated = kArgs;
 
+// Saved as one integer, since each entry of saved_data costs the host a little.
+struct Options {
+  Activation activation;
+  at::ScalarType operand_dtype;
+  std::array<bool, 2> by_columns;
+};
+
 class Backward {
  public:
   explicit Backward(AutogradContext* context)
       : inputs_(context),
         saved_(context->get_saved_variables()),
         factors_(saved_factors(context, saved_[kAlpha], saved_[kBeta])),
-        activation_(static_cast<Activation>(context->saved_data["activation"].toInt())),
-        by_columns_(context->saved_data["by_columns"].toInt()) {}
+        options_(
+            std::bit_cast<Options>(static_cast<int32_t>(context->saved_data["options"].toInt()))) {}
 
   variable_list run(const variable_list& grad_outputs) {
     Tensor grad = grad_outputs[0];
     // Only a second derivative reaches the pre-activation.
     if (grad_outputs.size() > 1 && grad_outputs[1].defined()) {
-      grad = grad.defined()
-                 ? activate_backward(activation_, grad, saved_[kActivated]).add(grad_outputs[1])
-                 : grad_outputs[1];
-      activation_ = Activation::None;
+      grad = grad.defined() ? activate_backward(options_.activation, grad, saved_[kActivated])
+                                  .add(grad_outputs[1])
+                            : grad_outputs[1];
+      options_.activation = Activation::None;
     }
     if (grad.defined()) through_product(through_epilogue(grad));
     return std::move(grads_);
@@ -80,9 +89,10 @@ class Backward {
  private:
   // Sets the gradients of c, bias and beta, and returns that of the scaled product.
   Tensor through_epilogue(const Tensor& grad) {
-    const at::ScalarType dtype = inputs_.dtype(kA);
-    const bool activates = activation_ != Activation::None;
-    EpilogueBackwardArgs args{.grad = grad, .activation = activation_, .beta = factors_.second};
+    const at::ScalarType dtype = options_.operand_dtype;
+    const bool activates = options_.activation != Activation::None;
+    EpilogueBackwardArgs args{
+        .grad = grad, .activation = options_.activation, .beta = factors_.second};
     if (activates) args.pre_activation = saved_[kActivated];
     const bool packs_twice = grad.is_cuda() && inputs_.needs_grad(kA) && inputs_.needs_grad(kB) &&
                              needs_padding(grad.sym_size(-1), dtype);
@@ -101,47 +111,45 @@ class Backward {
     grads_[kBias] = out.bias;
     if (inputs_.needs_grad(kBeta)) grads_[kBeta] = as_gradient_of(saved_[kBeta], out.beta);
     if (inputs_.needs_grad(kC)) {
-      const Tensor& unscaled = activates ? out.product : grad;
-      grads_[kC] =
-          scaled_sum_to(args.c_dtype ? out.c : unscaled, args.c_dtype ? Factor{} : args.beta,
-                        inputs_.shape(kC), inputs_.dtype(kC));
+      grads_[kC] = scaled_sum_to(args.c_dtype ? out.c : grad, args.c_dtype ? Factor{} : args.beta,
+                                 inputs_.shape(kC), inputs_.dtype(kC));
     }
     return args.product_dtype ? out.product : grad;
   }
 
-  // None where another tensor serves. A broadcast c needs a sum of its own afterwards.
+  // None where grad itself serves. A broadcast c needs a sum of its own afterwards.
   OptionalDtype dtype_for_c(const EpilogueBackwardArgs& args) const {
     const Tensor& grad = args.grad;
-    const bool activates = activation_ != Activation::None;
+    const bool activates = options_.activation != Activation::None;
     if (!BroadcastDims(grad.sym_sizes(), inputs_.shape(kC), grad.dim()).summed.empty()) {
-      return activates ? OptionalDtype(at::toOpMathType(inputs_.dtype(kA))) : std::nullopt;
+      return activates ? OptionalDtype(at::toOpMathType(options_.operand_dtype)) : std::nullopt;
     }
-    const OptionalDtype at_hand = activates ? args.product_dtype : grad.scalar_type();
-    if (args.beta.is_number(1) && at_hand == inputs_.dtype(kC)) return std::nullopt;
+    if (!activates && args.beta.is_number(1) && grad.scalar_type() == inputs_.dtype(kC))
+      return std::nullopt;
     return inputs_.dtype(kC);
   }
 
   void through_product(const Tensor& grad) {
-    const at::ScalarType dtype = inputs_.dtype(kA);
     if (inputs_.needs_grad(kAlpha)) {
       // sum(grad * (a @ b)) = sum(b * (a^T @ grad)), so an operand's unscaled gradient yields
       // alpha's too: no third product, and no division by an alpha that may be 0.
       const Input operand = inputs_.needs_grad(kA) && !inputs_.needs_grad(kB) ? kA : kB;
       const auto stored = [&](const Tensor& x) {
-        return is_stored_by_columns(operand) ? x.mT() : x;
+        return options_.by_columns[operand] ? x.mT() : x;
       };
       const EpilogueGradients out = run_epilogue_backward(
-          {.grad = stored(gradient_of(operand, grad, {}, at::toOpMathType(dtype))),
+          {.grad = stored(gradient_of(operand, grad, {}, at::toOpMathType(options_.operand_dtype))),
            .c = stored(saved_[operand]),
            .beta = factors_.first,
-           .c_dtype = inputs_.needs_grad(operand) ? OptionalDtype(dtype) : std::nullopt,
+           .c_dtype =
+               inputs_.needs_grad(operand) ? OptionalDtype(inputs_.dtype(operand)) : std::nullopt,
            .beta_dtype = inputs_.dtype(kAlpha)});
       grads_[kAlpha] = as_gradient_of(saved_[kAlpha], out.beta);
       if (out.c.defined()) grads_[operand] = stored(out.c);
     }
     for (const Input operand : {kA, kB}) {
       if (inputs_.needs_grad(operand) && !grads_[operand].defined()) {
-        grads_[operand] = gradient_of(operand, grad, factors_.first, dtype);
+        grads_[operand] = gradient_of(operand, grad, factors_.first, inputs_.dtype(operand));
       }
     }
   }
@@ -150,23 +158,20 @@ class Backward {
                      at::ScalarType dtype) const {
     return operand_gradient(operand == kA ? grad : saved_[kA].mT(),
                             operand == kA ? saved_[kB].mT() : grad, alpha, inputs_.shape(operand),
-                            is_stored_by_columns(operand), dtype);
+                            options_.by_columns[operand], dtype);
   }
-
-  bool is_stored_by_columns(Input operand) const { return (by_columns_ >> operand & 1) != 0; }
 
   SavedInputs inputs_;
   variable_list saved_;
   std::pair<Factor, Factor> factors_;
-  Activation activation_;
-  int64_t by_columns_;
+  Options options_;
   variable_list grads_ = variable_list(kInputs);
 };
 
 struct GemmFunction : torch::autograd::Function<GemmFunction> {
   static constexpr bool is_traceable = true;
 
-  // The tensors are named again beside `args` because autograd finds its inputs by their type.
+  // Autograd finds its inputs by their type, so they are named again beside `args`.
   // The pre-activation is an output, so that a second derivative can pass through it.
   static variable_list forward(AutogradContext* context, const Tensor& a, const Tensor& b,
                                const OptionalTensor& c, const OptionalTensor& bias,
@@ -181,47 +186,52 @@ struct GemmFunction : torch::autograd::Function<GemmFunction> {
     }
     SavedInputs::save(context, {a, b, c, bias, alpha, beta});
     const Tensor none;
-    context->save_for_backward({b.requires_grad() || requires_grad(alpha) ? a : none,
-                                a.requires_grad() || requires_grad(alpha) ? b : none,
+    context->save_for_backward({b.requires_grad() || requires_grad(alpha) ? args.a : none,
+                                a.requires_grad() || requires_grad(alpha) ? args.b : none,
                                 requires_grad(beta) ? c.value_or(none) : none, none,
                                 alpha.value_or(none), beta.value_or(none),
                                 args.activation != Activation::None ? outputs.back() : none});
     save_numbers(context, args.scaling);
-    context->saved_data["activation"] = static_cast<int64_t>(args.activation);
-    context->saved_data["by_columns"] = int64_t{is_by_columns(a)} << kA | int64_t{is_by_columns(b)}
-                                                                              << kB;
+    const Options options{
+        args.activation, args.a.scalar_type(), {is_by_columns(a), is_by_columns(b)}};
+    context->saved_data["options"] = std::bit_cast<int32_t>(options);
     context->set_materialize_grads(false);
     return outputs;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    // Views and products cost the host less when nothing has to be tracked.
+    std::optional<at::AutoDispatchBelowADInplaceOrView> below;
+    if (!c10::GradMode::is_enabled() && !tracks_gradient(grad_outputs[0])) below.emplace();
     return Backward(context).run(grad_outputs);
   }
 };
 
-variable_list apply_function(const GemmArgs& args, bool keeps_pre_activation) {
+variable_list apply_function(const GemmArgs& args, const Tensor& a, const Tensor& b,
+                             bool keeps_pre_activation) {
   const auto& [c, alpha, beta] = args.scaling;
-  return GemmFunction::apply(args.a, args.b, c, args.bias, alpha.tensor, beta.tensor, args,
+  return GemmFunction::apply(a, b, c, args.bias, alpha.tensor, beta.tensor, args,
                              keeps_pre_activation);
 }
 
 Tensor gemm_autograd(const GemmArgs& args) {
-  const auto& [c, alpha, beta] = args.scaling;
-  if (!any_tracks_gradient(args.a, args.b, c, args.bias, alpha.tensor, beta.tensor)) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    return run_gemm(args);
-  }
-  // ReLU's result tells its derivative just as well.
-  return apply_function(args, is_smooth(args.activation))[0];
+  if (tracks_gradient(args)) return run_gemm_with_gradients_for(args, args.a, args.b);
+  const at::AutoDispatchBelowADInplaceOrView below;
+  return run_gemm(args);
 }
 
 std::tuple<Tensor, Tensor> gemm_with_pre_activation_autograd(const GemmArgs& args) {
-  const variable_list outputs = apply_function(args, true);
+  const variable_list outputs = apply_function(args, args.a, args.b, true);
   return {outputs[0], outputs[1]};
 }
 
 }  // namespace
+
+Tensor run_gemm_with_gradients_for(const GemmArgs& args, const Tensor& a, const Tensor& b) {
+  // ReLU's result tells its derivative just as well as the pre-activation.
+  return apply_function(args, a, b, is_smooth(args.activation))[0];
+}
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   GemmOperator::wrap<gemm_autograd>(library, c10::DispatchKey::Autograd);

@@ -106,12 +106,11 @@ bool needs_padding(const c10::SymInt& cols, at::ScalarType dtype) {
 
 EpilogueGradients run_epilogue_backward(const EpilogueBackwardArgs& args) {
   if (!args.product_dtype && !args.c_dtype && !args.bias_dtype && !args.beta_dtype) return {};
-  if (c10::GradMode::is_enabled()) return by_formulas(args);
+  if (c10::GradMode::is_enabled() || tracks_gradient(args.grad)) return by_formulas(args);
   using Signature = typename c10::guts::infer_function_traits_t<Backend>::func_type;
   static const auto op = c10::Dispatcher::singleton()
                              .findSchemaOrThrow("torch_ext::_epilogue_backward", "")
                              .typed<Signature>();
-  const at::AutoDispatchBelowADInplaceOrView below;
   const auto [product, c, bias, beta] =
       op.call(args.grad, args.pre_activation, name_of(args.activation), args.c, args.beta.tensor,
               args.beta.number, args.product_dtype, args.c_dtype, args.bias_dtype, args.beta_dtype);

@@ -44,10 +44,9 @@ c10::SymDimVector product_shape(const Tensor& a, const Tensor& b) {
 }
 
 // `a` is the input, `b` the weight and `c` the residual.
-Tensor linear(const GemmArgs& given_args) {
-  GemmArgs args = given_args;
-  const Tensor& input = given_args.a;
-  const Tensor& weight = given_args.b;
+void check_linear(const GemmArgs& args) {
+  const Tensor& input = args.a;
+  const Tensor& weight = args.b;
   check_operands("linear", {"input", input}, {"weight", weight});
   TORCH_CHECK(weight.dim() == 2,
               "linear: expected weight of shape [out_features, in_features], got ",
@@ -63,27 +62,47 @@ Tensor linear(const GemmArgs& given_args) {
     check_operand_or_float("linear", residual.name, residual.tensor.scalar_type(), input);
     check_broadcasts_to("linear", residual, shape);
   }
-  args.b = weight.t();
-  if (input.dim() > 1) return run_gemm(args);
-  args.a = input.unsqueeze(0);
-  return run_gemm(args).squeeze(0);
 }
 
+// The arguments' tensors before autocast, where it replaced an fp32 one. Their gradients then come
+// from the kernel in fp32, which spares a rounding and a pass to widen them.
+struct Uncast {
+  Tensor a, b;
+};
+
+Tensor gemm_of(const GemmArgs& args, const Uncast& uncast) {
+  if (!(uncast.a.defined() || uncast.b.defined()) || !tracks_gradient(args)) return run_gemm(args);
+  return run_gemm_with_gradients_for(args, uncast.a.defined() ? uncast.a : args.a,
+                                     uncast.b.defined() ? uncast.b : args.b);
+}
+
+Tensor linear_of(GemmArgs args, Uncast uncast) {
+  check_linear(args);
+  args.b = args.b.t();
+  if (uncast.b.defined()) uncast.b = uncast.b.t();
+  if (args.a.dim() > 1) return gemm_of(args, uncast);
+  args.a = args.a.unsqueeze(0);
+  return gemm_of(args, {{}, uncast.b}).squeeze(0);
+}
+
+Tensor linear(GemmArgs args) { return linear_of(std::move(args), {}); }
+
 // The operands go to the autocast type. fp32 addends stay, since the kernel reads them as they are.
-template <Tensor (*kOperator)(const GemmArgs&), c10::DeviceType kDevice>
-Tensor autocast(const GemmArgs& given_args) {
-  GemmArgs args = given_args;
+template <auto kOperator, c10::DeviceType kDevice>
+Tensor autocast(GemmArgs args) {
   const c10::impl::ExcludeDispatchKeyGuard once(
       at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
-  const auto cast = [](const Tensor& tensor) {
-    return at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), tensor, kDevice);
+  const auto cast = [](Tensor& tensor) {
+    const Tensor before = std::exchange(
+        tensor,
+        at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), tensor, kDevice));
+    return before.scalar_type() == at::kFloat && tracks_gradient(before) ? before : Tensor();
   };
-  args.a = cast(args.a);
-  args.b = cast(args.b);
+  const Uncast uncast{cast(args.a), cast(args.b)};
   for (OptionalTensor* addend : {&args.scaling.c, &args.bias}) {
-    if (given(*addend) && (*addend)->scalar_type() != at::kFloat) *addend = cast(**addend);
+    if (given(*addend) && (*addend)->scalar_type() != at::kFloat) cast(**addend);
   }
-  return kOperator(args);
+  return kOperator(std::move(args), uncast);
 }
 
 // Calls function(the private operators' arguments, rest...).
@@ -119,7 +138,7 @@ struct PublicGemm {
                out_dtype,
                split_k,
                parse_activation(activation)},
-              GemmOperator::call_out, out);
+              GemmOperator::call_public_out, out);
     return out;
   }
 };
@@ -181,10 +200,10 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   GemmOperator::wrap<compute_with_pre_activation<nullptr>>(library, DispatchKey::Meta,
                                                            "_gemm_with_pre_activation");
   GemmOperator::wrap<linear>(library, DispatchKey::CompositeImplicitAutograd, "_linear");
-  GemmOperator::wrap<autocast<linear, at::kCUDA>>(library, DispatchKey::AutocastCUDA, "_linear");
-  GemmOperator::wrap<autocast<linear, at::kCPU>>(library, DispatchKey::AutocastCPU, "_linear");
-  GemmOperator::wrap<autocast<run_gemm, at::kCUDA>>(library, DispatchKey::AutocastCUDA);
-  GemmOperator::wrap<autocast<run_gemm, at::kCPU>>(library, DispatchKey::AutocastCPU);
+  GemmOperator::wrap<autocast<linear_of, at::kCUDA>>(library, DispatchKey::AutocastCUDA, "_linear");
+  GemmOperator::wrap<autocast<linear_of, at::kCPU>>(library, DispatchKey::AutocastCPU, "_linear");
+  GemmOperator::wrap<autocast<gemm_of, at::kCUDA>>(library, DispatchKey::AutocastCUDA);
+  GemmOperator::wrap<autocast<gemm_of, at::kCPU>>(library, DispatchKey::AutocastCPU);
 }
 
 }  // namespace torch_ext::ops

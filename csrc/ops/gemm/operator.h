@@ -47,6 +47,14 @@ using GemmOperator = ScaledOperator<Gemm>;
 Tensor run_gemm(const GemmArgs& args);
 std::tuple<Tensor, Tensor> run_gemm_with_pre_activation(const GemmArgs& args);
 
+// The operands' gradients go to `a` and `b`, of which those in `args` may be narrower copies.
+Tensor run_gemm_with_gradients_for(const GemmArgs& args, const Tensor& a, const Tensor& b);
+
+inline bool tracks_gradient(const GemmArgs& args) {
+  const auto& [c, alpha, beta] = args.scaling;
+  return any_tracks_gradient(args.a, args.b, c, args.bias, alpha.tensor, beta.tensor);
+}
+
 template <GemmOperator::Compute kCompute>
 std::tuple<Tensor, Tensor> compute_with_pre_activation(GemmArgs args) {
   const Tensor out = GemmOperator::allocate_result(args);

@@ -77,7 +77,7 @@ Tensor whole_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayRe
   if (saved.op == "sum") return grad.to(dtype).expand_symint(shape);
   if (saved.op == "mean") return grad.to(at::kDouble).div(count).to(dtype).expand_symint(shape);
   const SegmentsAlong one_segment{at::arange(2, grad.options().dtype(at::kLong)).mul(count), {}, 0};
-  return reduction_gradient(grad.unsqueeze(0), saved.kept.flatten(), saved.op, one_segment,
+  return nonlinear_gradient(grad.unsqueeze(0), saved.kept.flatten(), saved.op, one_segment,
                             saved.initial)
       .view_symint(shape);
 }
@@ -95,7 +95,7 @@ Tensor segment_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArray
   const auto& [offsets, ends, dim] = saved.segments;
   if (is_linear(saved.op))
     return kSegmentExpand(grad, offsets, ends, shape[dim], dim, saved.op == "mean", dtype);
-  return reduction_gradient(grad, saved.kept, saved.op, saved.segments, saved.initial);
+  return nonlinear_gradient(grad, saved.kept, saved.op, saved.segments, saved.initial);
 }
 
 Tensor segment_reduce(const Tensor& x, std::string_view op, const Tensor& offsets,
@@ -122,13 +122,8 @@ Tensor segment_expand(const Tensor& y, const Tensor& offsets, const OptionalTens
   });
 }
 
-Tensor saved_softmax_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayRef /*shape*/,
-                              at::ScalarType /*dtype*/) {
-  return softmax_gradient(grad, saved.kept, saved.segments);
-}
-
 Tensor segment_softmax(const Tensor& x, const Tensor& offsets, int64_t dim) {
-  return UnaryFunction<saved_softmax_gradient>::run(x, true, [&](Saved& saved) {
+  return UnaryFunction<segment_gradient>::run(x, true, [&](Saved& saved) {
     saved = {kSegmentSoftmax(x, offsets, dim), {offsets, {}, dim}, "softmax", {}};
     return saved.kept;
   });

@@ -4,6 +4,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/where.h>
+#include <torch/library.h>
 
 #include "ops/reduce/operators.h"
 
@@ -86,29 +87,32 @@ Tensor gradient_with_ends(const Tensor& grad, const Tensor& x, std::string_view 
   return x.new_zeros_symint(x.sym_sizes()).index_put(index, apart, /*accumulate=*/true);
 }
 
-}  // namespace
-
-Tensor reduction_gradient(const Tensor& grad, const Tensor& x, std::string_view op,
-                          const SegmentsAlong& segments, const OptionalScalar& initial) {
-  const auto& [offsets, ends, dim] = segments;
-  if (!tracks_gradient(grad) && !tracks_gradient(x))
-    return kSegmentGradient(grad, x, op, offsets, ends, dim, initial);
+// For softmax, x is its result.
+Tensor gradient_by_formulas(const Tensor& grad, const Tensor& x, std::string_view op,
+                            const Tensor& offsets, const OptionalTensor& ends, int64_t dim,
+                            const OptionalScalar& initial) {
   const Tensor wide = widened(x);
   const Tensor upstream = grad.to(wide.scalar_type());
-  const Tensor result =
-      given(ends)
-          ? gradient_with_ends(upstream, wide, op, segments, initial)
-          : Formulas(offsets, dim, x.sym_size(dim)).reduction_gradient(upstream, wide, op, initial);
+  const Formulas formulas(offsets, dim, x.sym_size(dim));
+  if (op == "softmax") return formulas.softmax_gradient(upstream, wide).to(x.scalar_type());
+  const Tensor result = given(ends)
+                            ? gradient_with_ends(upstream, wide, op, {offsets, ends, dim}, initial)
+                            : formulas.reduction_gradient(upstream, wide, op, initial);
   return result.to(x.scalar_type());
 }
 
-Tensor softmax_gradient(const Tensor& grad, const Tensor& softmax, const SegmentsAlong& segments) {
+}  // namespace
+
+Tensor nonlinear_gradient(const Tensor& grad, const Tensor& x, std::string_view op,
+                          const SegmentsAlong& segments, const OptionalScalar& initial) {
   const auto& [offsets, ends, dim] = segments;
-  if (!tracks_gradient(grad) && !tracks_gradient(softmax))
-    return kSegmentGradient(grad, softmax, "softmax", offsets, ends, dim, {});
-  return Formulas(offsets, dim, softmax.sym_size(dim))
-      .softmax_gradient(widened(grad), widened(softmax))
-      .to(softmax.scalar_type());
+  if (any_tracks_gradient(grad, x))
+    return gradient_by_formulas(grad, x, op, offsets, ends, dim, initial);
+  return kSegmentGradient(grad, x, op, offsets, ends, dim, initial);
+}
+
+TORCH_LIBRARY_IMPL(torch_ext, FuncTorchDynamicLayerFrontMode, library) {
+  library.impl(kSegmentGradient.name(), TORCH_FN(gradient_by_formulas));
 }
 
 }  // namespace torch_ext::ops

@@ -12,10 +12,8 @@ struct SegmentsAlong {
 };
 
 // One fused operator, or, where a second derivative may follow, a formula that has one.
-
-// `op` is min, max, prod or logsumexp.
-Tensor reduction_gradient(const Tensor& grad, const Tensor& x, std::string_view op,
+// `op` is min, max, prod or logsumexp; or softmax, with its result for x.
+Tensor nonlinear_gradient(const Tensor& grad, const Tensor& x, std::string_view op,
                           const SegmentsAlong& segments, const OptionalScalar& initial);
-Tensor softmax_gradient(const Tensor& grad, const Tensor& softmax, const SegmentsAlong& segments);
 
 }  // namespace torch_ext::ops

@@ -18,8 +18,8 @@ struct PublicSplitK {
                           Tensor& out) {
     const Factor x = to_factor(alpha);
     const Factor y = to_factor(beta);
-    SplitKOperator::call_out(partials, c, x.tensor, y.tensor, x.number, y.number, dim, out_dtype,
-                             out);
+    SplitKOperator::call_public_out(partials, c, x.tensor, y.tensor, x.number, y.number, dim,
+                                    out_dtype, out);
     return out;
   }
 };

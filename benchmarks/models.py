@@ -1,0 +1,122 @@
+"""Whole training steps of Hugging Face models, and the host's cost of one small layer.
+
+Both are timed by the wall clock, against stock PyTorch.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import torch_ext as tx
+from benchmarks.timing import OURS, Result
+
+STOCK = "stock"
+BATCH, CONTEXT = 8, 1024
+Step = Callable[[], object]
+
+
+def wall_microseconds(steps: dict[str, Step], calls: int, rounds: int) -> dict[str, float]:
+    """The median over interleaved rounds."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for i in range(rounds):
+        for name in list(steps)[:: 1 if i % 2 else -1]:
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                steps[name]()
+            torch.cuda.synchronize()
+            times[name].append((time.perf_counter() - start) / calls * 1e6)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def make_model(name: str) -> Any:
+    import transformers
+
+    torch.manual_seed(0)
+    config: Any
+    if name == "gpt2":
+        config = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    else:
+        config = transformers.LlamaConfig(
+            num_hidden_layers=4, hidden_size=2048, intermediate_size=8192, vocab_size=32000
+        )
+    config.use_cache = False
+    with torch.device("cuda"):
+        return transformers.AutoModelForCausalLM.from_config(config).train()
+
+
+def make_step(name: str, kind: str, ours: bool) -> Callable[[], torch.Tensor]:
+    model = make_model(name)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    tokens = torch.randint(model.config.vocab_size, (BATCH, CONTEXT), device="cuda")
+    if kind == "compiled":
+        model = torch.compile(model, backend="torch_ext" if ours else "inductor")
+    elif ours:
+        tx.nn.convert(model)
+
+    def step() -> torch.Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=kind != "fp32"):
+            loss: torch.Tensor = model(tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def race_model(name: str, kind: str) -> Result:
+    steps: dict[str, Step] = {}
+    losses, peaks = {}, {}
+    for candidate in (STOCK, OURS):
+        before = torch.cuda.memory_allocated()
+        steps[candidate] = step = make_step(name, kind, candidate == OURS)
+        step()
+        torch.cuda.reset_peak_memory_stats()
+        losses[candidate] = [float(step()) for _ in range(2)][-1]
+        peaks[candidate] = torch.cuda.max_memory_allocated() - before
+    if not abs(losses[OURS] / losses[STOCK] - 1) < 2e-3:
+        raise AssertionError(f"{name}-{kind}: the losses after three steps are {losses}")
+    times = wall_microseconds(steps, calls=3, rounds=7)
+    memory = peaks[OURS] / peaks[STOCK]
+    return Result(f"{name}-{kind}", times, times[STOCK] / times[OURS], memory_ratio=memory)
+
+
+def race_host() -> Iterator[Result]:
+    """So small that the GPU waits for the host."""
+    layers = {OURS: tx.nn.Linear(64, 64), STOCK: torch.nn.Linear(64, 64)}
+    for layer in layers.values():
+        layer.to("cuda", torch.bfloat16)
+    x = torch.randn(64, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    inputs, upstream = (x, *layers[OURS].parameters()), torch.randn_like(x)
+    functions: dict[str, Callable[..., torch.Tensor]] = {OURS: tx.linear, STOCK: F.linear}
+
+    def both_ways(function: Callable[..., torch.Tensor]) -> object:
+        return torch.autograd.grad(function(*inputs), inputs, upstream)
+
+    def race(name: str, steps: dict[str, Step]) -> Result:
+        times = wall_microseconds(steps, calls=200, rounds=15)
+        return Result(name, times, times[STOCK] / times[OURS])
+
+    forward: dict[str, Step] = {name: partial(f, *inputs) for name, f in functions.items()}
+    with torch.no_grad():
+        results = [race("linear, no grad", forward)]
+    yield from results
+    yield race("linear", forward)
+    yield race(
+        "linear and backward", {name: partial(both_ways, f) for name, f in functions.items()}
+    )
+    yield race("nn.Linear", {name: partial(layer, x) for name, layer in layers.items()})
+
+
+EAGER = [("gpt2", "bf16"), ("gpt2", "fp32"), ("llama", "bf16")]
+FAMILIES: dict[str, Callable[[], Iterator[Result]]] = {
+    "models-converted": lambda: (race_model(*case) for case in EAGER),
+    "models-compiled": lambda: iter([race_model("gpt2", "compiled")]),
+    "host": race_host,
+}

@@ -1,0 +1,100 @@
+"""DDP, FSDP2 and tensor parallelism, in real processes, against a run in one."""
+
+import copy
+import itertools
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import torch_ext as tx
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def train(model, batch):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    return [whole(parameter) for parameter in model.parameters()]
+
+
+def check_training(mesh, parallelize, splits_batch):
+    stock = nn.Sequential(nn.Linear(16, 26), nn.GELU(), nn.Linear(26, 16)).to(mesh.device_type)
+    batch = torch.randn(4, 5, 16, device=mesh.device_type)
+    model = parallelize(tx.nn.convert(copy.deepcopy(stock)))
+    share = batch.chunk(mesh.size())[mesh.get_rank()] if splits_batch else batch
+    with torch.profiler.profile() as profile:
+        actual = train(model, share)
+    assert "torch_ext::_gemm" in {event.name for event in profile.events()}
+    torch.testing.assert_close(actual, train(stock, batch))
+    return model, batch
+
+
+def ddp(mesh):
+    check_training(mesh, nn.parallel.DistributedDataParallel, splits_batch=True)
+
+
+def fsdp(mesh):
+    def shard(model):
+        fully_shard(model[0], mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    check_training(mesh, shard, splits_batch=True)
+
+
+def tensor_parallel(mesh):
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    model, batch = check_training(mesh, lambda m: parallelize_module(m, mesh, plan), False)
+    with CommDebugMode() as traffic:
+        model(batch).sum().backward()
+    assert traffic.get_total_counts() <= 1
+
+
+def every_placement(mesh):
+    """Under a partial sum, bias and c count once and the activation sees the whole sum."""
+    shapes = [(2, 6, 4), (4, 10), (6, 10), (10,), (), ()]
+    inputs = [torch.randn(s, dtype=torch.float64, device=mesh.device_type) for s in shapes]
+
+    def run(tensors, activation):
+        a, b, c, bias, alpha, beta = tensors = [x.detach().requires_grad_() for x in tensors]
+        y = tx.gemm(a, b, c, alpha=alpha, beta=beta, bias=bias, activation=activation)
+        return y, *torch.autograd.grad(whole(y).square().sum(), tensors)
+
+    pairs = itertools.product([Replicate(), Shard(0), Shard(2)], [Replicate(), Shard(0), Shard(1)])
+    for (of_a, of_b), activation in itertools.product(pairs, [None, "silu"]):
+        placements = [of_a, of_b, *[Replicate()] * 4]
+        sharded = [distribute_tensor(x, mesh, [p]) for x, p in zip(inputs, placements, strict=True)]
+        results = run(sharded, activation)
+        torch.testing.assert_close([whole(x) for x in results], run(inputs, activation))
+        if (of_a, of_b, activation) == (Shard(2), Shard(0), None) and mesh.size() > 1:
+            assert results[0].placements == (Partial(),)
+
+
+def worker(rank, size, device, store):
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=60), size, rank)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    mesh = init_device_mesh(device, (size,))
+    for check in (ddp, fsdp, tensor_parallel, every_placement):
+        check(mesh)
+    dist.destroy_process_group()
+
+
+def test_against_a_single_process(device, tmp_path):
+    # NCCL takes one process for each GPU.
+    size = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
+    torch.multiprocessing.spawn(worker, (size, device, tmp_path / "store"), nprocs=size)

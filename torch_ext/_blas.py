@@ -1,0 +1,118 @@
+"""``torch.matmul``, ``torch.addmm`` and ``torch.baddbmm`` on our kernels."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torch_ext._products import gemm
+
+_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+# Other subclasses, such as quantised weights, know only PyTorch's own operators.
+_TYPES = {
+    "Tensor",
+    "Parameter",
+    "FakeTensor",
+    "FunctionalTensor",
+    "DTensor",
+    "AsyncCollectiveTensor",
+}
+
+
+def is_supported(tensor: Tensor) -> bool:
+    return (
+        type(tensor).__name__ in _TYPES
+        and tensor.dtype in _DTYPES
+        and (tensor.is_cuda or tensor.is_cpu or tensor.is_meta)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    )
+
+
+def _resized(out: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+    """As in PyTorch, an empty ``out`` takes the result's shape."""
+    return out.resize_(shape) if out is not None and out.numel() == 0 else out
+
+
+def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """``torch.matmul``. Inputs that our kernels do not take go to PyTorch."""
+    if not (is_supported(input) and is_supported(other)):
+        return torch.matmul(input, other, out=out)
+    if input.dim() == 0 or other.dim() == 0:
+        raise RuntimeError(
+            "matmul: expected input and other to have at least one dimension, "
+            f"got shapes {list(input.shape)} and {list(other.shape)}"
+        )
+    a = input.unsqueeze(0) if input.dim() == 1 else input
+    b = other.unsqueeze(1) if other.dim() == 1 else other
+    added = [dim for dim, operand in [(-1, other), (-2, input)] if operand.dim() == 1]
+    if out is None:
+        return gemm(a, b).squeeze(added) if added else gemm(a, b)
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    _resized(out, (*batch, *input.shape[-2:-1], *b.shape[-1:][: other.dim() - 1]))
+    matrix = out
+    for dim in added:
+        matrix = matrix.unsqueeze(dim)
+    gemm(a, b, out=matrix)
+    return out
+
+
+def _add_product(
+    stock: Callable[..., Tensor],
+    input: Tensor,
+    a: Tensor,
+    b: Tensor,
+    out_dtype: torch.dtype | None,
+    beta: float | Tensor,
+    alpha: float | Tensor,
+    out: Tensor | None,
+) -> Tensor:
+    if not (is_supported(input) and is_supported(a) and is_supported(b)):
+        dtype = () if out_dtype is None else (out_dtype,)
+        if isinstance(beta, Tensor):
+            input, beta = beta.reshape(()) * input, 1
+        if isinstance(alpha, Tensor):
+            a, alpha = alpha.reshape(()) * a, 1
+        return stock(input, a, b, *dtype, beta=beta, alpha=alpha, out=out)
+    out = _resized(out, (*a.shape[:-1], b.shape[-1]))
+    if not isinstance(beta, Tensor) and beta == 1 and input.shape == b.shape[-1:]:
+        return gemm(a, b, alpha=alpha, bias=input, out_dtype=out_dtype, out=out)
+    return gemm(a, b, input, alpha=alpha, beta=beta, out_dtype=out_dtype, out=out)
+
+
+def addmm(
+    input: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    beta: float | Tensor = 1,
+    alpha: float | Tensor = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``torch.addmm``, where ``alpha`` and ``beta`` may be tensors as in :func:`gemm`."""
+    if mat1.dim() != 2 or mat2.dim() != 2:
+        raise RuntimeError(
+            "addmm: expected mat1 and mat2 to be matrices, "
+            f"got shapes {list(mat1.shape)} and {list(mat2.shape)}"
+        )
+    return _add_product(torch.addmm, input, mat1, mat2, out_dtype, beta, alpha, out)
+
+
+def baddbmm(
+    input: Tensor,
+    batch1: Tensor,
+    batch2: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    beta: float | Tensor = 1,
+    alpha: float | Tensor = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``torch.baddbmm``, where ``alpha`` and ``beta`` may be tensors as in :func:`gemm`."""
+    if batch1.dim() != 3 or batch2.dim() != 3 or batch1.shape[0] != batch2.shape[0]:
+        raise RuntimeError(
+            "baddbmm: expected batch1 and batch2 of shapes [B, M, K] and [B, K, N], "
+            f"got {list(batch1.shape)} and {list(batch2.shape)}"
+        )
+    return _add_product(torch.baddbmm, input, batch1, batch2, out_dtype, beta, alpha, out)

@@ -1,0 +1,36 @@
+"""The ``torch_ext`` backend of ``torch.compile``: Inductor, with products lowered to our kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+class _Backend:
+    __name__ = "torch_ext"
+
+    def __call__(
+        self,
+        graph: "torch.fx.GraphModule",
+        inputs: Sequence[Any],
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Any:
+        # Imported late, since Inductor itself imports the module that registers this backend.
+        from torch._inductor import config
+
+        from torch_ext._compile.lowering import LoweringPass
+
+        inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+        # After this stage Inductor splits addmm apart.
+        stage = "post_grad_custom_pre_pass"
+        inductor.config[stage] = LoweringPass(inductor.config.get(stage, getattr(config, stage)))
+        return inductor(graph, inputs)
+
+    def reset(self) -> None:
+        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+        reset_cudagraph_trees()
+
+
+backend = _Backend()

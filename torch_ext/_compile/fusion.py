@@ -1,0 +1,201 @@
+"""Grows a product into one call of our operator, by taking in the nodes that follow it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torch_ext._compile.activations import find_activation
+from torch_ext._compile.graph import (
+    CAST,
+    RESHAPES,
+    aten,
+    is_dense,
+    is_in_memory,
+    is_opaque,
+    is_tensor,
+    readers,
+    same_shape,
+    value,
+)
+
+Factor = float | Node
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """``last`` is ``activation(alpha * a @ b + beta * c + bias)``, perhaps reshaped and cast."""
+
+    product: Node
+    last: Node
+    a: Node
+    b: Node
+    c: Node | None = None
+    bias: Node | None = None
+    alpha: Factor = 1
+    beta: Factor = 1
+    activation: str | None = None
+    # If other nodes read it too.
+    pre_activation: Node | None = None
+    # The sizes given to the one reshape on the way, and whether c has that shape.
+    reshape_to: Any = None
+    reshapes_c: bool = False
+
+    def takes(self, dtype: torch.dtype) -> bool:
+        """Whether the result or an addend may have this type without losing precision."""
+        operands = value(self.a).dtype
+        return dtype == operands or (dtype == torch.float32 and operands.itemsize == 2)
+
+
+def _uncast(node: Node, fusion: Fusion) -> Node:
+    """The kernel reads an fp32 bias or scalar as it is, which spares autocast's launch for it."""
+    source: Any = node.args[0] if node.target is CAST else node
+    return source if fusion.takes(value(source).dtype) else node  # type: ignore[no-any-return]
+
+
+def _as_factor(argument: Any, fusion: Fusion) -> Factor | None:
+    # At 0 our operator leaves a NaN out, which a plain multiplication keeps.
+    if isinstance(argument, int | float):
+        return argument or None
+    if not is_tensor(argument):
+        return None
+    tensor = value(argument)
+    is_scalar = tensor.dim() <= 1 and same_shape([tensor.numel()], [1])
+    usable = is_scalar and tensor.is_floating_point() and tensor.device == value(fusion.a).device
+    return _uncast(argument, fusion) if usable else None
+
+
+def _other_operand(node: Node, known: Node) -> Any:
+    first, second = node.args
+    return None if first is second else second if first is known else first
+
+
+def _scale(fusion: Fusion, node: Node) -> Fusion | None:
+    factor = _as_factor(_other_operand(node, fusion.last), fusion)
+    if factor is None or fusion.c or fusion.bias or fusion.alpha != 1:
+        return None
+    if node.target is aten.mul.Tensor:
+        return replace(fusion, alpha=factor)
+    divides = node.args[0] is fusion.last and not isinstance(factor, Node)
+    return replace(fusion, alpha=1 / factor) if divides else None  # type: ignore[operator]
+
+
+def _add(fusion: Fusion, addend: Any, beta: Factor) -> Fusion | None:
+    if not is_tensor(addend) or not fusion.takes(value(addend).dtype):
+        return None
+    tensor = value(addend)
+    if tensor.device != value(fusion.a).device:
+        return None
+    if beta == 1 and not fusion.bias and same_shape(tensor.shape, value(fusion.b).shape[-1:]):
+        return replace(fusion, bias=_uncast(addend, fusion))
+    return None if fusion.c else replace(fusion, c=addend, beta=beta)
+
+
+def _add_node(fusion: Fusion, node: Node) -> Fusion | None:
+    addend = _other_operand(node, fusion.last)
+    beta: Any = node.kwargs.get("alpha", 1)
+    if node.target is aten.sub.Tensor:
+        beta = -beta
+    if not _as_factor(beta, fusion) or (beta != 1 and node.args[0] is not fusion.last):
+        return None
+    if beta == 1 and is_tensor(addend) and addend.target is aten.mul.Tensor:
+        for term, factor in (addend.args, addend.args[::-1]):
+            if (scale := _as_factor(factor, fusion)) and is_tensor(term):
+                addend, beta = term, scale
+                break
+    grown = _add(fusion, addend, beta)
+    if grown is None or grown.c is fusion.c:
+        return grown
+    # c must be in memory anyway, and must map onto the product's own shape without a copy.
+    shape = value(fusion.last).shape
+    reshapes = not same_shape(shape, value(fusion.product).shape)
+    fits = not reshapes or (same_shape(shape, value(addend).shape) and is_dense(addend))
+    return replace(grown, reshapes_c=reshapes) if fits and is_in_memory(addend) else None
+
+
+def _activate(fusion: Fusion) -> Fusion | None:
+    found = None if fusion.activation else find_activation(fusion.last)
+    if found is None:
+        return None
+    name, last, nodes = found
+    if any(user not in nodes for node in nodes - {last} for user in node.users):
+        return None
+    # The backward pass usually reads the node before a reshape.
+    shared = [
+        node
+        for node in _reshaped_from(fusion.last)
+        if len(set(node.users) - nodes) > (node is not fusion.last)
+    ]
+    return replace(
+        fusion, last=last, activation=name, pre_activation=shared[-1] if shared else None
+    )
+
+
+def _reshaped_from(node: Node) -> list[Node]:
+    """The node, and those of which it is a reshape."""
+    source: Any = node.args[0]
+    return [node, *(_reshaped_from(source) if node.target in RESHAPES else [])]
+
+
+def _step(fusion: Fusion, node: Node) -> Fusion | None:
+    if node.target in RESHAPES:
+        keeps_rows = same_shape(value(node).shape[-1:], value(fusion.b).shape[-1:])
+        return (
+            replace(fusion, reshape_to=node.args[1])
+            if keeps_rows and not (fusion.activation or fusion.reshape_to)
+            else None
+        )
+    is_shared = any(len(source.users) > 1 for source in _reshaped_from(fusion.last))
+    if (
+        is_shared
+        or not is_tensor(node)
+        or not same_shape(value(node).shape, value(fusion.last).shape)
+    ):
+        return None
+    if node.target is CAST:
+        return fusion
+    if fusion.activation is None and node.target in (aten.mul.Tensor, aten.div.Tensor):
+        return _scale(fusion, node)
+    if fusion.activation is None and node.target in (aten.add.Tensor, aten.sub.Tensor):
+        return _add_node(fusion, node)
+    return None
+
+
+def _grow(fusion: Fusion) -> Fusion | None:
+    steps = ((_step(fusion, user), user) for user in fusion.last.users)
+    grown = _activate(fusion) or next((replace(f, last=user) for f, user in steps if f), None)
+    if grown is None or not grown.takes(value(grown.last).dtype) or not is_dense(grown.last):
+        return None
+    # Inductor numbers the stretches between mutations, and a product must not move across one.
+    regions = {node.meta.get("mutation_region_id") for node in (grown.product, grown.last)}
+    return grown if len(regions) == 1 else None
+
+
+def _pays(fusion: Fusion, best: Fusion) -> bool:
+    """Scaling and bias are free. The rest pays only by sparing a kernel, and Inductor would put
+    it into the kernel of any reader that it can fuse."""
+    dtype = value(fusion.last).dtype
+    if fusion.last.target in RESHAPES or (
+        fusion.pre_activation and value(fusion.pre_activation).dtype != dtype
+    ):
+        return False
+    is_free = fusion.c is best.c and not fusion.activation and dtype == value(best.last).dtype
+    return is_free or all(map(is_opaque, readers(fusion.last)))
+
+
+def fuse(product: Node, epilogue: bool) -> Fusion | None:
+    """None for a product that our operator does not take."""
+    arguments: Any = product.args
+    *addend, a, b = arguments
+    best: Fusion | None = Fusion(product, product, a, b)
+    if addend:
+        alpha, beta = (product.kwargs.get(name, 1) for name in ("alpha", "beta"))
+        if not (isinstance(alpha, int | float) and isinstance(beta, int | float)):
+            return None
+        best = _add(Fusion(product, product, a, b, alpha=alpha), addend[0], beta)
+    fusion = best
+    while epilogue and best and fusion and (fusion := _grow(fusion)):
+        if _pays(fusion, best):
+            best = fusion
+    return best
