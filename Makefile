@@ -6,9 +6,9 @@ SETUP := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/.ready)
 # PyTorch's builder looks for ninja on PATH.
 export PATH := $(subst ::,:,$(abspath $(dir $(shell command -v $(PYTHON) || echo $(PYTHON)))):$(wildcard /usr/lib/ccache):$(PATH))
 
-NATIVE := $(shell find csrc -type f) $(wildcard benchmarks/*.cu)
+NATIVE := $(shell find csrc -type f) $(wildcard benchmarks/*.cu examples/*/*.cpp)
 
-.PHONY: build demo test benchmark lint format
+.PHONY: build demo test benchmark test-long sanitize sanitize-cpu soak test-install lint format
 
 build: $(SETUP)
 	$(PYTHON) setup.py --quiet build_ext --inplace
@@ -17,10 +17,25 @@ demo: build
 	$(PYTHON) -m examples.train_gpt
 
 test: build
-	$(PYTHON) -m pytest -q
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 12
 
 benchmark: build
 	$(PYTHON) -m benchmarks
+
+test-long: build
+	TORCH_EXT_LONG_TESTS=1 $(PYTHON) -m pytest -q -n auto tests/test_properties.py
+
+sanitize: build
+	$(PYTHON) -m checks.sanitize
+
+sanitize-cpu: $(SETUP)
+	checks/sanitize_cpu.sh $(PYTHON)
+
+soak: build
+	$(PYTHON) -m checks.soak
+
+test-install: $(SETUP)
+	$(PYTHON) -m checks.install
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

@@ -67,6 +67,7 @@ FORMULAS = {
     "product subtracted": (lambda x, w, bias, r, s: r - x @ w.T, "[]"),
     "scale after bias": (lambda x, w, bias, r, s: F.linear(x, w, bias) * 2, "[bias]"),
     "almost silu": (lambda x, w, bias, r, s: (y := x @ w.T) * (1.702 * y).sigmoid(), "[]"),
+    "almost relu": (lambda x, w, bias, r, s: (y := x @ w.T) * (100 * y).sigmoid(), "[]"),
     "residual after activation": (lambda x, w, bias, r, s: F.gelu(x @ w.T) + r, "[]"),
     "residual before a norm": (lambda x, w, bias, r, s: F.layer_norm(x @ w.T + r, [32]), "[]"),
     "read twice": (lambda x, w, bias, r, s: (y := x @ w.T) + r + y.sum(), "[]"),
@@ -103,6 +104,26 @@ def test_under_autocast_weight_gradients_come_in_fp32(device, lowered):
     compare(torch.autocast(device, torch.bfloat16)(mlp), mlp_inputs(9, device), tolerance=2e-2)
     assert lowered[0] == "[bias, gelu]"
     assert len(lowered) == 6
+
+
+@pytest.mark.parametrize(("multiply", "backend"), [(torch.mm, "torch_ext"), (tx.gemm, "inductor")])
+def test_autocast_around_a_compiled_backward_pass_changes_nothing(device, multiply, backend):
+    compiled = torch.compile(lambda a, b: multiply(a.sin(), b), backend=backend)
+    inputs = leaves([(20, 20)] * 2, device, torch.float32)
+    expected = torch.autograd.grad(compiled(*inputs).sum(), inputs)
+    loss = compiled(*inputs).sum()
+    with torch.autocast(device, torch.bfloat16):
+        torch.testing.assert_close(torch.autograd.grad(loss, inputs), expected, rtol=0, atol=0)
+
+
+def test_a_narrowing_cast_and_a_symbolic_factor_are_not_folded(lowered):
+    def function(x):
+        coarse = F.silu((x @ x).to(torch.float8_e4m3fn).float())
+        return torch.sub(coarse @ x, x, alpha=x.shape[0])
+
+    compiled = torch.compile(function, backend="torch_ext", dynamic=True)
+    compare(function, [torch.randint(-2, 3, (20, 20)).float()], compiled)
+    assert lowered == ["[]", "[]"]
 
 
 def test_other_types_are_left_to_inductor(lowered):

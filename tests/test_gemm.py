@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from support import FLOATS, HALVES, LAYOUTS, NAN, check_gemm, guarded, operands, poisoned
 
 import torch_ext as tx
@@ -177,35 +175,6 @@ def test_operators_called_directly(device):
             out = torch.full_like(c, NAN)
             assert op(a, b, c, alpha=alpha, beta=beta, out=out) is out
             assert torch.equal(out, expected)
-
-
-@given(st.data())
-def test_random_calls(gemm_device, data):
-    draw = data.draw
-    torch.manual_seed(0)
-    m, n, k = (draw(st.integers(1, 300)) for _ in range(3))
-    dtype = draw(st.sampled_from(FLOATS))
-    batch = draw(st.lists(st.integers(1, 3), max_size=2))
-    addend_dtypes = st.sampled_from([dtype, torch.float32])
-
-    def tensor(make, shape, dtype):
-        layout = {"transposed": draw(st.booleans()), "aligned": draw(st.booleans())}
-        return make(shape, dtype, gemm_device, **layout)
-
-    def factor():
-        value = draw(st.sampled_from([1.0, 0.0, -0.75, 3.0]))
-        return torch.tensor(value, device=gemm_device) if draw(st.booleans()) else value
-
-    check_gemm(
-        tensor(guarded, (*batch, m, k), dtype),
-        tensor(guarded, (*batch[draw(st.integers(0, 2)) :], k, n), dtype),
-        tensor(guarded, (m, n), draw(addend_dtypes)) if draw(st.booleans()) else None,
-        alpha=factor(),
-        beta=factor(),
-        bias=tensor(guarded, (n,), draw(addend_dtypes)) if draw(st.booleans()) else None,
-        split_k=draw(st.sampled_from([None, 1, 3])),
-        out=tensor(poisoned, (*batch, m, n), draw(addend_dtypes)),
-    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

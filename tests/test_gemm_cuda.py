@@ -121,3 +121,16 @@ def test_a_dimension_past_the_limit_is_refused(cuda):
     row = torch.ones(1, 1, dtype=torch.bfloat16, device=cuda).expand(1, 2**31)
     with pytest.raises(RuntimeError, match="expected M, N and K of at most 2147482624"):
         tx.gemm(row, row.T)
+
+
+@pytest.mark.parametrize("in_workspace", [False, True])
+def test_running_out_of_memory_raises_and_the_next_call_works(cuda, in_workspace):
+    a, b = operands(256, 256, 256, torch.bfloat16, cuda)
+    # Views that take no memory: the result, or the packed copy of the operand, would be a TiB.
+    huge = a[:1, :1].expand(1 << 20, 1 << 19)
+    other = b[:1, :1].expand(1 << 19, 8 if in_workspace else 1 << 19)
+    if in_workspace:
+        huge = a.new_zeros(3 << 19).as_strided(huge.shape, (1, 1))
+    with pytest.raises(torch.OutOfMemoryError):
+        tx.gemm(huge, other)
+    check_gemm(a, b)

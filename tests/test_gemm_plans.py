@@ -31,7 +31,7 @@ def operands_for(request, math, *args, **kwargs):
 def plans(consumer, math):
     both = (False, True)
     for pingpong, cluster, swapped, split in itertools.product(both, CLUSTERS, both, SPLITS):
-        if consumer[1] % (8 * cluster[0]) or (consumer[0] > 128 and not pingpong):
+        if consumer[1] % (8 * cluster[0]):
             continue
         for compact in (
             both if math == "half" and consumer[0] * consumer[1] <= 64 * 64 else (False,)

@@ -47,6 +47,14 @@ def test_megatron_is_told_and_its_hook_runs():
     assert (layer.weight.main_grad == 3).all()
 
 
+def test_other_kinds_of_backward_pass_leave_the_buffer_alone():
+    layer, x = make_layer("cpu", torch.float32), torch.ones(2, 40, requires_grad=True)
+    torch.autograd.grad(layer(x).sum(), x)
+    with pytest.raises(RuntimeError, match="does not support create_graph"):
+        torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+    assert (layer.weight.main_grad == 1).all()
+
+
 def test_a_frozen_weight_is_left_alone():
     layer = make_layer("cpu", torch.float32)
     layer.weight.requires_grad_(False)

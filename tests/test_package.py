@@ -1,12 +1,16 @@
 """Loading the package, and the examples."""
 
+import importlib.util
 import json
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from support import run_python
+import torch
+from support import ROOT, run_python
 
 import torch_ext
 
@@ -21,7 +25,50 @@ def test_a_library_for_another_torch_gives_the_rebuild_command(tmp_path, build):
         record.write_text(json.dumps(json.loads(record.read_text()) | build))
     error = run_python("import torch_ext", cwd=tmp_path).stderr
     assert "ImportError" in error
-    assert "pip install --no-build-isolation" in error
+    assert "pip install --no-deps --force-reinstall" in error
+
+
+def test_the_self_check_passes():
+    report = subprocess.check_output([sys.executable, "-m", "torch_ext"], cwd=ROOT, text=True)
+    assert torch.__version__ in report
+    assert report.count(" ok") == 4 * (1 + torch.cuda.device_count())
+
+
+def test_the_build_stops_where_it_finds_no_torch(tmp_path):
+    subprocess.check_call([sys.executable, "-m", "venv", "--without-pip", tmp_path / "empty"])
+    packages = Path(importlib.util.find_spec("setuptools").origin).parents[1]
+    for name in ("setuptools", "_distutils_hack"):
+        (tmp_path / name).symlink_to(packages / name)
+    script = f"""import sys; sys.path.append({str(tmp_path)!r})
+import build_support.backend as backend; backend.build_wheel('.')"""
+    python = tmp_path / "empty" / "bin" / "python"
+    process = subprocess.run([python, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert "pip install 'torch>=2.11'" in process.stderr
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+def test_the_libtorch_example(tmp_path):
+    torch_root = f"-DTORCH_ROOT={torch.__path__[0]}"
+    subprocess.check_call(["cmake", "-S", ROOT / "examples/libtorch", "-B", tmp_path, torch_root])
+    subprocess.check_call(["cmake", "--build", tmp_path])
+    library = next(Path(torch_ext.__path__[0]).glob("_C*.so"))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    output = subprocess.check_output([tmp_path / "main", library], text=True)
+    assert output == f"on {device}: sum 128, gradient 4\n"
+
+
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_the_snippets_in_the_docs_run(page):
+    """The snippets of a page are one script."""
+    process = run_python("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    assert process.returncode == 0, process.stderr
 
 
 def test_train_gpt_tracks_the_stock_layers(device):

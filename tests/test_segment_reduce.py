@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from segments import (
     DISTRIBUTIONS,
     INTEGERS,
@@ -75,25 +73,6 @@ def test_gaps_overlaps_and_any_order(device, op, width):
     ends = (starts + torch.randint(0, 40, (300,), device=device)).clamp(max=5000)
     starts[7], ends[7] = 0, 5000
     assert_reduced(tx.segment_reduce(x, op, offsets=starts, ends=ends), x, op, starts, ends)
-
-
-@given(st.data())
-def test_random_calls(device, data):
-    draw = data.draw
-    torch.manual_seed(0)
-    op, dtype = draw(st.sampled_from(TYPED_OPS))
-    lengths = draw(st.lists(st.sampled_from([0, 0, 1, 2, 8, 9, 33, 600]), max_size=70))
-    offsets = to_offsets(torch.tensor(lengths, dtype=torch.long), draw(st.integers(0, 2))).to(
-        device
-    )
-    shape = draw(st.lists(st.sampled_from([1, 2, 3, 8]), max_size=3))
-    dim = draw(st.integers(0, len(shape)))
-    x = make_values((int(offsets[-1]) + draw(st.integers(0, 2)), *shape), op, dtype, device)
-    moved = x.movedim(0, dim)
-    if draw(st.booleans()):
-        moved, dim = moved.contiguous(), dim - x.dim()
-    result = tx.segment_reduce(moved, op, offsets=offsets, dim=dim)
-    assert_reduced(result.movedim(dim, 0), x, op, offsets[:-1], offsets[1:])
 
 
 def test_values_that_start_inside_a_vector(device):

@@ -7,10 +7,7 @@ from typing import Any
 import torch
 
 _PACKAGE = Path(__file__).parent
-_REBUILD = (
-    "Rebuild it from its source folder:\n"
-    "  pip install --no-build-isolation --no-deps --force-reinstall ."
-)
+_REBUILD = "Rebuild it from its source folder:\n  pip install --no-deps --force-reinstall ."
 
 
 def _abi(torch_version: str) -> list[str]:
@@ -36,5 +33,19 @@ def _load() -> dict[str, Any]:
     return build
 
 
+def refuse_cuda(*args: object, **kwargs: object) -> None:
+    raise RuntimeError(f"torch_ext was built without CUDA, and needs nvcc on PATH. {_REBUILD}")
+
+
+def _explain_missing_cuda() -> torch.library.Library:
+    library = torch.library.Library("torch_ext", "IMPL", "CUDA")
+    for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
+        if name.startswith("torch_ext::"):
+            library.impl(name, refuse_cuda)
+    return library
+
+
 BUILD = _load()
+# Kept, since its registrations end with it.
+_CUDA_STAND_INS = None if BUILD["cuda"] else _explain_missing_cuda()
 ops = torch.ops.torch_ext

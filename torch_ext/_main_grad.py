@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._products import gemm, linear
+from torch_ext._products import gemm, plain_linear
 
 
 def _main_grad_of(weight: Tensor) -> Tensor:
@@ -19,31 +19,43 @@ def _main_grad_of(weight: Tensor) -> Tensor:
     return main_grad
 
 
-class _AccumulateWeightGradient(torch.autograd.Function):
-    """Passes the layer's output through, to see its gradient."""
+class _Accumulate(torch.autograd.Function):
+    """Stands in for the layer's output, to get its gradient. As a node that leads to the weight
+    alone, it does not run when only other gradients are asked for."""
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, input: Tensor, weight: Tensor) -> Tensor:
-        # Else the result would count as a view, which may not be changed in place.
-        ctx.mark_dirty(output)
+    def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(input)
         # Saved-tensor hooks would return another object, without the attributes.
         ctx.weight = weight
-        return output
+        return input.new_empty(()).expand(*input.shape[:-1], weight.shape[0])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None]:
         (input,), weight = ctx.saved_tensors, ctx.weight
         main_grad = _main_grad_of(weight)
         rows = grad.shape[:-1].numel()
-        with torch.no_grad():
-            dy, x = grad.reshape(rows, grad.shape[-1]), input.reshape(rows, input.shape[-1])
-            gemm(dy.T, x, main_grad, out=main_grad)
+        dy, x = grad.reshape(rows, grad.shape[-1]), input.reshape(rows, input.shape[-1])
+        gemm(dy.T, x, main_grad, out=main_grad)
         if not hasattr(weight, "grad_added_to_main_grad"):
-            return grad, None, None
+            return None, None
         # Megatron's hooks expect a gradient, and skip it when this flag is set.
         weight.grad_added_to_main_grad = True
-        return grad, None, torch.zeros_like(weight)
+        return None, torch.zeros_like(weight)
+
+
+class _ShareGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, stand_in: Tensor) -> Tensor:
+        # Else the result would count as a view, which may not be changed in place.
+        ctx.mark_dirty(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("fuse_wgrad_accumulation does not support create_graph=True")
+        return grad, grad
 
 
 def linear_into_main_grad(
@@ -53,6 +65,6 @@ def linear_into_main_grad(
     autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     if autocasts and input.dtype != torch.float64:
         input = input.to(torch.get_autocast_dtype(device))
-    output = linear(input, weight.detach(), bias, split_k=split_k)
-    result: Tensor = _AccumulateWeightGradient.apply(output, input.detach(), weight)
+    output = plain_linear(input, weight.detach(), bias, split_k)
+    result: Tensor = _ShareGradient.apply(output, _Accumulate.apply(input.detach(), weight))
     return result

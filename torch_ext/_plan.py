@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ext._library import ops
+from torch_ext._library import BUILD, ops, refuse_cuda
 from torch_ext._products import Activation
 
 
@@ -65,8 +65,8 @@ def gemm_plan(
     """
     if not a.is_cuda:
         return GemmPlan("aten")
-    if not hasattr(ops, "_explain_gemm"):
-        raise RuntimeError("torch_ext was built without CUDA; rebuild it with nvcc on PATH")
+    if not BUILD["cuda"]:
+        refuse_cuda()
     index, packs, *fields = ops._explain_gemm(a, b, c, out_dtype, split_k, activation, out)
     path = ("epilogue", "cublas", "hopper")[index]
     if path != "hopper":

@@ -22,7 +22,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 MATMUL_OPS = (ops._gemm.default, ops._gemm_with_pre_activation.default)
 
 # The private operators take each factor as a tensor and a number, which spares overload resolution.
-_gemm, _linear, _splitk_reduce = ops._gemm.default, ops._linear.default, ops._splitk_reduce.default
+_gemm, _linear, _splitk_reduce = (
+    ops._gemm_autocast.default,
+    ops._linear.default,
+    ops._splitk_reduce.default,
+)
 
 
 def _factors(
@@ -100,6 +104,12 @@ def linear(
     result: Tensor = _linear(
         input, weight, residual, bias, *_factors(alpha, beta), out_dtype, split_k, activation
     )
+    return result
+
+
+def plain_linear(input: Tensor, weight: Tensor, bias: Tensor | None, split_k: int | None) -> Tensor:
+    """:func:`linear` without the host's time for the other arguments."""
+    result: Tensor = _linear(input, weight, None, bias, None, None, 1.0, 1.0, None, split_k, None)
     return result
 
 

@@ -7,7 +7,7 @@ import torch
 
 from torch_ext._blas import is_supported
 from torch_ext._main_grad import linear_into_main_grad
-from torch_ext._products import linear
+from torch_ext._products import plain_linear
 from torch_ext._swap import is_convertible, swap_class
 
 __all__ = ["Linear", "convert", "revert"]
@@ -39,6 +39,7 @@ class Linear(torch.nn.Linear):
         fuse_wgrad_accumulation: bool = False,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
+        self._built_as_ours = True
         self.split_k = split_k
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
 
@@ -52,7 +53,7 @@ class Linear(torch.nn.Linear):
                 # A traced backward pass would not look main_grad up again.
                 function = torch.compiler.disable(function)
             return function(input, weight, bias, self.split_k)
-        return linear(input, weight, bias, split_k=self.split_k)
+        return plain_linear(input, weight, bias, self.split_k)
 
     def extra_repr(self) -> str:
         options = {"split_k": self.split_k, "fuse_wgrad_accumulation": self.fuse_wgrad_accumulation}
@@ -75,6 +76,6 @@ def convert(model: _Model, filter: Callable[[str, torch.nn.Module], bool] | None
 def revert(model: _Model) -> _Model:
     """Undoes :func:`convert`, in place. Layers that were built as :class:`Linear` stay."""
     for layer in model.modules():
-        if not (isinstance(layer, Linear) and "split_k" in vars(layer)):
+        if not getattr(layer, "_built_as_ours", False):
             swap_class(layer, to_ours=False)
     return model

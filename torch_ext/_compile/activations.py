@@ -21,10 +21,12 @@ _ANALYTIC |= {aten.exp, aten.erf, aten.tanh, aten.sigmoid, aten.gelu, aten.silu}
 _TOLERANCE = 1e-6
 
 
-def _evaluate(node: Node, samples: dict[Node, Tensor]) -> Tensor | None:
+def _evaluate(
+    node: Node, samples: dict[Node, Tensor], exact_dtypes: set[torch.dtype]
+) -> Tensor | None:
     source: Any = node.args[0] if node.args else None
     if node.target is CAST:
-        return samples.get(source) if value(node).is_floating_point() else None
+        return samples.get(source) if value(node).dtype in exact_dtypes else None
     if (
         getattr(node.target, "overloadpacket", None) not in _ANALYTIC
         or "rounding_mode" in node.kwargs
@@ -50,16 +52,17 @@ def find_activation(start: Node) -> tuple[str, Node, set[Node]] | None:
     for user in start.users:
         if user.target is aten.relu.default:
             return "relu", user, {user}
+    exact_dtypes = {value(start).dtype, torch.promote_types(value(start).dtype, torch.float32)}
     with unset_fake_temporarily():
         x = torch.linspace(-9, 9, 64, dtype=torch.float64, device="cpu")
         samples, pending = {start: x}, list(start.users)
         while pending:
             node = pending.pop(0)
-            if node in samples or (y := _evaluate(node, samples)) is None:
+            if node in samples or (y := _evaluate(node, samples, exact_dtypes)) is None:
                 continue
             samples[node] = y
             pending.extend(node.users)
             for name, function in ACTIVATIONS.items():
-                if (y - function(x)).abs().max() < _TOLERANCE:
+                if name != "relu" and (y - function(x)).abs().max() < _TOLERANCE:
                     return name, node, _between(start, node)
     return None

@@ -95,9 +95,11 @@ def _add(fusion: Fusion, addend: Any, beta: Factor) -> Fusion | None:
 def _add_node(fusion: Fusion, node: Node) -> Fusion | None:
     addend = _other_operand(node, fusion.last)
     beta: Any = node.kwargs.get("alpha", 1)
+    if not isinstance(beta, int | float):
+        return None
     if node.target is aten.sub.Tensor:
         beta = -beta
-    if not _as_factor(beta, fusion) or (beta != 1 and node.args[0] is not fusion.last):
+    if beta == 0 or (beta != 1 and node.args[0] is not fusion.last):
         return None
     if beta == 1 and is_tensor(addend) and addend.target is aten.mul.Tensor:
         for term, factor in (addend.args, addend.args[::-1]):
@@ -188,6 +190,8 @@ def fuse(product: Node, epilogue: bool) -> Fusion | None:
     """None for a product that our operator does not take."""
     arguments: Any = product.args
     *addend, a, b = arguments
+    if value(product).dtype != value(a).dtype:
+        return None
     best: Fusion | None = Fusion(product, product, a, b)
     if addend:
         alpha, beta = (product.kwargs.get(name, 1) for name in ("alpha", "beta"))

@@ -175,6 +175,7 @@ def reduce(x: Tensor, op: str = "sum", *, initial: Any = None, out_dtype: Any = 
 
 
 _LIBRARY = torch.library.Library("torch_ext", "IMPL", "FuncTorchDynamicLayerFrontMode")
+_LIBRARY.impl("_gemm_autocast", _gemm)
 _LIBRARY.impl("_linear", partial(_gemm, product=F.linear))
 for _kernel in (_gemm, _splitk_reduce, reduce, _segment_reduce, _segment_expand, _segment_softmax):
     _LIBRARY.impl(_kernel.__name__, _kernel)

@@ -53,6 +53,12 @@ inline MatrixView allocate_matrix(const Coord& size, DType dtype, int64_t row_al
 inline void check_cuda(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Clears the error, so that it is not blamed on the next caller.
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
+    throw std::runtime_error(
+        "torch_ext was not built for this GPU. Rebuild it from its source folder, for the compute "
+        "capability that `python -m torch_ext` shows:\n"
+        "  TORCH_CUDA_ARCH_LIST=<capability> pip install --no-deps --force-reinstall .");
+  }
   throw std::runtime_error(std::string("torch_ext: CUDA error: ") + cudaGetErrorString(status));
 }
 

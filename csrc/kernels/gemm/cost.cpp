@@ -38,10 +38,12 @@ constexpr double kSplitPerLine = 0.00151;
 // Each tile. A strip is 64 columns of 64 rows of 16-bit values.
 constexpr double kTile = 0.39;
 constexpr double kStrip = 0.164;
-constexpr double kSourceFactor = 2;
 constexpr double kElementwiseStripFactor = 2.76;
-constexpr double kNarrowStrip = 0.211;     // Stored without TMA.
-constexpr double kActivationStrip = 0.25;  // For each consumer at work.
+constexpr double kNarrowStrip = 0.211;  // Stored without TMA.
+constexpr double kSourceStripPerByte = 0.225;
+constexpr double kActivationStrip = 0.659;
+constexpr double kPingpongFusedFactor = 1.18;
+constexpr double kFullRegistersFactor = 1.98;  // None are left to overlap latencies.
 constexpr double kPartialStrip = 0.367;
 constexpr double kCrowdingShare = 0.253;  // Compact blocks may land two to an SM.
 
@@ -154,6 +156,14 @@ double k_block_time(const Shape& shape, const Plan& plan, const Load& load, cons
                     kL2PerLine * requested * blocks_loading);
 }
 
+// What c and the activation add to a strip.
+double fused_strip_time(const Shape& shape, const Plan& plan) {
+  const double source = kSourceStripPerByte * shape.c_bytes;
+  const double activation = shape.smooth_activation ? kActivationStrip : 0;
+  return (source + activation) * (plan.pingpong ? kPingpongFusedFactor : 1) *
+         (plan.consumer.fills_registers() ? kFullRegistersFactor : 1);
+}
+
 double worker_time(const Shape& shape, const Plan& plan, const Load& load, double k_block) {
   const auto strips_over = [](int tile, int64_t size) {
     return static_cast<double>(ceil_div(std::min<int64_t>(tile, size), kMmaRows));
@@ -161,12 +171,10 @@ double worker_time(const Shape& shape, const Plan& plan, const Load& load, doubl
   const double strips =
       strips_over(plan.consumer.rows, shape.m) * strips_over(plan.tile_cols(), shape.n);
   const bool has_narrow_strip = plan.tile_cols() % kMmaRows != 0 && shape.n > plan.tile_cols();
-  const double store =
-      strips * kStrip * (shape.out_bytes + kSourceFactor * shape.c_bytes) / 2 *
-          (shape.out_by_vector && !plan.swapped ? 1 : kElementwiseStripFactor) +
-      (has_narrow_strip ? kNarrowStrip * plan.consumer.rows / kMmaRows : 0) +
-      (shape.smooth_activation ? strips * kActivationStrip * plan.tile_rows() / plan.consumer.rows
-                               : 0);
+  const double store = strips * kStrip * shape.out_bytes / 2 *
+                           (shape.out_by_vector && !plan.swapped ? 1 : kElementwiseStripFactor) +
+                       (has_narrow_strip ? kNarrowStrip * plan.consumer.rows / kMmaRows : 0) +
+                       strips * fused_strip_time(shape, plan);
   const double items = load.whole_tiles + load.pieces;
   const double loops = load.worker_k_blocks * k_block;
   const double rest =

@@ -33,6 +33,7 @@ struct ConsumerShape {
 
   // Few enough registers for two blocks on an SM.
   constexpr bool is_narrow() const { return rows * cols <= 64 * 64; }
+  constexpr bool fills_registers() const { return rows * cols > 128 * 160; }
 
   // Converting 32-bit operands takes registers, and fp32 needs two sets of accumulators. Leaving
   // out the rarer widths keeps the build short.
@@ -58,12 +59,11 @@ inline constexpr auto kConsumerShapes = std::to_array<ConsumerShape>({
     {128, 160},
     {128, 128},
     {128, 96},
-    {192, 96},
 });
 
 // Rows and columns of blocks.
 inline constexpr auto kClusterShapes =
-    std::to_array<std::array<int, 2>>({{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}});
+    std::to_array<std::array<int, 2>>({{1, 1}, {1, 2}, {2, 1}, {2, 2}, {4, 1}, {1, 4}});
 
 struct OperandTraits {
   bool k_major = true;
@@ -125,9 +125,7 @@ struct Plan {
   // Each block loads whole groups of 8 swizzled rows.
   bool can_multicast() const { return consumer.cols % (8 * cluster_rows) == 0; }
   bool suits(Math math) const {
-    constexpr int kMaxBoxRows = 256;
-    return consumer.suits(math) && tile_rows() <= kMaxBoxRows &&
-           (!compact || (math == Math::Half && consumer.is_narrow()));
+    return consumer.suits(math) && (!compact || (math == Math::Half && consumer.is_narrow()));
   }
 
   int workers(int sm_count) const {

@@ -10,6 +10,8 @@ namespace torch_ext::ops {
 void SavedInputs::save(AutogradContext* context, std::initializer_list<OptionalTensor> inputs) {
   std::vector<int64_t> kinds;
   std::vector<c10::SymInt> sizes;
+  kinds.reserve(2 * inputs.size());
+  sizes.reserve(2 * inputs.size());
   for (const OptionalTensor& input : inputs) {
     kinds.push_back(given(input) ? input->dim() : -1);
     if (!given(input)) continue;

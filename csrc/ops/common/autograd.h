@@ -18,15 +18,19 @@ inline bool requires_grad(const OptionalTensor& tensor) {
   return given(tensor) && tensor->requires_grad();
 }
 
+// Each entry costs the host a little, so the usual 1 is left out.
 inline void save_numbers(AutogradContext* context, const Scaling& scaling) {
-  context->saved_data["alpha"] = scaling.alpha.number;
-  context->saved_data["beta"] = scaling.beta.number;
+  if (scaling.alpha.number != 1) context->saved_data["alpha"] = scaling.alpha.number;
+  if (scaling.beta.number != 1) context->saved_data["beta"] = scaling.beta.number;
 }
 
 inline std::pair<Factor, Factor> saved_factors(AutogradContext* context, const Tensor& alpha,
                                                const Tensor& beta) {
   const auto number = [&](const char* name) {
-    return context->saved_data[name].toSymFloat().guard_float(__FILE__, __LINE__);
+    const auto entry = context->saved_data.find(name);
+    return entry == context->saved_data.end()
+               ? 1
+               : entry->second.toSymFloat().guard_float(__FILE__, __LINE__);
   };
   return {{as_optional(alpha), number("alpha")}, {as_optional(beta), number("beta")}};
 }

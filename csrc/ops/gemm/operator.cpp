@@ -118,13 +118,15 @@ struct PublicGemm {
   static Tensor call(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Alpha& alpha,
                      const Beta& beta, const OptionalTensor& bias, ActivationName activation,
                      std::optional<at::ScalarType> out_dtype, std::optional<int64_t> split_k) {
-    return run_gemm({a,
-                     b,
-                     {c, to_factor(alpha), to_factor(beta)},
-                     bias,
-                     out_dtype,
-                     split_k,
-                     parse_activation(activation)});
+    static const auto op = GemmOperator::handle<Tensor>("_autocast");
+    return call_flat({a,
+                      b,
+                      {c, to_factor(alpha), to_factor(beta)},
+                      bias,
+                      out_dtype,
+                      split_k,
+                      parse_activation(activation)},
+                     [](const auto&... flat) { return op.call(flat...); });
   }
 
   static Tensor& call_out(const Tensor& a, const Tensor& b, const OptionalTensor& c,
@@ -191,10 +193,12 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   define_public_overloads<PublicGemm>(
       library, "gemm", "Tensor a, Tensor b, Tensor? c=None",
       "Tensor? bias=None, str? activation=None, ScalarType? out_dtype=None, int? split_k=None");
-  // An operator of its own, so that autocast caches the cast weight before it is transposed.
-  library.def(
-      ("_linear(Tensor input, Tensor weight, Tensor? residual, " + options + ") -> Tensor").c_str(),
-      {at::Tag::pt2_compliant_tag});
+  // Autocast acts on these two and never on _gemm, which a compiled backward pass calls. linear is
+  // an operator of its own, so that the cast weight is cached before it is transposed.
+  for (const char* head : {"_gemm_autocast(Tensor a, Tensor b, Tensor? c, ",
+                           "_linear(Tensor input, Tensor weight, Tensor? residual, "}) {
+    library.def((head + options + ") -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
+  }
 
   using c10::DispatchKey;
   GemmOperator::wrap<compute_with_pre_activation<nullptr>>(library, DispatchKey::Meta,
@@ -202,8 +206,11 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   GemmOperator::wrap<linear>(library, DispatchKey::CompositeImplicitAutograd, "_linear");
   GemmOperator::wrap<autocast<linear_of, at::kCUDA>>(library, DispatchKey::AutocastCUDA, "_linear");
   GemmOperator::wrap<autocast<linear_of, at::kCPU>>(library, DispatchKey::AutocastCPU, "_linear");
-  GemmOperator::wrap<autocast<gemm_of, at::kCUDA>>(library, DispatchKey::AutocastCUDA);
-  GemmOperator::wrap<autocast<gemm_of, at::kCPU>>(library, DispatchKey::AutocastCPU);
+  GemmOperator::wrap<run_gemm>(library, DispatchKey::CompositeImplicitAutograd, "_gemm_autocast");
+  GemmOperator::wrap<autocast<gemm_of, at::kCUDA>>(library, DispatchKey::AutocastCUDA,
+                                                   "_gemm_autocast");
+  GemmOperator::wrap<autocast<gemm_of, at::kCPU>>(library, DispatchKey::AutocastCPU,
+                                                  "_gemm_autocast");
 }
 
 }  // namespace torch_ext::ops

@@ -4,7 +4,6 @@
 
 #include "kernels/core/launch.cuh"
 #include "kernels/core/ptx/copy.cuh"
-#include "kernels/core/stream.cuh"
 #include "kernels/gemm/hopper/pieces.cuh"
 #include "kernels/gemm/hopper/pipeline.cuh"
 
@@ -20,16 +19,18 @@ class WideBox {
 
   // A lane moves two blocks of 4 x 4. Eight lanes lie on a diagonal, and so in different banks.
   TX_DEVICE void transpose() const {
-    using Row = Vector<float>;
     const unsigned col = lane_id() % 8;
     const auto row_of = [&](int block) { return col ^ (lane_id() / 8 + 4 * block); };
-    const auto rows = make_fragment<8>(
-        [&](int i) { return at<Row>(4 * row_of(i / 4) + i % 4, col * kVectorBytes).unpack(); });
+    const auto rows = make_fragment<8>([&](int i) {
+      const float4 row = at<float4>(4 * row_of(i / 4) + i % 4, col * kVectorBytes);
+      return Fragment<float, 4>{row.x, row.y, row.z, row.w};
+    });
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      at<Row>(4 * col + i % 4, row_of(i / 4) * kVectorBytes) =
-          Row::of(make_fragment<4>([&](int j) { return rows[i / 4 * 4 + j][i % 4]; }));
+      const auto value = [&](int j) { return rows[i / 4 * 4 + j][i % 4]; };
+      at<float4>(4 * col + i % 4, row_of(i / 4) * kVectorBytes) = {value(0), value(1), value(2),
+                                                                   value(3)};
     }
   }
 

@@ -83,7 +83,7 @@ class Epilogue {
   TX_DEVICE void end() const { wait_for_stores<0>(); }
 
  private:
-  static constexpr int kBiasPerThread = ceil_div(std::max(kRows, kCols), kWarpgroupSize);
+  static constexpr int kBiasPerThread = ceil_div(kCols, kWarpgroupSize);
 
   // Walks over those of this warp's strips that touch the result. The loops over it are not
   // unrolled, which keeps the code small: only the use of the registers is spelled out.

@@ -16,7 +16,9 @@ template <Math kMath, int kRows, int kCols>
 struct RegisterBudget {
   static constexpr bool kConverts = kMath != Math::Half;
   static constexpr int kBlocksPerSm = !kConverts && ConsumerShape{kRows, kCols}.is_narrow() ? 2 : 1;
-  static constexpr int kProducer = kConverts ? 72 : kRows * kCols > 128 * 160 ? 24 : 40;
+  static constexpr int kProducer = kConverts                                       ? 72
+                                   : ConsumerShape{kRows, kCols}.fills_registers() ? 24
+                                                                                   : 40;
   static constexpr int kConsumer = kBlocksPerSm == 2 ? 96 : (504 - kProducer) / kConsumers;
 };
 

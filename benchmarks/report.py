@@ -1,0 +1,147 @@
+"""Writes the figures of one full run into docs/benchmarks.md, its chart, and the README."""
+
+import argparse
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+Family = dict[str, Any]
+
+DESCRIPTIONS = {
+    "train": "bf16; the three passes of Llama-3-8B and GPT-2 layers, and squares",
+    "train-large": "those with M, N and K of 4096 or more",
+    "train-large-device-scalars": "the same, with tensors for `alpha` and `beta`",
+    "decode": "bf16; 1 to 128 rows",
+    "deep": "bf16; a small result or a long K",
+    "ragged": "bf16; large, with rows that are no multiple of 16 bytes",
+    "batched": "bf16; 8 to 16,384 matrices",
+    "sweep-aligned": "bf16; 100 random shapes, sides 8 to 16,384 in multiples of 8",
+    "sweep-unaligned": "bf16; 100 with any sides",
+    "wide-fp32": "two large products in fp32",
+    "wide-tf32": "the same in tf32",
+    "decode-deep-fp32": "the `decode` and `deep` shapes in fp32",
+    "sweep-fp32": "the aligned sweep in fp32",
+    "sweep-tf32": "the aligned sweep in tf32",
+    "fused-device-scalars": "`alpha * a @ b + beta * c` with tensor scalars",
+    "fused-bias-gelu": "bias and tanh GELU",
+    "fused-accumulate": "a bf16 weight gradient added into fp32",
+    "splitk": "fp32 partials, bf16 `c` and result, tensor scalars",
+    "reduce": "sum and argmax of 2^16 to 2^28 values",
+    "segment": "fp32 sum of 2^26 values",
+    "segment-bf16": "bf16 sum",
+    "segment-max": "fp32 max",
+    "segment-argmax": "fp32 argmax",
+    "segment-odd-widths": "rows of 3, 17, 33 and 127",
+    "segment-sum-backward": "the gradient of sum",
+    "segment-max-backward": "the gradient of max",
+    "softmax": "segment softmax, forward and backward",
+    "cpu-segment": "segment sum on the CPU",
+    "models-converted": "training steps after `convert`",
+    "models-compiled": "a training step under our backend",
+    "host": "the host's time for a 64 x 64 layer",
+}
+HEADLINES = {
+    "models-converted": "GPT-2 and Llama steps, converted",
+    "models-compiled": "GPT-2 step, our compile backend",
+    "train": "bf16, training shapes",
+    "decode": "bf16, a few rows",
+    "sweep-aligned": "bf16, random aligned shapes",
+    "sweep-unaligned": "bf16, random unaligned shapes",
+    "ragged": "bf16, large and unaligned",
+    "fused-device-scalars": "bf16 with tensor scalars",
+    "wide-fp32": "fp32, large",
+    "wide-tf32": "tf32, large",
+    "segment": "Segment sum",
+}
+
+
+def table(header: list[str], rows: list[list[str]], text_columns: int) -> str:
+    rule = ["---" if i < text_columns else "--:" for i in range(len(header))]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
+
+
+def ratios(family: Family) -> list[str]:
+    return [f"{family['geometric_mean']:.2f}", f"{family['worst']:.2f}"]
+
+
+def peers(family: Family) -> str:
+    names = {name for case in family["cases"] for name in case["microseconds"]}
+    return ", ".join(sorted(names - {"ours"}))
+
+
+def full_tables(families: dict[str, Family]) -> str:
+    raced = [
+        [f"`{name}`", DESCRIPTIONS[name], peers(family), *ratios(family)]
+        for name, family in families.items()
+        if family["worst"]
+    ]
+    steps = [
+        [case["name"], *(f"{case['microseconds'][side] / 1000:.1f}" for side in ("stock", "ours"))]
+        + [f"{case[key]:.2f}" for key in ("ratio", "memory_ratio")]
+        for name in ("models-converted", "models-compiled")
+        for case in families[name]["cases"]
+    ]
+    streams = [
+        [f"`{name}`", DESCRIPTIONS[name], f"{family['lowest_terabytes_per_second']:.2f}"]
+        for name, family in families.items()
+        if name.startswith("segment")
+    ]
+    return "\n\n".join(
+        [
+            table(["Family", "Cases", "Peers", "Geometric mean", "Worst"], raced, 3),
+            table(["Training step", "Stock, ms", "Ours, ms", "Ratio", "Peak memory"], steps, 1),
+            table(["Family", "Cases", "Lowest TB/s"], streams, 2),
+        ]
+    )
+
+
+def chart(families: dict[str, Family], title: str) -> str:
+    """On a logarithmic axis: a dot for each case, and a bar from 1 to the geometric mean."""
+    top, pitch = 48, 24
+    bottom = top + pitch * len(HEADLINES)
+
+    def x(ratio: float) -> int:
+        return round(430 + 90 * math.log2(min(max(ratio, 0.25), 8)))
+
+    shapes = [f'<text x="8" y="18" font-weight="bold">{title}</text>']
+    for tick in (0.25, 0.5, 1, 2, 4, 8):
+        shapes.append(f'<path d="M{x(tick)} {top - 14}V{bottom - 8}" stroke="#ccc"/>')
+        shapes.append(f'<text x="{x(tick)}" y="{bottom + 8}" text-anchor="middle">{tick}x</text>')
+    for i, (name, label) in enumerate(HEADLINES.items()):
+        y, mean = top + pitch * i, families[name]["geometric_mean"]
+        colour = "#7db7e8" if mean >= 1 else "#f0a868"
+        shapes.append(f'<text x="8" y="{y + 4}">{label}</text>')
+        shapes.append(f'<path d="M{x(1)} {y}H{x(mean)}" stroke="{colour}" stroke-width="16"/>')
+        dots = "".join(f"M{x(case['ratio'])} {y}h0" for case in families[name]["cases"])
+        shapes.append(f'<path d="{dots}" stroke="#234" stroke-width="4" stroke-linecap="round"/>')
+    size = f'width="720" height="{bottom + 20}"'
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    )
+    return "\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])
+
+
+def fill(page: Path, text: str) -> None:
+    pattern = r"(?<=<!-- generated -->\n).*(?=<!-- end -->)"
+    page.write_text(re.sub(pattern, lambda _: f"\n{text}\n\n", page.read_text(), flags=re.DOTALL))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("json", type=Path, nargs="?", default=Path("benchmark-results.json"))
+    report = json.loads(parser.parse_args().json.read_text())
+    families, setting = report["families"], f"{report['gpu']}, PyTorch {report['torch']}"
+    if missing := DESCRIPTIONS.keys() - families.keys():
+        parser.error(f"expected a full run, got none of {', '.join(sorted(missing))}")
+    title = "Speed over the fastest peer: geometric mean (bar) and each case (dot)"
+    (ROOT / "docs/benchmarks.svg").write_text(chart(families, title))
+    fill(ROOT / "docs/benchmarks.md", f"Measured on {setting}.\n\n{full_tables(families)}")
+    rows = [[label, *ratios(families[name])] for name, label in HEADLINES.items()]
+    fill(ROOT / "README.md", table([setting, "Geometric mean", "Worst"], rows, 1))
+
+
+if __name__ == "__main__":
+    main()

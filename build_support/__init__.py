@@ -1,0 +1,1 @@
+"""Builds the package; not installed with it."""

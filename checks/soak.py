@@ -1,0 +1,102 @@
+"""100,000 mixed calls from four threads and streams, beside a kernel that holds half of the SMs.
+
+Fails on a hang, a changed bit, or growth of memory.
+"""
+
+import faulthandler
+import os
+import random
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import torch_ext as tx
+
+THREADS = 4
+ROUNDS = 5
+CALLS = 100_000
+PATIENCE_SECONDS = 120
+Call = Callable[[], Tensor]
+
+
+def make_calls() -> list[Call]:
+    def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        return torch.randn(shape, dtype=dtype, device="cuda")
+
+    x, w, deep, odd = normal(1536, 512), normal(2048, 512), normal(48, 32768), normal(301, 203)
+    wide, gate, rows = normal(520, 264, dtype=torch.float32), normal(), normal(60000, 8)
+    bounds = torch.randint(60000, (3000,), device="cuda").sort().values
+
+    def weight_gradient() -> Tensor:
+        weight = w.detach().requires_grad_()
+        y = tx.linear(x[:300], weight, alpha=gate, activation="silu")
+        return torch.autograd.grad(y, weight, y)[0]
+
+    return [
+        lambda: tx.linear(x, w, w[:, 0], activation="gelu"),
+        lambda: tx.linear(x[:3], w),
+        lambda: tx.gemm(deep, deep.T),
+        lambda: tx.gemm(odd.T, odd, alpha=gate),
+        lambda: tx.gemm(wide.T, wide, wide[:264], beta=gate),
+        weight_gradient,
+        lambda: tx.splitk_reduce(x),
+        lambda: tx.reduce(rows, "logsumexp"),
+        lambda: tx.segment_reduce(rows, "argmax", offsets=bounds),
+        lambda: tx.segment_softmax(rows, offsets=bounds),
+    ]
+
+
+def hold_sms(stop: threading.Event) -> None:
+    """Each of these products is one tile, which keeps an SM for milliseconds."""
+    count = torch.cuda.get_device_properties().multi_processor_count // 2
+    with torch.cuda.stream(torch.cuda.Stream()):
+        row = torch.ones(16, 1 << 21, dtype=torch.bfloat16, device="cuda").expand(count, -1, -1)
+        while not stop.is_set():
+            for _ in range(4):
+                tx.gemm(row, row.mT, split_k=1)
+            torch.cuda.current_stream().synchronize()
+
+
+def memory() -> tuple[int, int]:
+    """Reserved on the device, and resident on the host."""
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return torch.cuda.memory_reserved(), pages * os.sysconf("SC_PAGE_SIZE")
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    calls = [(call, call()) for call in make_calls()]
+    streams = [torch.cuda.Stream() for _ in range(THREADS)]
+    torch.cuda.synchronize()
+
+    def count_changed(index: int) -> int:
+        with torch.cuda.stream(streams[index % THREADS]):
+            changed = torch.zeros((), dtype=torch.long, device="cuda")
+            for call, expected in random.Random(index).choices(calls, k=CALLS // ROUNDS // THREADS):
+                changed += (call() != expected).any()
+            return int(changed)
+
+    stop, changed, usage = threading.Event(), 0, []
+    with ThreadPoolExecutor(THREADS + 1) as pool:
+        holder = pool.submit(hold_sms, stop)
+        try:
+            for first in range(0, ROUNDS * THREADS, THREADS):
+                faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
+                changed += sum(pool.map(count_changed, range(first, first + THREADS)))
+                usage.append(memory())
+        finally:
+            stop.set()
+        holder.result()
+    # The first round fills the allocators' pools.
+    device, host = (last - first for first, last in zip(usage[0], usage[-1], strict=True))
+    print(f"{CALLS} calls, {changed} changed; growth: device {device} B, host {host} B")
+    sys.exit(1 if changed or device > 0 or host > 4 << 20 else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""Launches every CUDA kernel of the library, on small ragged inputs, for compute-sanitizer.
+
+Results are not read: initcheck does not see what TMA stores, and would call it uninitialised.
+With --coverage, fails unless each kernel in the binary was launched.
+"""
+
+import itertools
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_ext as tx
+from torch_ext._library import ops
+from torch_ext._plan import Plan, forced
+from torch_ext._products import ACTIVATIONS
+
+FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+KINDS = [(torch.bfloat16, "half"), (torch.float16, "half")]
+KINDS += [(torch.float32, "tf32"), (torch.float32, "fp32")]
+# Together they take each branch of the Hopper kernel: (layout, N, plan's options).
+GEMM_SETTINGS: list[tuple[str, int, dict[str, Any]]] = [
+    ("nt", 296, {}),
+    ("tn", 296, {"pingpong": True, "cluster_rows": 2}),
+    ("nn", 291, {"cluster_rows": 2, "cluster_cols": 2}),
+    ("tt", 296, {"swapped": True, "split_k": 2}),
+    ("nt", 291, {"stream_k": True, "cluster_cols": 2}),
+]
+
+
+def values(*shape: int, dtype: torch.dtype) -> Tensor:
+    return (torch.randn(shape) * 2).to(dtype).cuda()
+
+
+def products() -> None:
+    activations = itertools.cycle([*ACTIVATIONS, None, None])
+    for dtype, math in KINDS:
+        torch.backends.cuda.matmul.fp32_precision = "tf32" if math == "tf32" else "ieee"
+        for layout, n, options in GEMM_SETTINGS:
+            m, k = 264, 328
+            a = values(m, k, dtype=dtype) if layout[0] == "n" else values(k, m, dtype=dtype).T
+            b = values(k, n, dtype=dtype) if layout[1] == "n" else values(n, k, dtype=dtype).T
+            wide = torch.float32 if layout[0] == "t" else dtype
+            addends = values(m, n, dtype=wide), values(n, dtype=wide), values(dtype=wide), None
+            for rows, cols in ops._gemm_consumer_shapes(math):
+                compact = math == "half" and rows * cols <= 64 * 64 and layout == "tn"
+                with forced(Plan(rows, cols, compact=compact, **options)):
+                    ops._gemm_with_pre_activation(
+                        a, b, *addends, 1, 2, wide, None, next(activations)
+                    )
+    # More tiles than SMs, so that the staging buffers and the pipeline are reused.
+    for dtype in (torch.bfloat16, torch.float32):
+        x = values(300, 16, 16, dtype=dtype)
+        with forced(Plan(64, 32, pingpong=True)):
+            tx.gemm(x, x, x)
+    tx.gemm(values(9, 7, dtype=torch.float64), values(7, 9, dtype=torch.float64))
+
+
+def dense_reductions() -> None:
+    for dtype, (rows, cols) in itertools.product(FLOATS, [(700, 40), (5, 131)]):
+        x = values(rows, cols, dtype=dtype)
+        ops._epilogue_backward(x, x, "gelu", x, None, 2, dtype, dtype, dtype, dtype)
+        tx.splitk_reduce(x, x[0], alpha=2)
+        tx.splitk_reduce(x, out_dtype=torch.float64)
+    tx.splitk_reduce(values(9000, 3, dtype=torch.float32))
+
+
+def segmented_reductions() -> None:
+    lengths = torch.tensor([0, 3, 1500, 0, 0, 40, 1, 9])
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).cuda()
+    ids, rows = torch.repeat_interleave(lengths).cuda(), int(lengths.sum())
+    linear, extremes = ["sum", "mean"], ["min", "max", "prod", "logsumexp"]
+    for dtype in [*FLOATS, torch.int32, torch.int64]:
+        floating = dtype.is_floating_point
+        names: list[Any] = [*linear, *extremes, "argmin", "argmax"]
+        names = [op for op in names if floating or op not in ("mean", "logsumexp")]
+        for x in (values(1001, dtype=dtype), values(8_500_000 // dtype.itemsize, dtype=dtype)):
+            for op in names:
+                tx.reduce(x, op)
+        for width in (1, 3, 8):
+            x, y = values(rows, width, dtype=dtype), values(len(lengths), width, dtype=dtype)
+            for op in names:
+                tx.segment_reduce(x, op, offsets=offsets)
+            tx.segment_reduce(x, segment_ids=ids.int() if width == 3 else ids, num_segments=9)
+            tx.segment_expand(y, offsets=offsets, size=rows)
+            if floating:
+                tx.segment_softmax(x, offsets=offsets)
+                ops._segment_gradient(x, x, "softmax", offsets, None, 0, None)
+                for starts, ends in [(offsets, None), (offsets[:-1] // 2, offsets[1:])]:
+                    ops._segment_expand(y, starts, ends, rows, 0, True, None)
+                    for op in extremes:
+                        ops._segment_gradient(y, x, op, starts, ends, 0, None)
+
+
+def launch_all() -> None:
+    products()
+    dense_reductions()
+    segmented_reductions()
+    torch.cuda.synchronize()
+
+
+def kernels_in_the_binary() -> set[str]:
+    library = next(Path(tx.__path__[0]).glob("_C*.so"))
+    listing = subprocess.check_output(["cuobjdump", "--list-text", library], text=True)
+    symbols = "\n".join(re.findall(r"(_Z\w+)\.sm_", listing))
+    return set(subprocess.check_output(["c++filt"], input=symbols, text=True).splitlines())
+
+
+def check_coverage() -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        launch_all()
+    kernels = kernels_in_the_binary()
+    missed = kernels - {event.name for event in profile.events()}
+    print(*sorted(missed), f"launched {len(kernels - missed)} of {len(kernels)} kernels", sep="\n")
+    sys.exit(1 if missed or not kernels else 0)
+
+
+if __name__ == "__main__":
+    check_coverage() if "--coverage" in sys.argv else launch_all()
