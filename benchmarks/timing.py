@@ -111,8 +111,9 @@ def race(case: Case) -> Result:
     timed = timed_on_cpu if case.on_cpu else enqueue_timed
     sets = input_sets(case)
     times, rounds = {}, {}
-    for name, candidate in case.candidates.items():
+    for name in case.candidates:
         check(case, name, sets[0])
+    for name, candidate in case.candidates.items():
         in_graph = not case.on_cpu and name not in case.uncapturable
         one_pass = repeated(candidate, sets, len(sets), in_graph)
         times[name] = timed(one_pass)() / len(sets)

@@ -120,3 +120,9 @@ def test_more_than_2_to_the_31_elements(roomy_cuda, width):
     maxima = tx.segment_reduce(x.requires_grad_(), "max", offsets=offsets)
     assert torch.autograd.grad(maxima.sum(), x)[0][-6:, -1].tolist() == [0, 1, 0, 0, 0.5, 0.5]
     assert tx.splitk_reduce(x.detach().expand(2, rows, width))[-5, -1] == 6
+
+
+def test_a_row_past_the_limit_is_refused(roomy_cuda):
+    x = torch.empty(1, 2**32, dtype=torch.bfloat16, device=roomy_cuda)
+    with pytest.raises(RuntimeError, match=r"expected at most 429\d{7} "):
+        tx.segment_reduce(x, offsets=torch.tensor([0, 1], device=roomy_cuda))

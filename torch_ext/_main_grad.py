@@ -62,7 +62,7 @@ def linear_into_main_grad(
     input: Tensor, weight: Tensor, bias: Tensor | None, split_k: int | None
 ) -> Tensor:
     device = input.device.type
-    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    autocasts = not input.is_meta and torch.is_autocast_enabled(device)
     if autocasts and input.dtype != torch.float64:
         input = input.to(torch.get_autocast_dtype(device))
     output = plain_linear(input, weight.detach(), bias, split_k)

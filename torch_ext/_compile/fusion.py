@@ -51,7 +51,7 @@ class Fusion:
 def _uncast(node: Node, fusion: Fusion) -> Node:
     """The kernel reads an fp32 bias or scalar as it is, which spares autocast's launch for it."""
     source: Any = node.args[0] if node.target is CAST else node
-    return source if fusion.takes(value(source).dtype) else node  # type: ignore[no-any-return]
+    return source if fusion.takes(value(source).dtype) else node
 
 
 def _as_factor(argument: Any, fusion: Fusion) -> Factor | None:
@@ -123,12 +123,9 @@ def _activate(fusion: Fusion) -> Fusion | None:
     name, last, nodes = found
     if any(user not in nodes for node in nodes - {last} for user in node.users):
         return None
-    # The backward pass usually reads the node before a reshape.
-    shared = [
-        node
-        for node in _reshaped_from(fusion.last)
-        if len(set(node.users) - nodes) > (node is not fusion.last)
-    ]
+    # The backward pass may read the pre-activation, before or after its reshape.
+    aliases = _reshaped_from(fusion.last)
+    shared = [node for node in aliases if set(node.users) - nodes - set(aliases)]
     return replace(
         fusion, last=last, activation=name, pre_activation=shared[-1] if shared else None
     )
@@ -140,28 +137,27 @@ def _reshaped_from(node: Node) -> list[Node]:
     return [node, *(_reshaped_from(source) if node.target in RESHAPES else [])]
 
 
+def _reshape(fusion: Fusion, node: Node) -> Fusion | None:
+    keeps_rows = same_shape(value(node).shape[-1:], value(fusion.b).shape[-1:])
+    if not keeps_rows or fusion.activation or fusion.reshape_to:
+        return None
+    return replace(fusion, reshape_to=node.args[1])
+
+
 def _step(fusion: Fusion, node: Node) -> Fusion | None:
     if node.target in RESHAPES:
-        keeps_rows = same_shape(value(node).shape[-1:], value(fusion.b).shape[-1:])
-        return (
-            replace(fusion, reshape_to=node.args[1])
-            if keeps_rows and not (fusion.activation or fusion.reshape_to)
-            else None
-        )
-    is_shared = any(len(source.users) > 1 for source in _reshaped_from(fusion.last))
-    if (
-        is_shared
-        or not is_tensor(node)
-        or not same_shape(value(node).shape, value(fusion.last).shape)
-    ):
+        return _reshape(fusion, node)
+    if any(len(alias.users) > 1 for alias in _reshaped_from(fusion.last)):
+        return None
+    if not is_tensor(node) or not same_shape(value(node).shape, value(fusion.last).shape):
         return None
     if node.target is CAST:
         return fusion
-    if fusion.activation is None and node.target in (aten.mul.Tensor, aten.div.Tensor):
+    if fusion.activation:
+        return None
+    if node.target in (aten.mul.Tensor, aten.div.Tensor):
         return _scale(fusion, node)
-    if fusion.activation is None and node.target in (aten.add.Tensor, aten.sub.Tensor):
-        return _add_node(fusion, node)
-    return None
+    return _add_node(fusion, node) if node.target in (aten.add.Tensor, aten.sub.Tensor) else None
 
 
 def _grow(fusion: Fusion) -> Fusion | None:

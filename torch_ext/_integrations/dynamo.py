@@ -7,4 +7,4 @@ from torch._dynamo.backends.registry import register_backend
 from torch_ext._compile import backend
 
 if not entry_points(group="torch_dynamo_backends", name="torch_ext"):
-    register_backend(backend, name="torch_ext")  # type: ignore[arg-type]
+    register_backend(backend, name="torch_ext")

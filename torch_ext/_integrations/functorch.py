@@ -127,7 +127,7 @@ class _Segmented(torch.autograd.Function):
             return _Segmented.backward(ctx, tangent)[0]
         if ends is not None:
             raise NotImplementedError(f"segment_reduce: {ctx.op} with ends has no forward-mode AD")
-        slopes = _Segmented.backward(ctx, kept.new_ones(ctx.output_shape))[0]
+        slopes: Any = _Segmented.backward(ctx, kept.new_ones(ctx.output_shape))[0]
         return _linear_map(tangent * slopes, offsets, None, ctx.dim, "sum", None, dtype)
 
     @staticmethod

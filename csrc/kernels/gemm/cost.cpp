@@ -30,7 +30,7 @@ constexpr double kL2PerLine = 1.36e-05;       // Requested by all SMs together.
 constexpr double kStraddleFactor = 1.39;      // For rows that do not start on a cache line.
 
 // Each k block of 32-bit operands. An fp32 consumer loads, splits, multiplies and adds in a chain.
-constexpr double kTransposePerLine = 0.0015;
+constexpr double kTransposePerLine = 0.002;
 constexpr double kSplitMmaPerElement = 6.71e-05;
 constexpr double kSplitChainPerCol = 0.00512;
 constexpr double kSplitPerLine = 0.00151;

@@ -79,16 +79,16 @@ TX_DEVICE void convert_stages(const KernelParams& params, Pipeline& pipeline, in
   if (boxes == 0) return;
   wait_for_previous_kernel();  // Only to let the next one start.
   WorkQueue queue(params.schedule, worker);
-  // The warps take boxes in turn, across stages too, so that a small tile still uses both.
-  int box = warp;
   for (Work work; queue.next(work);) {
 #pragma unroll 1
-    for (int left = work.k_end - work.k_begin; left > 0; --left, box -= boxes) {
+    for (int left = work.k_end - work.k_begin; left > 0; --left) {
       pipeline.wait_until_full();
       const int a = shared::kStages + pipeline.stage_offset();
       const int b = a + params.b().stage_offset;
+      // The warps take boxes in turn, across stages too, so that a small tile still uses both.
+      const int first_box = (warp + pipeline.stage() * boxes) % kConverterWarps;
 #pragma unroll 1
-      for (; box < boxes; box += kConverterWarps) {
+      for (int box = first_box; box < boxes; box += kConverterWarps) {
         if constexpr (kMath == Math::Fp32) {
           WideBox(b + box * WideBox::kBytes)
               .split(params.b().k_major, b + kCols * kBlockKBytes + box * WideBox::kBytes / 2);
