@@ -10,7 +10,9 @@ namespace {
 void splitk_reduce_cuda(const SplitKArgs& args, const Tensor& out) {
   enum : uint8_t { kPartials, kC, kOut, kTensors };
   const Tensor& partials = args.partials;
-  const Tensor c = source_to_read(args.scaling);
+  // An fp64 c widens the sum even when beta is 0, as it must for a beta on the device.
+  const bool widens = given(args.scaling.c) && args.scaling.c->scalar_type() == at::kDouble;
+  const Tensor c = widens ? *args.scaling.c : source_to_read(args.scaling);
   const int64_t dim = c10::maybe_wrap_dim(args.dim, partials.dim()) - partials.dim();
   JointLayout<kTensors> layout;
   for (int64_t d = -out.dim(); d < 0; ++d) {
