@@ -108,7 +108,7 @@ class Build(cpp_extension.BuildExtension):
         (extension,) = self.extensions
         extension.sources = merge_operator_sources(extension.sources, Path(self.build_temp, "ops"))
         super().run()
-        targets = re.findall(r"code=(\w+)", " ".join(extension.extra_compile_args["nvcc"]))
+        targets = re.findall(r",code=(\w+)", " ".join(extension.extra_compile_args["nvcc"]))
         sources = b"".join(Path(path).read_bytes() for path in files("*.*"))
         record = {
             "torch": str(torch.__version__),

@@ -132,6 +132,19 @@ def test_hugging_face_gpt2(device):
     assert list(map(type, tx.nn.revert(model).modules())) == list(map(type, stock.modules()))
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_converted_model_compiles_whole_and_takes_transforms(device):
+    stock = nn.Sequential(tiny_gpt2(device).transformer.h[0].mlp, nn.Linear(32, 4, device=device))
+    model, x = tx.nn.convert(copy.deepcopy(stock)), torch.randn(3, 5, 32, device=device)
+
+    def per_sample_gradients(module):
+        return torch.func.vmap(torch.func.grad(lambda sample: module(sample).square().sum()))(x)
+
+    for function in (lambda module: module(x), per_sample_gradients):
+        compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close([function(model), compiled(model)], [function(stock)] * 2)
+
+
 @pytest.mark.parametrize("convert_first", [False, True])
 @pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|fan_in_fan_out)")
 def test_peft_lora(device, convert_first):

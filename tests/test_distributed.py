@@ -59,6 +59,11 @@ def tensor_parallel(mesh):
     with CommDebugMode() as traffic:
         model(batch).sum().backward()
     assert traffic.get_total_counts() <= 1
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    grads = [
+        torch.autograd.grad(m(batch).sum(), list(model.parameters())) for m in (compiled, model)
+    ]
+    torch.testing.assert_close(*([whole(grad) for grad in each] for each in grads))
 
 
 def every_placement(mesh):

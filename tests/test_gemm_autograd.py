@@ -114,6 +114,12 @@ def test_layer_matches_torch(device, shape, bias):
     assert results[0][2].is_contiguous()
 
 
+def test_linear_with_a_vector_for_a_weight(device):
+    x, weight, bias, residual = leaves([(2, 3, 4), (4,), (), (2, 3)], device)
+    actual = tx.linear(x, weight, bias, residual=residual)
+    torch.testing.assert_close(actual, x @ weight + bias + residual)
+
+
 def test_linear_with_a_gated_residual(device):
     def function(x, weight, residual, gate):
         return tx.linear(x, weight, residual=residual, alpha=gate, beta=0.5)

@@ -93,7 +93,7 @@ def test_out_overlapping_itself(device, strides):
     [
         ({"input": ones(2, 5)}, r"expected input of shape \[\.\.\., 3\] .* got \[2, 5\]"),
         ({"input": ones(())}, r"expected input of shape \[\.\.\., 3\] .* got \[\]"),
-        ({"weight": ones(3)}, r"expected weight of shape \[out_features, in_features\]"),
+        ({"weight": ones(1, 4, 3)}, r"expected weight of shape \[out_features, in_features\]"),
         ({"weight": ones(4, 3).half()}, "expected weight to have the dtype of input"),
         ({"residual": ones(2, 3)}, r"expected residual to broadcast to .* \[2, 4\]"),
     ],

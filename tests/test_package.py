@@ -31,6 +31,7 @@ def test_a_library_for_another_torch_gives_the_rebuild_command(tmp_path, build):
 def test_the_self_check_passes():
     report = subprocess.check_output([sys.executable, "-m", "torch_ext"], cwd=ROOT, text=True)
     assert torch.__version__ in report
+    assert re.search(r"GPU kernels: (none|CUDA [\d.]+ for ((sm|compute)_\w+(, )?)+)\n", report)
     assert report.count(" ok") == 4 * (1 + torch.cuda.device_count())
 
 

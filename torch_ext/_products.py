@@ -99,12 +99,18 @@ def linear(
     """Computes ``activation(alpha * input @ weight.T + beta * residual + bias)``.
 
     ``input`` is ``[..., K]`` and ``weight`` is ``[N, K]``. The rest is as in :func:`gemm`, with
-    ``residual`` for ``c``.
+    ``residual`` for ``c``. As in PyTorch, a ``weight`` of ``[K]`` gives ``[...]``, and ``bias`` may
+    be 0-d.
     """
+    if bias is not None and bias.dim() == 0:
+        bias = bias.expand(weight.shape[:-1].numel())
+    is_vector = weight.dim() == 1
+    if is_vector:
+        weight, residual = weight[None], None if residual is None else residual[..., None]
     result: Tensor = _linear(
         input, weight, residual, bias, *_factors(alpha, beta), out_dtype, split_k, activation
     )
-    return result
+    return result.squeeze(-1) if is_vector else result
 
 
 def plain_linear(input: Tensor, weight: Tensor, bias: Tensor | None, split_k: int | None) -> Tensor:

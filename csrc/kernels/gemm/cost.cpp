@@ -62,7 +62,7 @@ double overlapped(Times... times) {
 }
 
 double operand_bytes(const Shape& shape) {
-  return static_cast<double>(shape.batch * shape.k * (kBlockKBytes / block_k(shape.math))) *
+  return (shape.math == Math::Half ? 2 : 4) * static_cast<double>(shape.batch * shape.k) *
          static_cast<double>(shape.m + shape.n);
 }
 
