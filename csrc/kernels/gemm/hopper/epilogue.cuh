@@ -34,10 +34,10 @@ class Epilogue {
   // Before the main loop, which then hides the latency of bias and c.
   TX_DEVICE void begin(const TileOrigin& origin) {
     if (params_.output.bias) load_bias(origin);
-    if (!scaling_.needs_source() || origin.col >= params_.cols) return;
-    prefetch_c(origin);
+    if (__builtin_expect(!scaling_.needs_source() || origin.col >= params_.cols, 1)) return;
     wait_for_stores<0>();
-    if (!params_.c_by_vector) return;
+    // An asynchronous c is no faster for a prefetch, which only crowds the operands out of L2.
+    if (!params_.c_by_vector) return prefetch_c(origin);
     with_type(params_.output.c, [&]<class Source>(Type<Source>) {
       auto cursor = first_strip<Source>(origin);
 #pragma unroll 1
@@ -53,13 +53,10 @@ class Epilogue {
     }
     if (output.bias) add_bias(tile);
     if (origin.col >= params_.cols) return;
-    if (scaling_.needs_source()) {
+    if (__builtin_expect(scaling_.needs_source(), 0)) {
       with_type(output.c, [&]<class Source>(Type<Source>) { add_c<Source>(tile, origin); });
     }
-#pragma unroll 1
-    for (int index = output.pre_activation ? 1 : 0; index >= 0; --index) {
-      with_type(output.out, [&]<class Out>(Type<Out>) { store_as<Out>(tile, origin, index); });
-    }
+    with_type(output.out, [&]<class Out>(Type<Out>) { store_as<Out>(tile, origin); });
   }
 
   // `partial` is this consumer's rows of a dense fp32 tile.
@@ -186,32 +183,37 @@ class Epilogue {
     }
   }
 
-  // `index` is 0 for the result, and 1 for the pre-activation.
+  // With a pre-activation each strip goes out twice, first to that.
   template <class Out>
-  TX_DEVICE void store_as(Tile& tile, const TileOrigin& origin, int index) {
+  TX_DEVICE void store_as(Tile& tile, const TileOrigin& origin) {
     const Output& output = params_.output;
+    bool is_result = !output.pre_activation;
 #pragma unroll 1
-    for (auto cursor = first_strip<Out>(origin); cursor; cursor.advance()) {
+    for (auto cursor = first_strip<Out>(origin); cursor;) {
       const Strip<Out> strip(warp_, sequence_);
       wait_for_stores<1>();
-      if (index == 0 && output.activation != Activation::None) {
+      // The hints keep a tiny product's instructions together, as it fetches each just once.
+      if (__builtin_expect(is_result && output.activation != Activation::None, 0)) {
         write_activated(tile, cursor, strip);
       } else {
         cursor.for_each_square(tile, [&](int i, const Square& square) { strip.write(i, square); });
       }
-      if (params_.out_by_vector && cursor.suits_tma()) {
+      if (__builtin_expect(params_.out_by_vector && cursor.suits_tma(), 1)) {
         ptx::fence_for_tma();
         __syncwarp();
         if (ptx::elect_one()) {
-          ptx::tma_store(params_.out_maps[index],
+          ptx::tma_store(params_.out_maps[is_result ? 0 : 1],
                          {cursor.col(), cursor.row, origin.inner, origin.outer}, strip.address());
         }
         ++sequence_;
       } else {
         __syncwarp();
-        strip.flush(
-            cursor.window(index == 0 ? output.out : output.pre_activation, params_.out_by_vector));
+        MatrixView view = output.out;
+        if (!is_result) view.data = output.pre_activation.data;
+        strip.flush(cursor.window(view, params_.out_by_vector));
       }
+      if (is_result) cursor.advance();
+      if (output.pre_activation) is_result = !is_result;
     }
   }
 

@@ -87,6 +87,9 @@ __global__ void __launch_bounds__(kThreads, RegisterBudget<kMath, kRows, kCols>:
   Pipeline pipeline(params);
   if (warp < 2) ptx::prefetch_tensor_map(params.operand_maps[warp]);
   if (warp == 2 && params.out_by_vector) ptx::prefetch_tensor_map(params.out_maps[0]);
+  if (warp == 3 && params.out_by_vector && params.output.pre_activation) {
+    ptx::prefetch_tensor_map(params.out_maps[1]);
+  }
   if (ptx::elect_one()) pipeline.init(warp, kMath);
   __syncthreads();
   if (order.cluster_size() > 1) ptx::cluster_sync();
