@@ -1,7 +1,6 @@
 """Launches every CUDA kernel of the library, on small ragged inputs, for compute-sanitizer.
 
-Results are not read: initcheck does not see what TMA stores, and would call it uninitialised.
-With --coverage, fails unless each kernel in the binary was launched.
+The tests check the results. With --coverage, fails unless each kernel in the binary was launched.
 """
 
 import itertools

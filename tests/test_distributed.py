@@ -66,6 +66,19 @@ def tensor_parallel(mesh):
     torch.testing.assert_close(*([whole(grad) for grad in each] for each in grads))
 
 
+def sequence_parallel(mesh):
+    stock = nn.Sequential(nn.Linear(16, 26), nn.Linear(26, 16)).to(mesh.device_type)
+    plan = {
+        "0": ColwiseParallel(input_layouts=Shard(1)),
+        "1": RowwiseParallel(output_layouts=Shard(1)),
+    }
+    model = parallelize_module(tx.nn.convert(copy.deepcopy(stock)), mesh, plan)
+    batch = torch.randn(3, 6, 16, device=mesh.device_type)
+    model(batch.chunk(mesh.size(), 1)[mesh.get_rank()].contiguous()).square().sum().backward()
+    stock(batch).square().sum().backward()
+    torch.testing.assert_close(*([whole(p.grad) for p in m.parameters()] for m in (model, stock)))
+
+
 def every_placement(mesh):
     """Under a partial sum, bias and c count once and the activation sees the whole sum."""
     shapes = [(2, 6, 4), (4, 10), (6, 10), (10,), (), ()]
@@ -94,7 +107,7 @@ def worker(rank, size, device, store):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     mesh = init_device_mesh(device, (size,))
-    for check in (ddp, fsdp, tensor_parallel, every_placement):
+    for check in (ddp, fsdp, tensor_parallel, sequence_parallel, every_placement):
         check(mesh)
     dist.destroy_process_group()
 
