@@ -28,6 +28,12 @@ def test_a_library_for_another_torch_gives_the_rebuild_command(tmp_path, build):
     assert "pip install --no-deps --force-reinstall" in error
 
 
+def test_an_unbuilt_checkout_says_that_it_hides_the_installed_package(tmp_path):
+    for name in ("torch_ext", "build_support"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
+    assert "Run Python from another folder" in run_python("import torch_ext", cwd=tmp_path).stderr
+
+
 def test_the_self_check_passes():
     report = subprocess.check_output([sys.executable, "-m", "torch_ext"], cwd=ROOT, text=True)
     assert torch.__version__ in report

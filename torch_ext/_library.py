@@ -8,6 +8,10 @@ import torch
 
 _PACKAGE = Path(__file__).parent
 _REBUILD = "Rebuild it from its source folder:\n  pip install --no-deps --force-reinstall ."
+_IN_SOURCE = (
+    "That is its source folder, which hides an installed copy. Run Python from another folder, "
+    "or build in place:\n  pip install -e ."
+)
 
 
 def _abi(torch_version: str) -> list[str]:
@@ -19,7 +23,9 @@ def _load() -> dict[str, Any]:
     record = _PACKAGE / "_build.json"
     library = next(_PACKAGE.glob("_C*.so"), None)
     if library is None or not record.exists():
-        raise ImportError(f"torch_ext has no compiled library in {_PACKAGE}. {_REBUILD}")
+        is_source = (_PACKAGE.parent / "build_support").exists()
+        advice = _IN_SOURCE if is_source else _REBUILD
+        raise ImportError(f"torch_ext has no compiled library in {_PACKAGE}. {advice}")
     build: dict[str, Any] = json.loads(record.read_text())
     cuda_matches = build["cuda"] is None or (
         build["cuda"].split(".")[0] == str(torch.version.cuda).split(".")[0]
