@@ -45,3 +45,30 @@ def test_integers_go_to_pytorch():
 def test_wrong_ranks_are_named(call, message):
     with pytest.raises(RuntimeError, match=message):
         call(torch.ones(2, 2, 2))
+
+
+@pytest.mark.parametrize("function", [tx.matmul, lambda a, b, out: tx.addmm(b[0], a, b, out=out)])
+def test_a_refused_call_leaves_an_empty_out_as_it_was(device, function):
+    out = torch.empty(0, 7, device=device)
+    with pytest.raises(RuntimeError, match="expected b of shape"):
+        function(out.new_ones(2, 4), out.new_ones(5, 3), out=out)
+    assert out.shape == (0, 7)
+
+
+# Dynamo breaks the graph to resize an out, for PyTorch's own functions too.
+@pytest.mark.parametrize("is_empty", [False, True])
+def test_out_compiles(is_empty):
+    def products(a, b, c):
+        first, second = (a.new_empty(0 if is_empty else 3), a.new_empty(0 if is_empty else (3, 5)))
+        return tx.matmul(a, b[:, 0], out=first), tx.addmm(c, a, b, out=second), tx.addmm(c, a, b)
+
+    a, b, c = torch.randn(3, 4), torch.randn(4, 5), torch.randn(5)
+    torch.compiler.reset()
+    compiled = torch.compile(products, fullgraph=not is_empty, backend="aot_eager")
+    torch.testing.assert_close(compiled(a, b, c), (a @ b[:, 0], a @ b + c, a @ b + c))
+
+
+@pytest.mark.parametrize("function", [tx.addmm, tx.baddbmm])
+def test_an_operand_that_is_no_tensor_is_named(function):
+    with pytest.raises(TypeError, match="list"):
+        function(torch.ones(1), [[1.0]], torch.ones(1, 1))

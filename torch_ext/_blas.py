@@ -1,6 +1,7 @@
 """``torch.matmul``, ``torch.addmm`` and ``torch.baddbmm`` on our kernels."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -29,9 +30,17 @@ def is_supported(tensor: Tensor) -> bool:
     )
 
 
-def _resized(out: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
-    """As in PyTorch, an empty ``out`` takes the result's shape."""
-    return out.resize_(shape) if out is not None and out.numel() == 0 else out
+def _write(product: Callable[[], Tensor], out: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+    """As in PyTorch, an empty ``out`` takes the result's shape, unless the call is refused."""
+    if out is None or out.numel() > 0:
+        return product()
+    original = out.shape
+    out.resize_(shape)
+    try:
+        return product()
+    except Exception:
+        out.resize_(original)
+        raise
 
 
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -49,16 +58,30 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
     if out is None:
         return gemm(a, b).squeeze(added) if added else gemm(a, b)
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    _resized(out, (*batch, *input.shape[-2:-1], *b.shape[-1:][: other.dim() - 1]))
-    matrix = out
-    for dim in added:
-        matrix = matrix.unsqueeze(dim)
-    gemm(a, b, out=matrix)
+    shape = (*batch, *input.shape[-2:-1], *b.shape[-1:][: other.dim() - 1])
+    _write(lambda: gemm(a, b, out=reduce(torch.unsqueeze, added, out)), out, shape)
     return out
+
+
+def _check_matrices(mat1: Tensor, mat2: Tensor) -> None:
+    if mat1.dim() != 2 or mat2.dim() != 2:
+        raise RuntimeError(
+            "addmm: expected mat1 and mat2 to be matrices, "
+            f"got shapes {list(mat1.shape)} and {list(mat2.shape)}"
+        )
+
+
+def _check_batches(batch1: Tensor, batch2: Tensor) -> None:
+    if batch1.dim() != 3 or batch2.dim() != 3 or batch1.shape[0] != batch2.shape[0]:
+        raise RuntimeError(
+            "baddbmm: expected batch1 and batch2 of shapes [B, M, K] and [B, K, N], "
+            f"got {list(batch1.shape)} and {list(batch2.shape)}"
+        )
 
 
 def _add_product(
     stock: Callable[..., Tensor],
+    check_shapes: Callable[[Tensor, Tensor], None],
     input: Tensor,
     a: Tensor,
     b: Tensor,
@@ -74,10 +97,14 @@ def _add_product(
         if isinstance(alpha, Tensor):
             a, alpha = alpha.reshape(()) * a, 1
         return stock(input, a, b, *dtype, beta=beta, alpha=alpha, out=out)
-    out = _resized(out, (*a.shape[:-1], b.shape[-1]))
-    if not isinstance(beta, Tensor) and beta == 1 and input.shape == b.shape[-1:]:
-        return gemm(a, b, alpha=alpha, bias=input, out_dtype=out_dtype, out=out)
-    return gemm(a, b, input, alpha=alpha, beta=beta, out_dtype=out_dtype, out=out)
+    check_shapes(a, b)
+    is_bias = not isinstance(beta, Tensor) and beta == 1 and input.shape == b.shape[-1:]
+    c, bias = (None, input) if is_bias else (input, None)
+    return _write(
+        lambda: gemm(a, b, c, alpha=alpha, beta=beta, bias=bias, out_dtype=out_dtype, out=out),
+        out,
+        (*a.shape[:-1], b.shape[-1]),
+    )
 
 
 def addmm(
@@ -91,12 +118,9 @@ def addmm(
     out: Tensor | None = None,
 ) -> Tensor:
     """``torch.addmm``, where ``alpha`` and ``beta`` may be tensors as in :func:`gemm`."""
-    if mat1.dim() != 2 or mat2.dim() != 2:
-        raise RuntimeError(
-            "addmm: expected mat1 and mat2 to be matrices, "
-            f"got shapes {list(mat1.shape)} and {list(mat2.shape)}"
-        )
-    return _add_product(torch.addmm, input, mat1, mat2, out_dtype, beta, alpha, out)
+    return _add_product(
+        torch.addmm, _check_matrices, input, mat1, mat2, out_dtype, beta, alpha, out
+    )
 
 
 def baddbmm(
@@ -110,9 +134,6 @@ def baddbmm(
     out: Tensor | None = None,
 ) -> Tensor:
     """``torch.baddbmm``, where ``alpha`` and ``beta`` may be tensors as in :func:`gemm`."""
-    if batch1.dim() != 3 or batch2.dim() != 3 or batch1.shape[0] != batch2.shape[0]:
-        raise RuntimeError(
-            "baddbmm: expected batch1 and batch2 of shapes [B, M, K] and [B, K, N], "
-            f"got {list(batch1.shape)} and {list(batch2.shape)}"
-        )
-    return _add_product(torch.baddbmm, input, batch1, batch2, out_dtype, beta, alpha, out)
+    return _add_product(
+        torch.baddbmm, _check_batches, input, batch1, batch2, out_dtype, beta, alpha, out
+    )
