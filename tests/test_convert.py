@@ -158,3 +158,16 @@ def test_peft_lora(device, convert_first):
         model = model if convert_first else convert(model)
         results.append([loss_and_gradients(model, tokens), model.merge_and_unload()(tokens).logits])
     torch.testing.assert_close(*results)
+
+
+def test_fx_traces_a_converted_model_as_the_stock_one():
+    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    stock, x = nn.Sequential(nn.Linear(8, 4), conv1d(3, 4)), torch.randn(2, 5, 8)
+    traced = torch.fx.symbolic_trace(tx.nn.convert(copy.deepcopy(stock)))
+    assert torch.equal(traced(x), stock(x))
+
+
+@pytest.mark.parametrize("function", [tx.nn.convert, tx.nn.revert])
+def test_a_model_that_is_no_module_is_named(function):
+    with pytest.raises(TypeError, match=r"expected model to be a torch\.nn\.Module, got list"):
+        function([nn.Linear(2, 2)])

@@ -11,7 +11,7 @@ class Conv1D(pytorch_utils.Conv1D):
     """A linear layer with a weight of shape ``[in, out]``. PEFT needs it to stay a Conv1D."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dim() < 2 or not (is_supported(x) and is_supported(self.weight)):
+        if not (is_supported(x) and is_supported(self.weight)) or x.dim() < 2:
             result: Tensor = super().forward(x)
             return result
         return gemm(x, self.weight, bias=self.bias)

@@ -60,12 +60,20 @@ class Linear(torch.nn.Linear):
         return super().extra_repr() + "".join(f", {k}={v}" for k, v in options.items() if v)
 
 
+def _check_model(function: str, model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"{function}: expected model to be a torch.nn.Module, got {type(model).__name__}"
+        )
+
+
 def convert(model: _Model, filter: Callable[[str, torch.nn.Module], bool] | None = None) -> _Model:
     """Moves ``torch.nn.Linear`` and Hugging Face ``Conv1D`` layers onto our kernels, in place.
 
     Only the layers' classes change. A layer with a ``forward`` of its own is left alone, and so is
     one for which ``filter(name, layer)`` is false.
     """
+    _check_model("convert", model)
     for name, layer in model.named_modules():
         is_candidate = "forward" not in vars(layer) and is_convertible(layer)
         if is_candidate and (filter is None or filter(name, layer)):
@@ -75,6 +83,7 @@ def convert(model: _Model, filter: Callable[[str, torch.nn.Module], bool] | None
 
 def revert(model: _Model) -> _Model:
     """Undoes :func:`convert`, in place. Layers that were built as :class:`Linear` stay."""
+    _check_model("revert", model)
     for layer in model.modules():
         if not getattr(layer, "_built_as_ours", False):
             swap_class(layer, to_ours=False)
