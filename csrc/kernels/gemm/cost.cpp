@@ -30,6 +30,7 @@ constexpr double kL2PerLine = 1.36e-05;       // Requested by all SMs together.
 constexpr double kStraddleFactor = 1.39;      // For rows that do not start on a cache line.
 
 // Each k block of 32-bit operands. An fp32 consumer loads, splits, multiplies and adds in a chain.
+constexpr double kGatherPerLine = 0.0003;  // Of an M-major tf32 a.
 constexpr double kTransposePerLine = 0.002;
 constexpr double kSplitMmaPerElement = 6.71e-05;
 constexpr double kSplitChainPerCol = 0.00512;
@@ -133,7 +134,7 @@ double multiply_time(Math math, const Plan& plan, const OperandLoad& a, const Op
   }
   return overlapped(kMmaPerElement * rows * cols,
                     kSharedPerLine * rows / kMmaRows * (kMmaRows + cols) +
-                        kTransposePerLine * (a.transposed_lines + b.transposed_lines));
+                        kGatherPerLine * a.transposed_lines + kTransposePerLine * b.transposed_lines);
 }
 
 double k_block_time(const Shape& shape, const Plan& plan, const Load& load, const OperandLoad& a,

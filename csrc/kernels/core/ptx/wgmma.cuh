@@ -90,6 +90,11 @@ TX_DEVICE uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
   TX_WGMMA(n, kind, i0, "%" #i1 ", %" #i2 ", p, 1, 1, %" #i3 ", %" #i4,                       \
            "l"(a), "l"(b), "n"(int{!kAKMajor}), "n"(int{!kBKMajor}))
 
+#define TX_WGMMA_REGISTERS(n, kind, layout, i0, i1, i2, i3, i4, i5)                           \
+  TX_WGMMA(n, kind, i0,                                                                       \
+           "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1" layout,              \
+           "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
 #define TX_DEFINE_WGMMA(n, i0, i1, i2, i3, i4, i5)                                            \
   template <class T, bool kAKMajor, bool kBKMajor>                                            \
   TX_DEVICE void wgmma(Fragment<float, n / 2>& d, uint64_t a, uint64_t b, bool accumulate) {  \
@@ -102,15 +107,19 @@ TX_DEVICE uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
       TX_WGMMA(n, "k8.f32.tf32.tf32", i0, "%" #i1 ", %" #i2 ", p, 1, 1", "l"(a), "l"(b));     \
     }                                                                                         \
   }                                                                                           \
+  template <class T>                                                                          \
   TX_DEVICE void wgmma(Fragment<float, n / 2>& d, const Fragment<uint32_t, 4>& a, uint64_t b, \
                        bool accumulate) {                                                     \
-    TX_WGMMA(n, "k16.f32.bf16.bf16", i0,                                                      \
-             "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1, 0",                \
-             "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                             \
+    if constexpr (std::is_same_v<T, __nv_bfloat16>) {                                         \
+      TX_WGMMA_REGISTERS(n, "k16.f32.bf16.bf16", ", 0", i0, i1, i2, i3, i4, i5);              \
+    } else {                                                                                  \
+      static_assert(std::is_same_v<T, float>);                                                \
+      TX_WGMMA_REGISTERS(n, "k8.f32.tf32.tf32", "", i0, i1, i2, i3, i4, i5);                  \
+    }                                                                                         \
   }
 
 // d[64, n] = a * b + (accumulate ? d : 0), over 32 bytes of k. A float T means tf32. The second
-// form takes a bf16 a from registers, and a K-major b.
+// form takes a from registers, and a K-major b.
 TX_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13)
 TX_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21)
 TX_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37)

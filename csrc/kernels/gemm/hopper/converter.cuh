@@ -1,4 +1,4 @@
-// The producer warps that rewrite 32-bit operands, in place in their stage, as wgmma needs them:
+// The producer warps that rewrite a 32-bit b, in place in its stage, as wgmma needs it:
 // K-major, and for fp32 in bf16 pieces.
 #pragma once
 
@@ -74,8 +74,7 @@ class WideBox {
 template <Math kMath, int kCols>
 TX_DEVICE void convert_stages(const KernelParams& params, Pipeline& pipeline, int worker,
                               int warp) {
-  const int a_boxes = params.converted_boxes[0];
-  const int boxes = a_boxes + params.converted_boxes[1];
+  const int boxes = params.converted_boxes;
   if (boxes == 0) return;
   wait_for_previous_kernel();  // Only to let the next one start.
   WorkQueue queue(params.schedule, worker);
@@ -83,18 +82,16 @@ TX_DEVICE void convert_stages(const KernelParams& params, Pipeline& pipeline, in
 #pragma unroll 1
     for (int left = work.k_end - work.k_begin; left > 0; --left) {
       pipeline.wait_until_full();
-      const int a = shared::kStages + pipeline.stage_offset();
-      const int b = a + params.b().stage_offset;
+      const int b = shared::kStages + pipeline.stage_offset() + params.b().stage_offset;
       // The warps take boxes in turn, across stages too, so that a small tile still uses both.
       const int first_box = (warp + pipeline.stage() * boxes) % kConverterWarps;
 #pragma unroll 1
       for (int box = first_box; box < boxes; box += kConverterWarps) {
+        const WideBox square(b + box * WideBox::kBytes);
         if constexpr (kMath == Math::Fp32) {
-          WideBox(b + box * WideBox::kBytes)
-              .split(params.b().k_major, b + kCols * kBlockKBytes + box * WideBox::kBytes / 2);
+          square.split(params.b().k_major, b + kCols * kBlockKBytes + box * WideBox::kBytes / 2);
         } else {
-          WideBox(box < a_boxes ? a + box * WideBox::kBytes : b + (box - a_boxes) * WideBox::kBytes)
-              .transpose();
+          square.transpose();
         }
       }
       ptx::fence_for_tma();

@@ -4,6 +4,7 @@
 #include "kernels/core/ptx/copy.cuh"
 #include "kernels/core/ptx/wgmma.cuh"
 #include "kernels/gemm/hopper/split_loop.cuh"
+#include "kernels/gemm/hopper/tf32_loop.cuh"
 
 namespace torch_ext::gemm::hopper {
 
@@ -81,7 +82,7 @@ TX_DEVICE void multiply_in_layout(Fragment<Fragments, kBlocks>& accumulators,
   // A wgmma takes 32 bytes of k, or 16 rows of a box. Descriptors count in units of 16 bytes.
   constexpr int kSteps = kBlockKBytes / 32;
   constexpr auto step = [](bool k_major) { return (k_major ? 32 : 16 * kBlockKBytes) / 16; };
-  const bool converted = !Float16<T> && !(params.a().k_major && params.b().k_major);
+  const bool converted = !Float16<T> && !params.b().k_major;
   const uint32_t stages = pipeline.stages_address();
   const uint64_t first_a = ptx::wgmma_descriptor(stages + first_row * kBlockKBytes, kBoxBytes);
   const uint64_t first_b = ptx::wgmma_descriptor(stages + params.b().stage_offset, kBoxBytes);
@@ -125,7 +126,11 @@ TX_DEVICE void multiply_tile(Fragments& accumulators, const KernelParams& params
   if constexpr (kMath == Math::Fp32) {
     multiply_split(accumulators[0], params, args...);
   } else if constexpr (kMath == Math::Tf32) {
-    multiply_in_layout<T, true, true>(accumulators, params, args...);
+    if (params.a().k_major) {
+      multiply_in_layout<T, true, true>(accumulators, params, args...);
+    } else {
+      multiply_m_major(accumulators, params, args...);
+    }
   } else if (params.a().k_major && params.b().k_major) {
     multiply_in_layout<T, true, true>(accumulators, params, args...);
   } else if (params.a().k_major) {

@@ -55,8 +55,8 @@ struct KernelParams {
   // Two for a, then two for b.
   LoadJob jobs[kWarpgroupWarps];
   int active_jobs;
-  // Of a and of b, in each stage.
-  int converted_boxes[2];
+  // Of b, in each stage.
+  int converted_boxes;
   Schedule schedule;
   Output output;
   float* partials;

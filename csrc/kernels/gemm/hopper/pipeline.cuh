@@ -20,6 +20,17 @@ TX_DEVICE unsigned swizzled(unsigned row, unsigned byte) {
   return row * kBlockKBytes + (byte ^ row % 8 * kVectorBytes);
 }
 
+// Where a value lies in an M-major operand of 32 bits, which comes in square boxes.
+TX_DEVICE unsigned m_major_offset(unsigned row, unsigned k) {
+  constexpr int kSide = block_k(Math::Fp32);
+  return row / kSide * kSide * kBlockKBytes + swizzled(k, row % kSide * sizeof(float));
+}
+
+// Of the 64 rows of a wgmma, a thread holds this one and the eighth after it.
+TX_DEVICE int first_row_of_thread() {
+  return threadIdx.x % kWarpgroupSize / kWarpSize * 16 + lane_id() / 4;
+}
+
 // One thread's position in the ring.
 class Pipeline {
  public:

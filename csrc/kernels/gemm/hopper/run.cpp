@@ -19,9 +19,10 @@ int describe_operand(const Operand& operand, size_t index, int tile_rows, int sh
   const int squares =
       static_cast<int>(ceil_div(std::min<int64_t>(tile_rows, operand.size.row), side));
   const int boxes = k_major ? 1 : squares;
-  // The consumers split an fp32 a themselves, in registers.
-  const bool converts = math == Math::Fp32 ? index == 1 : math == Math::Tf32 && !k_major;
-  params.converted_boxes[index] = converts ? squares : 0;
+  // The consumers convert a themselves, in registers.
+  if (index == 1 && (math == Math::Fp32 || (math == Math::Tf32 && !k_major))) {
+    params.converted_boxes = squares;
+  }
   // TMA fills rows past the edge more slowly than it loads real ones, so a box stops at the edge
   // where it can. The rest of the stage is stale, and feeds only results that are never stored.
   const int64_t needed_rows = round_up(operand.size.row, sharers > 1 ? 8 * sharers : 1);

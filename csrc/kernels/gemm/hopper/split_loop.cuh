@@ -21,12 +21,11 @@ TX_DEVICE PiecesOfA load_pieces(int stage, bool k_major, unsigned row) {
                                   i % 2 * 8 * kBlockKBytes);
     });
   } else {
-    constexpr int kSide = block_k(Math::Fp32);
-    const int box = stage + row / kSide * kSide * kBlockKBytes;
     pairs = make_fragment<8>([&](int i) {
-      const unsigned byte = (row % kSide + i % 2 * 8) * sizeof(float);
-      return float2{shared_value<float>(box + swizzled(k_of(i), byte)),
-                    shared_value<float>(box + swizzled(k_of(i) + 1, byte))};
+      const auto value = [&](unsigned k) {
+        return shared_value<float>(stage + m_major_offset(row + i % 2 * 8, k));
+      };
+      return float2{value(k_of(i)), value(k_of(i) + 1)};
     });
   }
   return make_fragment<8>([&](int i) { return split_pair(pairs[i].x, pairs[i].y); });
@@ -43,7 +42,7 @@ TX_DEVICE void multiply_split(Fragment<float, kSize>& total, const KernelParams&
   const uint64_t first_leading = ptx::wgmma_descriptor(b, 0);
   const uint64_t first_last = ptx::wgmma_plain_descriptor(
       b + 2 * kSize * kBlockKBytes, kLastPieceChunkBytes, kLastPieceGroupBytes);
-  const int row = first_row + threadIdx.x % kWarpgroupSize / kWarpSize * 16 + lane_id() / 4;
+  const int row = first_row + first_row_of_thread();
   total = {};
 #pragma unroll 1
   do {
@@ -62,7 +61,7 @@ TX_DEVICE void multiply_split(Fragment<float, kSize>& total, const KernelParams&
       const int of_b = kProducts[i / 2][1];
       const int chunk = i % 2 * 2;
       // Descriptors count in units of 16 bytes.
-      ptx::wgmma(block, make_fragment<4>([&](int j) { return a[2 * chunk + j][of_a]; }),
+      ptx::wgmma<__nv_bfloat16>(block, make_fragment<4>([&](int j) { return a[2 * chunk + j][of_a]; }),
                  of_b == 2 ? last + chunk * kLastPieceChunkBytes / 16 : leading + 4 * of_b + chunk,
                  i > 0);
     }
