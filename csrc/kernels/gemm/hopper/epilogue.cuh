@@ -161,7 +161,9 @@ class Epilogue {
   template <class Out>
   TX_DEVICE void write_activated(Tile& tile, const Cursor<Out>& cursor,
                                  const Strip<Out>& strip) const {
-    constexpr int kSquares = std::min(kCols / kSquareCols, 2);
+    // The more at a time, the less the special-function units wait between them.
+    constexpr bool kWholeStrips = kCols % 64 == 0 && ConsumerShape{kRows, kCols}.is_medium();
+    constexpr int kSquares = kWholeStrips ? Strip<Out>::kSquares : std::min(kCols / kSquareCols, 2);
     constexpr int kSize = kSquares * kSquareSize;
     constexpr int kPerBlock = kCols / 2 / kSize;
     int part = cursor.strip * (Strip<Out>::kSquares / kSquares);
