@@ -30,8 +30,8 @@ constexpr double kL2PerLine = 1.36e-05;       // Requested by all SMs together.
 constexpr double kStraddleFactor = 1.39;      // For rows that do not start on a cache line.
 
 // Each k block of 32-bit operands. An fp32 consumer loads, splits, multiplies and adds in a chain.
-constexpr double kGatherPerLine = 0.0003;  // Of an M-major tf32 a.
-constexpr double kTransposePerLine = 0.002;
+constexpr double kGatherPerLine = 0.00076;  // Of an M-major tf32 a.
+constexpr double kTransposePerLine = 0.00272;
 constexpr double kSplitMmaPerElement = 6.71e-05;
 constexpr double kSplitChainPerCol = 0.00512;
 constexpr double kSplitPerLine = 0.00151;
@@ -40,11 +40,12 @@ constexpr double kSplitPerLine = 0.00151;
 constexpr double kTile = 0.39;
 constexpr double kStrip = 0.164;
 constexpr double kElementwiseStripFactor = 2.76;
+constexpr double kElementwiseFp32StripFactor = 1.73;
 constexpr double kNarrowStrip = 0.211;  // Stored without TMA.
-constexpr double kSourceStripPerByte = 0.225;
-constexpr double kActivationStrip = 0.659;
-constexpr double kPingpongFusedFactor = 1.18;
-constexpr double kFullRegistersFactor = 1.98;  // None are left to overlap latencies.
+constexpr double kSourceStripPerByte = 0.232;
+constexpr double kActivationStrip = 0.79;
+constexpr double kPingpongFusedFactor = 1.14;
+constexpr double kFullRegistersFactor = 1.39;  // None are left to overlap latencies.
 constexpr double kPartialStrip = 0.367;
 constexpr double kCrowdingShare = 0.253;  // Compact blocks may land two to an SM.
 
@@ -52,7 +53,11 @@ constexpr double kCrowdingShare = 0.253;  // Compact blocks may land two to an S
 constexpr double kReadPerByte = 3.7e-07;
 constexpr double kWritePerByte = 3.04e-07;
 constexpr double kRereadShare = 0.053;
-constexpr double kStreamKRereadShare = 0.0705;  // Its blocks are at different k, and so share less.
+constexpr double kStreamKRereadShare = 0.0657;  // Its blocks are not all at the same k.
+constexpr double kSecondCopyShare =
+    0.117;  // Each half of L2 keeps its own copy of a shared operand.
+constexpr double kBunchedShare =
+    0.0318;  // A few clusters are less evenly spread than as many blocks.
 constexpr double kL2Bytes = 4e7;
 
 // Limits overlap imperfectly, so times combine by a norm, a little above the largest.
@@ -62,9 +67,10 @@ double overlapped(Times... times) {
   return std::sqrt(std::sqrt(std::sqrt((square(square(square(times))) + ...))));
 }
 
-double operand_bytes(const Shape& shape) {
+// Of that many rows of a and columns of b.
+double operand_bytes(const Shape& shape, int64_t lines) {
   return (shape.math == Math::Half ? 2 : 4) * static_cast<double>(shape.batch * shape.k) *
-         static_cast<double>(shape.m + shape.n);
+         static_cast<double>(lines);
 }
 
 // One operand's part of one k block of one block.
@@ -134,7 +140,8 @@ double multiply_time(Math math, const Plan& plan, const OperandLoad& a, const Op
   }
   return overlapped(kMmaPerElement * rows * cols,
                     kSharedPerLine * rows / kMmaRows * (kMmaRows + cols) +
-                        kGatherPerLine * a.transposed_lines + kTransposePerLine * b.transposed_lines);
+                        kGatherPerLine * a.transposed_lines +
+                        kTransposePerLine * b.transposed_lines);
 }
 
 double k_block_time(const Shape& shape, const Plan& plan, const Load& load, const OperandLoad& a,
@@ -172,8 +179,10 @@ double worker_time(const Shape& shape, const Plan& plan, const Load& load, doubl
   const double strips =
       strips_over(plan.consumer.rows, shape.m) * strips_over(plan.tile_cols(), shape.n);
   const bool has_narrow_strip = plan.tile_cols() % kMmaRows != 0 && shape.n > plan.tile_cols();
+  const double elementwise =
+      shape.out_bytes == 2 ? kElementwiseStripFactor : kElementwiseFp32StripFactor;
   const double store = strips * kStrip * shape.out_bytes / 2 *
-                           (shape.out_by_vector && !plan.swapped ? 1 : kElementwiseStripFactor) +
+                           (shape.out_by_vector && !plan.swapped ? 1 : elementwise) +
                        (has_narrow_strip ? kNarrowStrip * plan.consumer.rows / kMmaRows : 0) +
                        strips * fused_strip_time(shape, plan);
   const double items = load.whole_tiles + load.pieces;
@@ -189,6 +198,25 @@ double worker_time(const Shape& shape, const Plan& plan, const Load& load, doubl
           (plan.compact ? kCrowdingShare * std::min(load.active_blocks / shape.sm_count, 1.0) : 0));
 }
 
+double memory_time(const Shape& shape, const Plan& plan, const Load& load) {
+  const int64_t rows = std::min<int64_t>(plan.tile_rows(), shape.m) * plan.cluster_rows;
+  const int64_t cols = std::min<int64_t>(plan.tile_cols(), shape.n) * plan.cluster_cols;
+  const double unique = operand_bytes(shape, shape.m + shape.n);
+  const double shared =
+      operand_bytes(shape, (shape.n > cols ? shape.m : 0) + (shape.m > rows ? shape.n : 0));
+  const double loaded =
+      load.tiles * load.k_blocks * kBlockKBytes * static_cast<double>(rows + cols);
+  const double reread_share =
+      (unique > kL2Bytes ? kRereadShare : 0) +
+      (unique > kL2Bytes / 2 ? kStreamKRereadShare * load.streamed_share : 0);
+  const double read =
+      unique + kSecondCopyShare * shared + reread_share * std::max(loaded - unique, 0.0);
+  const double written = (shape.out_bytes + shape.c_bytes) * static_cast<double>(shape.batch) *
+                         static_cast<double>(shape.m * shape.n);
+  const bool is_bunched = plan.cluster_size() > 1 && 2 * load.active_blocks <= shape.sm_count;
+  return (kReadPerByte * read + kWritePerByte * written) * (1 + (is_bunched ? kBunchedShare : 0));
+}
+
 }  // namespace
 
 double estimate_time(const Shape& given, const Plan& plan) {
@@ -198,20 +226,8 @@ double estimate_time(const Shape& given, const Plan& plan) {
   const OperandLoad b(shape.b, plan.tile_cols(), shape.n, shape.math);
   const double worker = worker_time(shape, plan, load, k_block_time(shape, plan, load, a, b));
 
-  const auto batch = static_cast<double>(shape.batch);
   const auto rows = static_cast<double>(std::min<int64_t>(plan.tile_rows(), shape.m));
   const auto cols = static_cast<double>(std::min<int64_t>(plan.tile_cols(), shape.n));
-  const double unique_bytes = operand_bytes(shape);
-  const double loaded_bytes = load.tiles * load.k_blocks * kBlockKBytes *
-                              (rows * plan.cluster_rows + cols * plan.cluster_cols);
-  const double reread_share =
-      (unique_bytes > kL2Bytes ? kRereadShare : 0) +
-      (unique_bytes > kL2Bytes / 2 ? kStreamKRereadShare * load.streamed_share : 0);
-  const double memory =
-      kReadPerByte * (unique_bytes + reread_share * std::max(loaded_bytes - unique_bytes, 0.0)) +
-      kWritePerByte * (shape.out_bytes + shape.c_bytes) * batch *
-          static_cast<double>(shape.m * shape.n);
-
   const bool overlaps = plan.compact || 2 * load.active_blocks <= shape.sm_count;
   const double start = kLaunch + (overlaps ? 0 : kLaunchWithoutOverlap) +
                        kFillPerLine * (a.staged_lines + b.staged_lines);
@@ -219,7 +235,7 @@ double estimate_time(const Shape& given, const Plan& plan) {
                             ? kFinishLaunch + kFinishPerPartial * load.partial_tiles *
                                                   plan.cluster_size() * rows * cols
                             : 0;
-  return start + overlapped(worker, memory) + finish;
+  return start + overlapped(worker, memory_time(shape, plan, load)) + finish;
 }
 
 }  // namespace torch_ext::gemm

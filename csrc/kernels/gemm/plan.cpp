@@ -71,6 +71,12 @@ bool is_lopsided(const Shape& shape, const Plan& plan) {
          2 * tiles * plan.split_k * 4 <= shape.sm_count;
 }
 
+// A swapped result is stored element by element. A few rows can afford that, and so can a tf32
+// product whose b then needs no transposing.
+bool gains_from_swap(const Shape& shape) {
+  return shape.m <= kMmaRows || (shape.math == Math::Tf32 && shape.a.k_major && !shape.b.k_major);
+}
+
 Plan cheapest_plan(const Shape& shape) {
   Plan best;
   double least = std::numeric_limits<double>::infinity();
@@ -88,8 +94,7 @@ Plan cheapest_plan(const Shape& shape) {
 std::vector<Plan> candidate_plans(const Shape& given) {
   std::vector<Plan> plans;
   for (const bool swapped : {false, true}) {
-    // A swapped result is stored element by element, which only a few rows can afford.
-    if (swapped && (given.m > kMmaRows || !may_swap(given.math, given.split_k > 0))) break;
+    if (swapped && !(gains_from_swap(given) && may_swap(given.math, given.split_k > 0))) break;
     const Shape shape = swapped ? given.swapped() : given;
     for (const ConsumerShape& consumer : kConsumerShapes) {
       for (const bool pingpong : {false, true}) {

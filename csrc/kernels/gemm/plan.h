@@ -34,6 +34,7 @@ struct ConsumerShape {
   // Few enough registers for two blocks on an SM.
   constexpr bool is_narrow() const { return rows * cols <= 64 * 64; }
   constexpr bool fills_registers() const { return rows * cols > 128 * 160; }
+  constexpr bool is_medium() const { return rows * cols >= 64 * 128 && !fills_registers(); }
 
   // Converting 32-bit operands takes registers, and fp32 needs two sets of accumulators. Leaving
   // out the rarer widths keeps the build short.

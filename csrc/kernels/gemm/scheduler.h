@@ -74,39 +74,47 @@ struct Schedule {
   }
 };
 
+// The k blocks are taken from `k_first` to the end, and then from the beginning.
 struct Work {
   static constexpr int kWholeTile = -1;
-  int tile, k_begin, k_end, slot;
+  int tile, k_begin, k_first, k_end, slot;
 };
 
+// Tiles share operands in L2 only while their workers are at the same k. So a share that crosses
+// into a second tile starts there, at k = 0, and one within a tile starts on a multiple of its
+// length.
 class WorkQueue {
  public:
   TX_HOST_DEVICE WorkQueue(const Schedule& schedule, int worker)
-      : schedule_(schedule), tile_(worker), position_(worker * schedule.share_length.value()) {}
+      : schedule_(schedule), tile_(worker), end_((worker + 1) * schedule.share_length.value()) {}
 
   TX_HOST_DEVICE bool next(Work& work) {
     const Schedule& s = schedule_;
     if (tile_ < s.whole_tiles) {
-      work = {tile_, 0, s.k_blocks, Work::kWholeTile};
+      work = {tile_, 0, 0, s.k_blocks, Work::kWholeTile};
       tile_ += s.workers;
       return true;
     }
-    if (position_ >= s.line_length()) return false;
-    const int share = position_ / s.share_length;
-    const int tile = position_ / s.pitch;
+    const int length = s.share_length.value();
+    if (end_ - length >= s.line_length()) return false;
+    const int last = (end_ < s.line_length() ? end_ : s.line_length()) - 1;
+    const int share = last / s.share_length;
+    const int tile = last / s.pitch;
     const int tile_begin = tile * s.pitch.value();
-    const int tile_end = tile_begin + s.pitch.value();
-    const int share_end = (share + 1) * s.share_length.value();
-    const int k_end = share_end - tile_begin < s.k_blocks ? share_end - tile_begin : s.k_blocks;
-    work = {s.first_split_tile + tile, position_ - tile_begin, k_end, share + tile};
-    position_ = tile_end < share_end ? tile_end : (share + s.workers) * s.share_length.value();
+    const bool crosses = share * length < tile_begin;
+    const int k_begin = crosses ? 0 : share * length - tile_begin;
+    const int k_last = last - tile_begin < s.k_blocks ? last - tile_begin : s.k_blocks - 1;
+    const int k_first = k_last + 1 - k_begin == length ? k_last - k_last % s.share_length : k_begin;
+    work = {s.first_split_tile + tile, k_begin, k_first, k_last + 1, share + tile};
+    end_ = crosses ? tile_begin : (share + s.workers + 1) * length;
     return true;
   }
 
  private:
   const Schedule& schedule_;
   int tile_;
-  int position_;
+  // Of what is left of the current share, on the line.
+  int end_;
 };
 
 // The launches that run `plan` on a result of `size`, which is already swapped if the plan is.

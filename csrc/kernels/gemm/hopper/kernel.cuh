@@ -30,17 +30,23 @@ struct BlockId {
 template <Math kMath>
 TX_DEVICE void produce(const KernelParams& params, Pipeline& pipeline, BlockId block, int warp) {
   WorkQueue queue(params.schedule, block.worker);
-  Work work;
-  for (bool first = true; queue.next(work); first = false) {
-    const BoxLoader<kMath> loader(params, warp, block.rank, work);
-    if (first) wait_for_previous_kernel();
-    loader.load(pipeline);
+  bool first = true;
+  for (Work work; queue.next(work);) {
+#pragma unroll 1
+    for (int from = work.k_first, to = work.k_end; from < to; to = from, from = work.k_begin) {
+      const BoxLoader<kMath> loader(params, warp, block.rank, work.tile, from, to);
+      if (first) wait_for_previous_kernel();
+      first = false;
+      loader.load(pipeline);
+    }
   }
   if (warp == 0 && params.schedule.order.cluster_size() > 1) pipeline.drain();
 }
 
 template <class T, Math kMath, int kRows, int kCols>
 TX_DEVICE void consume(const KernelParams& params, Pipeline& pipeline, BlockId block, int warp) {
+  // One consumer alone cannot fill the tensor cores with a small tile, or while it converts.
+  constexpr int kLag = kMath == Math::Half && ConsumerShape{kRows, kCols}.is_medium() ? 3 : 0;
   const Schedule& schedule = params.schedule;
   const int consumer = warp / kWarpgroupWarps;
   const int first_row = params.pingpong ? 0 : consumer * kRows;
@@ -59,11 +65,9 @@ TX_DEVICE void consume(const KernelParams& params, Pipeline& pipeline, BlockId b
     origin.row += first_row;
     if (work.slot == Work::kWholeTile) epilogue.begin(origin);
 
-    if (params.pingpong) pipeline.take_turn(consumer);
+    const Turn<kLag> turn(params, pipeline, consumer, k_blocks);
     Accumulators<kRows, kCols> accumulators;
-    multiply_tile<T, kMath>(accumulators, params, pipeline, first_row, k_blocks, [&] {
-      if (params.pingpong) pipeline.pass_turn(consumer);
-    });
+    multiply_tile<T, kMath>(accumulators, params, pipeline, first_row, k_blocks, turn);
 
     if (work.slot == Work::kWholeTile) {
       epilogue.store(accumulators, origin);

@@ -8,19 +8,18 @@
 
 namespace torch_ext::gemm::hopper {
 
-// Runs a LoadJob over one piece of work, in one thread.
+// Runs a LoadJob over some k blocks of a tile, in one thread.
 template <Math kMath>
 class BoxLoader {
   static constexpr int kBlockK = block_k(kMath);
 
  public:
-  TX_DEVICE BoxLoader(const KernelParams& params, int warp, int rank, const Work& work)
-      : job_(params.jobs[warp]),
-        map_(params.operand_maps[warp / 2]),
-        k_blocks_(work.k_end - work.k_begin) {
-    const TileOrigin origin = params.schedule.order.origin(work.tile, rank);
+  TX_DEVICE BoxLoader(const KernelParams& params, int warp, int rank, int tile, int k_begin,
+                      int k_end)
+      : job_(params.jobs[warp]), map_(params.operand_maps[warp / 2]), k_blocks_(k_end - k_begin) {
+    const TileOrigin origin = params.schedule.order.origin(tile, rank);
     const int row = (warp < 2 ? origin.row : origin.col) + job_.first_row;
-    const int k = work.k_begin * kBlockK;
+    const int k = k_begin * kBlockK;
     // The blocks in a row of the cluster share a, and those in a column share b.
     const TileOrder& order = params.schedule.order;
     const int part = (warp < 2 ? order.col_of(rank) : order.row_of(rank)) * job_.multicast_rows;
@@ -75,10 +74,10 @@ class BoxLoader {
 template <int kRows, int kCols>
 using Accumulators = Fragment<Fragment<float, kCols / 2>, kRows / kMmaRows>;
 
-template <class T, bool kAKMajor, bool kBKMajor, class Fragments, int kBlocks, class Issued>
+template <class T, bool kAKMajor, bool kBKMajor, class Fragments, int kBlocks, int kLag>
 TX_DEVICE void multiply_in_layout(Fragment<Fragments, kBlocks>& accumulators,
                                   const KernelParams& params, Pipeline& pipeline, int first_row,
-                                  int k_blocks, Issued all_issued) {
+                                  int k_blocks, const Turn<kLag>& turn) {
   // A wgmma takes 32 bytes of k, or 16 rows of a box. Descriptors count in units of 16 bytes.
   constexpr int kSteps = kBlockKBytes / 32;
   constexpr auto step = [](bool k_major) { return (k_major ? 32 : 16 * kBlockKBytes) / 16; };
@@ -93,6 +92,7 @@ TX_DEVICE void multiply_in_layout(Fragment<Fragments, kBlocks>& accumulators,
   do {
     const uint64_t a = ptx::advance_descriptor(first_a, pipeline.stage_offset());
     const uint64_t b = ptx::advance_descriptor(first_b, pipeline.stage_offset());
+    turn.wait_before(k_block);
     pipeline.wait_until_full();
     if (converted) pipeline.wait_until_converted();
     ptx::wgmma_fence();
@@ -112,7 +112,7 @@ TX_DEVICE void multiply_in_layout(Fragment<Fragments, kBlocks>& accumulators,
     previous_stage = pipeline.stage();
     pipeline.advance();
   } while (++k_block < k_blocks);
-  all_issued();
+  turn.pass();
   ptx::wgmma_wait<0>();
   pipeline.release(previous_stage);
 #pragma unroll

@@ -3,7 +3,7 @@
 
 #include "kernels/core/ptx/wgmma.cuh"
 #include "kernels/gemm/hopper/pieces.cuh"
-#include "kernels/gemm/hopper/pipeline.cuh"
+#include "kernels/gemm/hopper/turn.cuh"
 
 namespace torch_ext::gemm::hopper {
 
@@ -33,9 +33,10 @@ TX_DEVICE PiecesOfA load_pieces(int stage, bool k_major, unsigned row) {
 
 // Tensor cores truncate at each step. So each k block starts from zero, takes its smallest products
 // first, and is then added to the total with ordinary rounding.
-template <int kSize, class Issued>
+template <int kSize>
 TX_DEVICE void multiply_split(Fragment<float, kSize>& total, const KernelParams& params,
-                              Pipeline& pipeline, int first_row, int k_blocks, Issued all_issued) {
+                              Pipeline& pipeline, int first_row, int k_blocks,
+                              const Turn<0>& turn) {
   // The pieces of a and of b. The three other products are below the last place of fp32.
   constexpr int kProducts[][2] = {{2, 0}, {0, 2}, {1, 1}, {1, 0}, {0, 1}, {0, 0}};
   const uint32_t b = pipeline.stages_address() + params.b().stage_offset;
@@ -61,12 +62,12 @@ TX_DEVICE void multiply_split(Fragment<float, kSize>& total, const KernelParams&
       const int of_b = kProducts[i / 2][1];
       const int chunk = i % 2 * 2;
       // Descriptors count in units of 16 bytes.
-      ptx::wgmma<__nv_bfloat16>(block, make_fragment<4>([&](int j) { return a[2 * chunk + j][of_a]; }),
-                 of_b == 2 ? last + chunk * kLastPieceChunkBytes / 16 : leading + 4 * of_b + chunk,
-                 i > 0);
+      ptx::wgmma<__nv_bfloat16>(
+          block, make_fragment<4>([&](int j) { return a[2 * chunk + j][of_a]; }),
+          of_b == 2 ? last + chunk * kLastPieceChunkBytes / 16 : leading + 4 * of_b + chunk, i > 0);
     }
     ptx::wgmma_commit();
-    if (k_blocks == 1) all_issued();
+    if (k_blocks == 1) turn.pass();
     ptx::wgmma_wait<0>();
     pipeline.release(pipeline.stage());
     pipeline.advance();

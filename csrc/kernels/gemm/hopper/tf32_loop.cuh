@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/core/ptx/wgmma.cuh"
-#include "kernels/gemm/hopper/pipeline.cuh"
+#include "kernels/gemm/hopper/turn.cuh"
 
 namespace torch_ext::gemm::hopper {
 
@@ -18,10 +18,10 @@ TX_DEVICE Fragment<uint32_t, 4> load_m_major(int offset, unsigned row) {
   return make_fragment<4>([&](int i) { return odd ? values[i ^ 2] : values[i]; });
 }
 
-template <class Fragments, int kBlocks, class Issued>
+template <class Fragments, int kBlocks>
 TX_DEVICE void multiply_m_major(Fragment<Fragments, kBlocks>& accumulators,
                                 const KernelParams& params, Pipeline& pipeline, int first_row,
-                                int k_blocks, Issued all_issued) {
+                                int k_blocks, const Turn<0>& turn) {
   constexpr int kStepK = 8;
   const uint64_t first_b =
       ptx::wgmma_descriptor(pipeline.stages_address() + params.b().stage_offset, 0);
@@ -58,7 +58,7 @@ TX_DEVICE void multiply_m_major(Fragment<Fragments, kBlocks>& accumulators,
     previous_stage = pipeline.stage();
     pipeline.advance();
   } while (++k_block < k_blocks);
-  all_issued();
+  turn.pass();
   ptx::wgmma_wait<0>();
   pipeline.release(previous_stage);
 #pragma unroll
