@@ -167,19 +167,28 @@ TX_HOST_DEVICE bool beats(V a, V b) {
   return !(a <= b) & (b == b);  // Not &&, which would compile to a branch.
 }
 
+// An extreme value with a whole number beside it.
 template <class V>
-struct ArgExtreme {
+struct TaggedExtreme {
   using Value = V;
   using Local = Tagged<V, int>;
   using Total = Tagged<V, int64_t>;
   Order<V> order;
 
-  TX_HOST_DEVICE explicit ArgExtreme(const Reduction& r) : order(r.op) {}
+  TX_HOST_DEVICE explicit TaggedExtreme(const Reduction& r) : order(r.op) {}
   TX_HOST_DEVICE static Local identity() { return {kLowest<V>, 0}; }
   TX_HOST_DEVICE V neutral() const { return order(kLowest<V>); }
+};
+
+template <class V>
+struct ArgExtreme : TaggedExtreme<V> {
+  using TaggedExtreme<V>::TaggedExtreme;
+  using typename TaggedExtreme<V>::Local;
+  using typename TaggedExtreme<V>::Total;
+
   TX_HOST_DEVICE Local fold(Local state, V value, int position) const {
-    const bool wins = beats(order(value), state.value);
-    return {wins ? order(value) : state.value, wins ? position : state.tag};
+    const bool wins = beats(this->order(value), state.value);
+    return {wins ? this->order(value) : state.value, wins ? position : state.tag};
   }
   template <class State>
   TX_HOST_DEVICE static State combine(State a, State b) {

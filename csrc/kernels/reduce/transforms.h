@@ -65,22 +65,18 @@ struct SoftmaxGradient {
 
 // The extreme value, and how many rows have it.
 template <class V>
-struct CountTies {
-  using Value = V;
-  using Local = Tagged<V, int>;
-  using Total = Tagged<V, int64_t>;
-  Order<V> order;
+struct CountTies : TaggedExtreme<V> {
+  using TaggedExtreme<V>::TaggedExtreme;
+  using typename TaggedExtreme<V>::Local;
+  using typename TaggedExtreme<V>::Total;
 
-  TX_HOST_DEVICE explicit CountTies(const Reduction& r) : order(r.op) {}
-  TX_HOST_DEVICE static Local identity() { return {kLowest<V>, 0}; }
-  TX_HOST_DEVICE V neutral() const { return order(kLowest<V>); }
   template <class State>
   TX_HOST_DEVICE static State combine(State a, State b) {
     return {max_or_nan(a.value, b.value),
             (beats(b.value, a.value) ? 0 : a.tag) + (beats(a.value, b.value) ? 0 : b.tag)};
   }
   TX_HOST_DEVICE Local fold(Local state, V value, int /*position*/) const {
-    return combine(state, Local{order(value), 1});
+    return combine(state, Local{this->order(value), 1});
   }
   TX_HOST_DEVICE static Total widen(Local state, int64_t /*origin*/) {
     return {state.value, state.tag};
