@@ -8,6 +8,7 @@ from support import INF, LAYOUTS, NAN, kernel_names, operands
 
 import torch_ext as tx
 from benchmarks.accuracy import DISTRIBUTIONS, errors
+from torch_ext._plan import Plan, forced
 
 LARGEST = torch.finfo(torch.float32).max
 
@@ -61,6 +62,17 @@ def test_tf32_where_allowed_rounds_to_nearest(cuda, layout):
     error = tx.gemm(a, b) / (a.double() @ b.double()) - 1
     assert 1e-5 < error.abs().max() < 1e-3
     assert error.mean().abs() < 2e-5  # Truncation would give 7e-4.
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("split_k", [1, 3])
+@pytest.mark.usefixtures("allow_tf32")
+def test_tf32_is_batch_invariant_whichever_operand_is_in_registers(hopper, layout, split_k):
+    a, b = operands(1500, 520, 1000, torch.float32, hopper, layout)
+    everything = tx.gemm(a, b, split_k=split_k)
+    for rows, swapped in itertools.product([slice(4), slice(100, 400)], [False, True]):
+        with forced(Plan(64, 128, swapped=swapped, split_k=split_k)):
+            assert torch.equal(tx.gemm(a[rows], b, split_k=split_k), everything[rows])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

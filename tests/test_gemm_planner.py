@@ -24,15 +24,9 @@ def check_coverage(plan, outer, inner, m, n, k, sm_count):
         m, n = n, m
     size = (outer, inner, m, n, k)
     pieces = defaultdict(list)
-    for (
-        launch,
-        *tile,
-        k_begin,
-        k_end,
-        slot,
-        first_slot,
-        end_slot,
-    ) in torch.ops.torch_ext._list_gemm_work([int(field) for field in plan], size, sm_count):
+    work = torch.ops.torch_ext._list_gemm_work([int(field) for field in plan], size, sm_count)
+    for launch, *tile, k_begin, k_first, k_end, slot, first_slot, end_slot in work:
+        assert k_begin <= k_first < k_end
         pieces[tuple(tile)].append((k_begin, k_end, launch, slot, range(first_slot, end_slot)))
 
     def starts(extent, tile, cluster):
@@ -83,6 +77,28 @@ def test_candidates_cover_every_tile_and_slice_once(data):
 @pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2), (2, 2), (1, 4)])
 def test_schedules_of_many_waves_and_rounds(k, split, cluster):
     check_coverage(Plan(64, 256, False, *cluster, **split), 1, 2, 2700, 1800, k, 132)
+
+
+def test_stream_k_workers_start_at_the_same_k():
+    tiles, k_blocks, workers = 7, 100, 16
+    share = math.ceil(tiles * k_blocks / workers)
+    plan = [int(field) for field in Plan(64, 256, stream_k=True)]
+    size = (1, 1, 128 * tiles, 256, k_blocks * BLOCK_K)
+    work = torch.ops.torch_ext._list_gemm_work(plan, size, workers)
+    starts = {}
+    for *_, row, _, _, k_first, _, slot, _, _ in work:
+        starts.setdefault(slot - row // 128, k_first)
+    assert len(starts) == workers
+    # The last share is shorter.
+    assert all(starts[worker] % share == 0 for worker in range(workers - 1))
+
+
+def test_only_a_tf32_b_that_needs_transposing_swaps_many_rows():
+    def swaps(layout, math):
+        return any(plan.swapped for plan in ranked_plans((1, 4096, 4096, 4096), layout, math=math))
+
+    assert [layout for layout in LAYOUTS if swaps(layout, "tf32")] == ["nn"]
+    assert not swaps("nn", "half")
 
 
 def test_the_largest_split_fits_the_workspace():

@@ -15,6 +15,7 @@ constexpr double kLaunchWithoutOverlap = 0.195;  // No room to set up beside the
 constexpr double kFillPerLine = 0.000831;        // Until the first stage is full.
 constexpr double kFinishLaunch = 1.33;
 constexpr double kFinishPerPartial = 1.61e-06;
+constexpr double kFinishPerScattered = 4.37e-06;  // An element of a swapped result.
 
 // Each k block. A line is 128 bytes of an operand.
 constexpr double kMmaPerElement = 2.04e-05;
@@ -30,8 +31,8 @@ constexpr double kL2PerLine = 1.36e-05;       // Requested by all SMs together.
 constexpr double kStraddleFactor = 1.39;      // For rows that do not start on a cache line.
 
 // Each k block of 32-bit operands. An fp32 consumer loads, splits, multiplies and adds in a chain.
-constexpr double kGatherPerLine = 0.00076;  // Of an M-major tf32 a.
-constexpr double kTransposePerLine = 0.00272;
+constexpr double kGatherPerLine = 0.00102;  // Of an M-major tf32 a.
+constexpr double kTransposePerLine = 0.00268;
 constexpr double kSplitMmaPerElement = 6.71e-05;
 constexpr double kSplitChainPerCol = 0.00512;
 constexpr double kSplitPerLine = 0.00151;
@@ -40,7 +41,7 @@ constexpr double kSplitPerLine = 0.00151;
 constexpr double kTile = 0.39;
 constexpr double kStrip = 0.164;
 constexpr double kElementwiseStripFactor = 2.76;
-constexpr double kElementwiseFp32StripFactor = 1.73;
+constexpr double kElementwiseFp32StripFactor = 1.65;
 constexpr double kNarrowStrip = 0.211;  // Stored without TMA.
 constexpr double kSourceStripPerByte = 0.232;
 constexpr double kActivationStrip = 0.79;
@@ -54,10 +55,8 @@ constexpr double kReadPerByte = 3.7e-07;
 constexpr double kWritePerByte = 3.04e-07;
 constexpr double kRereadShare = 0.053;
 constexpr double kStreamKRereadShare = 0.0657;  // Its blocks are not all at the same k.
-constexpr double kSecondCopyShare =
-    0.117;  // Each half of L2 keeps its own copy of a shared operand.
-constexpr double kBunchedShare =
-    0.0318;  // A few clusters are less evenly spread than as many blocks.
+constexpr double kSecondCopyShare = 0.117;      // Each half of L2 holds a shared operand.
+constexpr double kBunchedShare = 0.0318;        // A few clusters spread less evenly than blocks.
 constexpr double kL2Bytes = 4e7;
 
 // Limits overlap imperfectly, so times combine by a norm, a little above the largest.
@@ -217,6 +216,16 @@ double memory_time(const Shape& shape, const Plan& plan, const Load& load) {
   return (kReadPerByte * read + kWritePerByte * written) * (1 + (is_bunched ? kBunchedShare : 0));
 }
 
+double finish_time(const Shape& shape, const Plan& plan, const Load& load) {
+  if (load.partial_tiles == 0) return 0;
+  const auto elements =
+      static_cast<double>(plan.cluster_size() * std::min<int64_t>(plan.tile_rows(), shape.m) *
+                          std::min<int64_t>(plan.tile_cols(), shape.n));
+  const double split_tiles = load.tiles * (plan.stream_k ? load.streamed_share : 1);
+  return kFinishLaunch + elements * (kFinishPerPartial * load.partial_tiles +
+                                     (plan.swapped ? kFinishPerScattered * split_tiles : 0));
+}
+
 }  // namespace
 
 double estimate_time(const Shape& given, const Plan& plan) {
@@ -226,16 +235,11 @@ double estimate_time(const Shape& given, const Plan& plan) {
   const OperandLoad b(shape.b, plan.tile_cols(), shape.n, shape.math);
   const double worker = worker_time(shape, plan, load, k_block_time(shape, plan, load, a, b));
 
-  const auto rows = static_cast<double>(std::min<int64_t>(plan.tile_rows(), shape.m));
-  const auto cols = static_cast<double>(std::min<int64_t>(plan.tile_cols(), shape.n));
   const bool overlaps = plan.compact || 2 * load.active_blocks <= shape.sm_count;
   const double start = kLaunch + (overlaps ? 0 : kLaunchWithoutOverlap) +
                        kFillPerLine * (a.staged_lines + b.staged_lines);
-  const double finish = load.partial_tiles > 0
-                            ? kFinishLaunch + kFinishPerPartial * load.partial_tiles *
-                                                  plan.cluster_size() * rows * cols
-                            : 0;
-  return start + overlapped(worker, memory_time(shape, plan, load)) + finish;
+  return start + overlapped(worker, memory_time(shape, plan, load)) +
+         finish_time(shape, plan, load);
 }
 
 }  // namespace torch_ext::gemm

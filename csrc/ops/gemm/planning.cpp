@@ -75,7 +75,8 @@ std::vector<Row> ranked_plans(c10::IntArrayRef size, bool a_k_major, bool b_k_ma
 }
 
 // Runs the kernel's own scheduler on the host. `size` is (outer, inner, rows, cols, K). Each row is
-// one block's work: (launch, outer, inner, row, col, k_begin, k_end, slot, first_slot, end_slot).
+// one block's work: (launch, outer, inner, row, col, k_begin, k_first, k_end, slot, first_slot,
+// end_slot).
 std::vector<Row> list_work(c10::IntArrayRef fields, c10::IntArrayRef size, int64_t sm_count) {
   TORCH_CHECK(size.size() == 5 && std::ranges::min(size) > 0, "expected 5 positive sizes, got ",
               size);
@@ -93,8 +94,8 @@ std::vector<Row> list_work(c10::IntArrayRef fields, c10::IntArrayRef size, int64
         const auto [outer, inner, row, col] =
             schedule.order.origin(work.tile, block % cluster_size);
         const int split_tile = std::max(work.tile - schedule.first_split_tile, 0);
-        rows.push_back({launch, outer, inner, row, col, work.k_begin, work.k_end, work.slot,
-                        schedule.first_slot(split_tile), schedule.end_slot(split_tile)});
+        rows.push_back({launch, outer, inner, row, col, work.k_begin, work.k_first, work.k_end,
+                        work.slot, schedule.first_slot(split_tile), schedule.end_slot(split_tile)});
       }
     }
   }

@@ -8,15 +8,17 @@
 #include "kernels/core/launch.cuh"
 #include "kernels/gemm/hopper/converter.cuh"
 #include "kernels/gemm/hopper/epilogue.cuh"
+#include "kernels/gemm/hopper/loader.cuh"
 
 namespace torch_ext::gemm::hopper {
 
 // Registers for each thread of a role. Together they are all that the block starts with.
 template <Math kMath, int kRows, int kCols>
 struct RegisterBudget {
-  static constexpr bool kConverts = kMath != Math::Half;
-  static constexpr int kBlocksPerSm = !kConverts && ConsumerShape{kRows, kCols}.is_narrow() ? 2 : 1;
-  static constexpr int kProducer = kConverts                                       ? 72
+  static constexpr int kBlocksPerSm =
+      kMath == Math::Half && ConsumerShape{kRows, kCols}.is_narrow() ? 2 : 1;
+  static constexpr int kProducer = kMath == Math::Tf32                             ? 88
+                                   : kMath == Math::Fp32                           ? 72
                                    : ConsumerShape{kRows, kCols}.fills_registers() ? 24
                                                                                    : 40;
   static constexpr int kConsumer = kBlocksPerSm == 2 ? 96 : (504 - kProducer) / kConsumers;
