@@ -10,6 +10,7 @@ namespace torch_ext {
 template <class Compute>
 class LinearScaling {
  public:
+  LinearScaling() = default;
   TX_DEVICE explicit LinearScaling(const Output& output)
       : alpha_(read(output.alpha)), beta_(output.c ? read(output.beta) : Compute{0}) {}
 
@@ -36,8 +37,8 @@ class LinearScaling {
                          : static_cast<Compute>(scale.value);
   }
 
-  Compute alpha_;
-  Compute beta_;
+  Compute alpha_ = 1;
+  Compute beta_ = 0;
 };
 
 }  // namespace torch_ext

@@ -15,7 +15,7 @@ constexpr double kLaunchWithoutOverlap = 0.195;  // No room to set up beside the
 constexpr double kFillPerLine = 0.000831;        // Until the first stage is full.
 constexpr double kFinishLaunch = 1.33;
 constexpr double kFinishPerPartial = 1.61e-06;
-constexpr double kFinishPerScattered = 4.37e-06;  // An element of a swapped result.
+constexpr double kFinishPerScattered = 4.37e-06;  // An element of a large swapped result.
 
 // Each k block. A line is 128 bytes of an operand.
 constexpr double kMmaPerElement = 2.04e-05;
@@ -208,8 +208,8 @@ double memory_time(const Shape& shape, const Plan& plan, const Load& load) {
   const double reread_share =
       (unique > kL2Bytes ? kRereadShare : 0) +
       (unique > kL2Bytes / 2 ? kStreamKRereadShare * load.streamed_share : 0);
-  const double read =
-      unique + kSecondCopyShare * shared + reread_share * std::max(loaded - unique, 0.0);
+  const double read = unique + (unique > kL2Bytes / 4 ? kSecondCopyShare * shared : 0) +
+                      reread_share * std::max(loaded - unique, 0.0);
   const double written = (shape.out_bytes + shape.c_bytes) * static_cast<double>(shape.batch) *
                          static_cast<double>(shape.m * shape.n);
   const bool is_bunched = plan.cluster_size() > 1 && 2 * load.active_blocks <= shape.sm_count;
@@ -221,9 +221,10 @@ double finish_time(const Shape& shape, const Plan& plan, const Load& load) {
   const auto elements =
       static_cast<double>(plan.cluster_size() * std::min<int64_t>(plan.tile_rows(), shape.m) *
                           std::min<int64_t>(plan.tile_cols(), shape.n));
+  const bool scatters = plan.swapped && shape.n > kMmaRows;
   const double split_tiles = load.tiles * (plan.stream_k ? load.streamed_share : 1);
   return kFinishLaunch + elements * (kFinishPerPartial * load.partial_tiles +
-                                     (plan.swapped ? kFinishPerScattered * split_tiles : 0));
+                                     (scatters ? kFinishPerScattered * split_tiles : 0));
 }
 
 }  // namespace

@@ -29,7 +29,10 @@ class Epilogue {
 
  public:
   TX_DEVICE Epilogue(const KernelParams& params, int consumer_warp)
-      : params_(params), scaling_(params.output), warp_(consumer_warp) {}
+      : params_(params), warp_(consumer_warp) {}
+
+  // Once, before the first tile.
+  TX_DEVICE void read_scalars() { scaling_ = LinearScaling<float>(params_.output); }
 
   // Before the main loop, which then hides the latency of bias and c.
   TX_DEVICE void begin(const TileOrigin& origin) {

@@ -53,7 +53,7 @@ TX_DEVICE void consume(const KernelParams& params, Pipeline& pipeline, BlockId b
   const int consumer = warp / kWarpgroupWarps;
   const int first_row = params.pingpong ? 0 : consumer * kRows;
   WorkQueue queue(schedule, block.worker);
-  wait_for_previous_kernel();
+  bool first = true;
   Epilogue<T, kRows, kCols> epilogue(params, warp);
 
   Work work;
@@ -65,6 +65,12 @@ TX_DEVICE void consume(const KernelParams& params, Pipeline& pipeline, BlockId b
     }
     TileOrigin origin = schedule.order.origin(work.tile, block.rank);
     origin.row += first_row;
+    // As late as possible: all of the above then runs beside the previous kernel.
+    if (first) {
+      wait_for_previous_kernel();
+      epilogue.read_scalars();
+      first = false;
+    }
     if (work.slot == Work::kWholeTile) epilogue.begin(origin);
 
     const Turn<kLag> turn(params, pipeline, consumer, k_blocks);
