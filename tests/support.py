@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import sys
 import textwrap
+import time
 from functools import partial
 from pathlib import Path
 
@@ -117,8 +118,11 @@ def no_synchronisation():
 
 def kernel_names(function):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        # The profiler drops kernels dated outside its window, and its GPU clock drifts when idle.
+        time.sleep(0.05)
         function()
         torch.cuda.synchronize()
+        time.sleep(0.05)
     return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
 
 
