@@ -1,85 +1,51 @@
-"""torch.compile(backend="torch_ext"): what is lowered and folded, and that results hold."""
-
-import logging
-import math
+"""torch.compile(backend="torch_ext") from end to end: its results, options, log and caches."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ACTIVATIONS, kernel_names, leaves, run_python
+from lowering import compare, folds, padded
+from support import ACTIVATIONS, INF, NAN, kernel_names, leaves, run_python
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from transformers.activations import ACT2FN
 
 import torch_ext as tx
+from torch_ext._compile import backend
+from torch_ext._compile.lowering import LoweringPass, _Pass
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 @pytest.fixture
 def lowered():
-    """What was folded into each lowered product, from the log."""
-    folded = []
-    handler = logging.Handler()
-    handler.emit = lambda record: folded.append(record.getMessage().partition(" with ")[2] or None)
-    logger = logging.getLogger("torch_ext")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    yield folded
-    logger.removeHandler(handler)
-    logger.setLevel(logging.NOTSET)
+    with folds() as folded:
+        yield folded
 
 
-def compare(function, inputs, compiled=None, tolerance=1e-5):
-    compiled = compiled or torch.compile(function, backend="torch_ext", fullgraph=True)
-    results = []
-    for f in (compiled, function):
-        y = f(*inputs)
-        grads = (
-            torch.autograd.grad(y, inputs, y.detach(), allow_unused=True) if y.requires_grad else ()
-        )
-        results.append([y, *(grad for grad in grads if grad is not None)])
-    for got, wanted in zip(*results, strict=True):
-        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
-        assert (got - wanted).double().norm() <= tolerance * wanted.double().norm()
+def test_folds_survive_inductors_earlier_passes(device, lowered):
+    activations = [*ACTIVATIONS.values(), ACT2FN["gelu_new"], ACT2FN["gelu_fast"]]
+
+    def function(x, w, bias, r):
+        for activation in activations:
+            x = activation(F.linear(x, w, bias))
+        x = x @ w / 8 + 3 * r
+        return (r[..., :9].baddbmm(x, x.mT) @ r).float()
+
+    shapes = [(2, 9, 24), (24, 24), (24,), (2, 9, 24)]
+    compare(function, [torch.randn(s, device=device).half() / 4 for s in shapes], tolerance=2e-3)
+    names = [*ACTIVATIONS, "gelu_tanh", "gelu_tanh"]
+    assert lowered == [*(f"[bias, {name}]" for name in names), "[alpha, c, beta]", "[c]", "[cast]"]
 
 
-def hugging_face_gelu(x):
-    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+def test_large_products_and_nan_keep_their_values(device):
+    def function(x, weights, zero):
+        first, second, third = (x @ w for w in weights)
+        return F.silu(30000 * torch.tanh(first / 30000)), second / INF, third * zero
 
-
-# Of x [2, 9, 24], w [32, 24], bias [32], r [2, 9, 32] and a scalar s.
-FORMULAS = {
-    "plain": (lambda x, w, bias, r, s: x @ w.T, "[]"),
-    "number": (lambda x, w, bias, r, s: x @ w.T / 8, "[alpha]"),
-    "gate": (lambda x, w, bias, r, s: r + s * (x @ w.T), "[alpha, c]"),
-    "scaled residual": (lambda x, w, bias, r, s: x @ w.T + s * r, "[c, beta]"),
-    "subtraction": (lambda x, w, bias, r, s: F.linear(x, w, bias) - r, "[bias, c, beta]"),
-    "addmm": (lambda x, w, bias, r, s: r[0].addmm(x[0], w.T, alpha=2, beta=3), "[alpha, c, beta]"),
-    "baddbmm": (lambda x, w, bias, r, s: r[..., :9].baddbmm(x, x.mT), "[c]"),
-    "bmm": (lambda x, w, bias, r, s: x @ x.mT * 0.5, "[alpha]"),
-    "cast": (lambda x, w, bias, r, s: (x @ w.T).float(), "[cast]"),
-    "late bias": (lambda x, w, bias, r, s: (x @ w.T + bias).relu(), "[bias, relu]"),
-    "spelled out": (lambda x, w, bias, r, s: hugging_face_gelu(x @ w.T), "[gelu_tanh]"),
-    **{
-        name: (lambda x, w, bias, r, s, f=f: f(F.linear(x, w, bias)), f"[bias, {name}]")
-        for name, f in ACTIVATIONS.items()
-    },
-    # These must stay with Inductor.
-    "product subtracted": (lambda x, w, bias, r, s: r - x @ w.T, "[]"),
-    "scale after bias": (lambda x, w, bias, r, s: F.linear(x, w, bias) * 2, "[bias]"),
-    "almost silu": (lambda x, w, bias, r, s: (y := x @ w.T) * (1.702 * y).sigmoid(), "[]"),
-    "almost relu": (lambda x, w, bias, r, s: (y := x @ w.T) * (100 * y).sigmoid(), "[]"),
-    "residual after activation": (lambda x, w, bias, r, s: F.gelu(x @ w.T) + r, "[]"),
-    "residual before a norm": (lambda x, w, bias, r, s: F.layer_norm(x @ w.T + r, [32]), "[]"),
-    "read twice": (lambda x, w, bias, r, s: (y := x @ w.T) + r + y.sum(), "[]"),
-}
-
-
-@pytest.mark.parametrize("name", FORMULAS)
-def test_what_is_folded(device, lowered, name):
-    formula, expected = FORMULAS[name]
-    shapes = [(2, 9, 24), (32, 24), (32,), (2, 9, 32), ()]
-    compare(formula, [torch.randn(s, device=device).half() for s in shapes], tolerance=2e-3)
-    assert lowered == [expected]
+    x = padded(torch.tensor([1e5, NAN], device=device))
+    inputs = x, [x.new_ones(2, 2) for _ in range(3)], x.new_zeros(())
+    results = torch.compile(function, backend="torch_ext", fullgraph=True)(*inputs)
+    torch.testing.assert_close(results, function(*inputs), equal_nan=True)
+    assert results[0][0, 0].round() == 29924
 
 
 def mlp(x, w1, b1, w2):
@@ -106,9 +72,9 @@ def test_under_autocast_weight_gradients_come_in_fp32(device, lowered):
     assert len(lowered) == 6
 
 
-@pytest.mark.parametrize(("multiply", "backend"), [(torch.mm, "torch_ext"), (tx.gemm, "inductor")])
-def test_autocast_around_a_compiled_backward_pass_changes_nothing(device, multiply, backend):
-    compiled = torch.compile(lambda a, b: multiply(a.sin(), b), backend=backend)
+@pytest.mark.parametrize(("multiply", "name"), [(torch.mm, "torch_ext"), (tx.gemm, "inductor")])
+def test_autocast_around_a_compiled_backward_pass_changes_nothing(device, multiply, name):
+    compiled = torch.compile(lambda a, b: multiply(a.sin(), b), backend=name)
     inputs = leaves([(20, 20)] * 2, device, torch.float32)
     expected = torch.autograd.grad(compiled(*inputs).sum(), inputs)
     loss = compiled(*inputs).sum()
@@ -141,29 +107,75 @@ def test_reduce_overhead_replays_our_kernels(hopper):
     assert sum("hopper::gemm_kernel" in name for name in names) == 6
 
 
-def test_options_and_a_users_own_pass(lowered):
-    seen = []
+class Recorder(CustomGraphPass):
+    def __init__(self, identity="recorder"):
+        self.identity, self.seen = identity, []
 
-    class Pass(CustomGraphPass):
-        def __call__(self, graph):
-            seen.extend(node.target for node in graph.nodes)
+    def __call__(self, graph):
+        self.seen.extend(node.target for node in graph.nodes)
 
-        def uuid(self):
-            return "test"
+    def uuid(self):
+        return self.identity
 
-    x = torch.randn(20, 20)
-    options = {"post_grad_custom_pre_pass": Pass()}
+
+def test_options_and_the_users_own_passes(lowered):
+    x, passes = torch.randn(20, 20), [Recorder(), Recorder()]
+    options = {"post_grad_custom_pre_pass": passes}
     compare(torch.mm, [x, x], torch.compile(torch.mm, backend="torch_ext", options=options))
-    assert torch.ops.aten.mm.default in seen
+    assert all(torch.ops.aten.mm.default in each.seen for each in passes)
     assert lowered == ["[]"]
     with pytest.raises(Exception, match="Unexpected optimization option"):
         torch.compile(lambda y: y + 1, backend="torch_ext", options={"no_such_option": 1})(x)
 
 
+def test_the_mode_a_name_and_a_configured_pass_reach_inductor(monkeypatch):
+    class Inductor(torch._TorchCompileInductorWrapper):
+        """Takes a name, as from PyTorch 2.16, and compiles nothing."""
+
+        def __init__(self, mode, options, dynamic, name=None):
+            super().__init__(mode, options, dynamic)
+            self.name = name
+
+        def __call__(self, graph, inputs):
+            return self
+
+    monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", Inductor)
+    own = Recorder()
+    with torch._inductor.config.patch(post_grad_custom_pre_pass=own):
+        inductor = backend(None, [], mode="reduce-overhead", name="block")
+    assert inductor.name == "block"
+    assert inductor.config["triton.cudagraphs"]
+    assert inductor.config["post_grad_custom_pre_pass"].users_passes == [own]
+
+
+def test_only_a_pass_that_asks_is_told_about_inference():
+    told = []
+
+    class Aware(_Pass):
+        uuid = None
+
+        def __call__(self, graph, is_inference):
+            told.append(is_inference)
+
+    LoweringPass([Aware(), lambda graph: told.append(None)])(torch.fx.Graph(), is_inference=True)
+    assert told == [True, None]
+
+
+def test_the_users_passes_are_part_of_the_cache_key():
+    a, b = Recorder("a"), Recorder("b")
+    keys = {LoweringPass(users).uuid() for users in (None, a, b, [a, b], (b, a))}
+    assert len(keys - {None}) == 5
+    for nameless in (Recorder(None), lambda graph: None):
+        assert LoweringPass([a, nameless]).uuid() is None
+
+
 def test_a_warm_cache_keeps_the_backends_apart(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TORCH_LOGS", "output_code")
     script = """
-        import torch, torch_ext
+        import logging, torch, torch_ext
+        logging.basicConfig()
+        logging.getLogger("torch_ext").setLevel(logging.INFO)
         from torch._dynamo.utils import counters
         x = torch.ones(20, 20, requires_grad=True)
         for backend in ("inductor", "torch_ext"):
@@ -177,6 +189,8 @@ def test_a_warm_cache_keeps_the_backends_apart(tmp_path, monkeypatch):
     cold, warm = run_python(script), run_python(script)
     assert cold.stdout.split() == ["False", "True", "0"], cold.stderr
     assert warm.stdout.split() == ["False", "True", "2"], warm.stderr
+    assert [run.stderr.count("INFO:torch_ext:lowered") for run in (cold, warm)] == [3, 0]
+    assert "torch.ops.torch_ext._gemm.default(" in warm.stderr
 
 
 class Block(torch.nn.Module):

@@ -15,13 +15,15 @@ class _Backend:
         inputs: Sequence[Any],
         mode: str | None = None,
         options: dict[str, Any] | None = None,
+        **naming: str,
     ) -> Any:
+        """``naming`` is the ``name`` of ``torch.compile``, in versions that have one."""
         # Imported late, since Inductor itself imports the module that registers this backend.
         from torch._inductor import config
 
         from torch_ext._compile.lowering import LoweringPass
 
-        inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+        inductor = torch._TorchCompileInductorWrapper(mode, options, None, **naming)
         # After this stage Inductor splits addmm apart.
         stage = "post_grad_custom_pre_pass"
         inductor.config[stage] = LoweringPass(inductor.config.get(stage, getattr(config, stage)))

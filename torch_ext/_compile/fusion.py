@@ -1,15 +1,18 @@
 """Grows a product into one call of our operator, by taking in the nodes that follow it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
+from torch._inductor import config
 from torch.fx import Node
 
+from torch_ext._blas import is_supported
 from torch_ext._compile.activations import find_activation
 from torch_ext._compile.graph import (
     CAST,
     RESHAPES,
+    arithmetic,
     aten,
     is_dense,
     is_in_memory,
@@ -19,6 +22,7 @@ from torch_ext._compile.graph import (
     same_shape,
     value,
 )
+from torch_ext._products import MATMUL_OPS
 
 Factor = float | Node
 
@@ -35,6 +39,7 @@ class Fusion:
     bias: Node | None = None
     alpha: Factor = 1
     beta: Factor = 1
+    split_k: int | None = None
     activation: str | None = None
     # If other nodes read it too.
     pre_activation: Node | None = None
@@ -48,22 +53,15 @@ class Fusion:
         return dtype == operands or (dtype == torch.float32 and operands.itemsize == 2)
 
 
-def _uncast(node: Node, fusion: Fusion) -> Node:
-    """The kernel reads an fp32 bias or scalar as it is, which spares autocast's launch for it."""
-    source: Any = node.args[0] if node.target is CAST else node
-    return source if fusion.takes(value(source).dtype) else node
+def _may_drop_roundings() -> bool:
+    return not config.emulate_precision_casts
 
 
-def _as_factor(argument: Any, fusion: Fusion) -> Factor | None:
-    # At 0 our operator leaves a NaN out, which a plain multiplication keeps.
-    if isinstance(argument, int | float):
-        return argument or None
-    if not is_tensor(argument):
-        return None
-    tensor = value(argument)
-    is_scalar = tensor.dim() <= 1 and same_shape([tensor.numel()], [1])
-    usable = is_scalar and tensor.is_floating_point() and tensor.device == value(fusion.a).device
-    return _uncast(argument, fusion) if usable else None
+def _is_safe_factor(factor: Any, fusion: Fusion) -> TypeGuard[float]:
+    """At a factor of 0 our operator leaves a NaN out, which a multiplication keeps. So a factor
+    must be a normal number in the kernel's arithmetic, and no tensor, which may hold 0."""
+    limits = torch.finfo(arithmetic(fusion.a))
+    return isinstance(factor, int | float) and limits.tiny <= abs(factor) <= limits.max
 
 
 def _other_operand(node: Node, known: Node) -> Any:
@@ -72,16 +70,22 @@ def _other_operand(node: Node, known: Node) -> Any:
 
 
 def _scale(fusion: Fusion, node: Node) -> Fusion | None:
-    factor = _as_factor(_other_operand(node, fusion.last), fusion)
-    if factor is None or fusion.c or fusion.bias or fusion.alpha != 1:
+    factor = _other_operand(node, fusion.last)
+    if not _is_safe_factor(factor, fusion) or fusion.c or fusion.bias or fusion.alpha != 1:
         return None
     if node.target is aten.mul.Tensor:
         return replace(fusion, alpha=factor)
-    divides = node.args[0] is fusion.last and not isinstance(factor, Node)
-    return replace(fusion, alpha=1 / factor) if divides else None  # type: ignore[operator]
+    divides = node.args[0] is fusion.last and _is_safe_factor(1 / factor, fusion)
+    return replace(fusion, alpha=1 / factor) if divides else None
 
 
-def _add(fusion: Fusion, addend: Any, beta: Factor) -> Fusion | None:
+def _uncast(bias: Node, fusion: Fusion) -> Node:
+    """The kernel reads an fp32 bias as it is, which spares autocast's launch for it."""
+    source: Any = bias.args[0] if bias.target is CAST else bias
+    return source if _may_drop_roundings() and fusion.takes(value(source).dtype) else bias
+
+
+def _add(fusion: Fusion, addend: Any, beta: float) -> Fusion | None:
     if not is_tensor(addend) or not fusion.takes(value(addend).dtype):
         return None
     tensor = value(addend)
@@ -95,17 +99,16 @@ def _add(fusion: Fusion, addend: Any, beta: Factor) -> Fusion | None:
 def _add_node(fusion: Fusion, node: Node) -> Fusion | None:
     addend = _other_operand(node, fusion.last)
     beta: Any = node.kwargs.get("alpha", 1)
-    if not isinstance(beta, int | float):
+    if not _is_safe_factor(beta, fusion):
         return None
     if node.target is aten.sub.Tensor:
         beta = -beta
-    if beta == 0 or (beta != 1 and node.args[0] is not fusion.last):
+    if beta != 1 and node.args[0] is not fusion.last:
         return None
     if beta == 1 and is_tensor(addend) and addend.target is aten.mul.Tensor:
-        for term, factor in (addend.args, addend.args[::-1]):
-            if (scale := _as_factor(factor, fusion)) and is_tensor(term):
-                addend, beta = term, scale
-                break
+        term, factor = addend.args
+        if _is_safe_factor(factor, fusion):
+            addend, beta = term, factor
     grown = _add(fusion, addend, beta)
     if grown is None or grown.c is fusion.c:
         return grown
@@ -160,7 +163,17 @@ def _step(fusion: Fusion, node: Node) -> Fusion | None:
     return _add_node(fusion, node) if node.target in (aten.add.Tensor, aten.sub.Tensor) else None
 
 
+def _narrows(fusion: Fusion) -> bool:
+    """Whether it ends in a rounding that the model asks for, and that later steps must see."""
+    dtype = value(fusion.last).dtype
+    source: Any = fusion.last.args[0]
+    is_cast_down = fusion.last.target is CAST and dtype.itemsize < value(source).dtype.itemsize
+    return is_cast_down or not fusion.takes(dtype)
+
+
 def _grow(fusion: Fusion) -> Fusion | None:
+    if _narrows(fusion):
+        return None
     steps = ((_step(fusion, user), user) for user in fusion.last.users)
     grown = _activate(fusion) or next((replace(f, last=user) for f, user in steps if f), None)
     if grown is None or not grown.takes(value(grown.last).dtype) or not is_dense(grown.last):
@@ -182,20 +195,45 @@ def _pays(fusion: Fusion, best: Fusion) -> bool:
     return is_free or all(map(is_opaque, readers(fusion.last)))
 
 
-def fuse(product: Node, epilogue: bool) -> Fusion | None:
-    """None for a product that our operator does not take."""
+def _keeps_bits(fusion: Fusion) -> bool:
+    """What is folded depends on shapes, so split_k's promise allows only ReLU, which is exact."""
+    is_relu = fusion.last.target is aten.relu.default
+    return is_relu and fusion.product in _reshaped_from(fusion.last.all_input_nodes[0])
+
+
+def _of_aten(product: Node) -> Fusion | None:
     arguments: Any = product.args
     *addend, a, b = arguments
-    if value(product).dtype != value(a).dtype:
+    if not is_supported(value(product)) or value(product).dtype != value(a).dtype:
         return None
-    best: Fusion | None = Fusion(product, product, a, b)
-    if addend:
-        alpha, beta = (product.kwargs.get(name, 1) for name in ("alpha", "beta"))
-        if not (isinstance(alpha, int | float) and isinstance(beta, int | float)):
-            return None
-        best = _add(Fusion(product, product, a, b, alpha=alpha), addend[0], beta)
-    fusion = best
-    while epilogue and best and fusion and (fusion := _grow(fusion)):
-        if _pays(fusion, best):
+    fusion = Fusion(product, product, a, b)
+    if not addend:
+        return fusion
+    factors: Any = {"alpha": 1, "beta": 1, **product.kwargs}
+    alpha, beta = factors["alpha"], factors["beta"]
+    # ATen too leaves the addend out at a beta of 0.
+    drops_addend = isinstance(beta, int | float) and beta == 0
+    if _is_safe_factor(alpha, fusion) and (drops_addend or _is_safe_factor(beta, fusion)):
+        return _add(replace(fusion, alpha=alpha), addend[0], beta)
+    return None
+
+
+def _of_ours(product: Node) -> Fusion:
+    arguments: Any = product.args
+    a, b, c, bias, alpha_tensor, beta_tensor, alpha, beta, _, split_k, activation = arguments
+    factors = (alpha_tensor or alpha, beta_tensor or beta)
+    return Fusion(product, product, a, b, c, bias, *factors, split_k, activation)
+
+
+def fuse(product: Node) -> Fusion | None:
+    """None for a product that our operator does not take."""
+    start = _of_ours(product) if product.target in MATMUL_OPS else _of_aten(product)
+    # A product that keeps its pre-activation is complete, and gives a pair.
+    if start is None or not is_tensor(product) or not _may_drop_roundings():
+        return start
+    best = fusion = start
+    while grown := _grow(fusion):
+        fusion = grown
+        if _pays(fusion, best) and (fusion.split_k is None or _keeps_bits(fusion)):
             best = fusion
     return best

@@ -21,6 +21,11 @@ def value(node: Node) -> Tensor:
     return tensor
 
 
+def arithmetic(node: Node) -> torch.dtype:
+    """The type in which kernels compute with the node's values."""
+    return torch.promote_types(value(node).dtype, torch.float32)
+
+
 def is_tensor(argument: Any) -> bool:
     return isinstance(argument, Node) and isinstance(argument.meta.get("val"), Tensor)
 

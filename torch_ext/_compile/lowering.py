@@ -2,24 +2,26 @@
 
 import logging
 import operator
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch._dispatch.python import enable_python_dispatcher
-from torch._inductor import config
+from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.pattern_matcher import compute_mutation_region_ids
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
-from torch_ext._blas import is_supported
 from torch_ext._compile.fusion import Factor, Fusion, fuse
 from torch_ext._compile.graph import PRODUCTS, aten, same_shape, value
 from torch_ext._library import ops
+from torch_ext._products import MATMUL_OPS
 
 logger = logging.getLogger("torch_ext")
+# Where PyTorch has this kind of pass, it is told whether the graph is for inference.
+_Pass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)
 
 
 def _call(graph: Graph, target: Any, *args: Any) -> Node:
@@ -29,9 +31,14 @@ def _call(graph: Graph, target: Any, *args: Any) -> Node:
     return node
 
 
-def _size(node: Node, dim: int) -> int | Node:
-    size = value(node).shape[dim]
-    return size if isinstance(size, int) else _call(node.graph, aten.sym_size.int, node, dim)
+def _size(fusion: Fusion, dim: int) -> int | Node:
+    """A size of the product, at a negative ``dim``. It is read off an operand, which stays."""
+    size = value(fusion.product).shape[dim]
+    if isinstance(size, int):
+        return size
+    is_of_a = dim != -1 and same_shape(value(fusion.a).shape[dim : dim + 1], [size])
+    operand = fusion.a if is_of_a else fusion.b
+    return _call(operand.graph, aten.sym_size.int, operand, value(operand).dim() + dim)
 
 
 def _split(factor: Factor) -> tuple[Node | None, float]:
@@ -51,10 +58,10 @@ def _lower(fusion: Fusion) -> None:
     # The first node that is replaced comes after all the arguments, and before all the readers.
     with graph.inserting_before(fusion.pre_activation or fusion.last):
         if c and fusion.reshapes_c:
-            rows = [_size(a, dim) for dim in range(value(a).dim() - 1)]
-            c = _call(graph, aten.reshape.default, c, [*rows, _size(b, value(b).dim() - 1)])
+            shape = [_size(fusion, dim) for dim in range(-value(fusion.product).dim(), 0)]
+            c = _call(graph, aten.reshape.default, c, shape)
         op = ops._gemm_with_pre_activation if fusion.pre_activation else ops._gemm
-        options = (alpha, beta, value(fusion.last).dtype, None, fusion.activation)
+        options = (alpha, beta, value(fusion.last).dtype, fusion.split_k, fusion.activation)
         result = _call(graph, op.default, a, b, c, fusion.bias, alpha_tensor, beta_tensor, *options)
         if fusion.pre_activation:
             result, pre_activation = (_call(graph, operator.getitem, result, i) for i in (0, 1))
@@ -78,38 +85,37 @@ def _describe(fusion: Fusion) -> str:
         "alpha": fusion.alpha != 1,
         "bias": fusion.bias,
         "c": fusion.c,
-        "beta": fusion.beta != 1,
+        "beta": fusion.c and fusion.beta != 1,
         str(fusion.activation): fusion.activation,
-        "cast": value(fusion.last).dtype != value(fusion.a).dtype,
+        "cast": tree_leaves(value(fusion.last))[0].dtype != value(fusion.a).dtype,
     }
     shapes = " @ ".join(str(list(value(operand).shape)) for operand in (fusion.a, fusion.b))
     folded = ", ".join(name for name, present in parts.items() if present)
     return f"{fusion.product.target} {shapes} with [{folded}]"
 
 
-class LoweringPass(CustomGraphPass):
-    """Runs the user's own pass first, since that expects ATen's operators."""
+class LoweringPass(_Pass):  # type: ignore[misc]
+    """Runs the user's own passes first, since they expect ATen's operators."""
 
-    def __init__(self, users_pass: Callable[[Graph], None] | None) -> None:
-        self.users_pass = users_pass
+    def __init__(self, users: Any = None) -> None:
+        """``users`` is a pass, a list of them, or None."""
+        self.users_passes = [each for each in tree_leaves(users) if each is not None]
 
-    def __call__(self, graph: Graph) -> None:
-        if self.users_pass:
-            self.users_pass(graph)
+    def __call__(self, graph: Graph, **context: bool) -> None:
+        for each in self.users_passes:
+            each(graph, **(context if isinstance(each, _Pass) else {}))
         compute_mutation_region_ids(graph)
-        for node in [node for node in graph.nodes if node.target in PRODUCTS]:
-            # Folding drops roundings, which this option asks to keep.
-            fusion = is_supported(value(node)) and fuse(node, not config.emulate_precision_casts)
-            if fusion:
-                logger.info("lowered %s", _describe(fusion))
-                _lower(fusion)
-            else:
+        for node in [node for node in graph.nodes if node.target in (*PRODUCTS, *MATMUL_OPS)]:
+            fusion = fuse(node)
+            if fusion is None:
                 logger.info("left %s of %s to Inductor", node.target, value(node).dtype)
+                continue
+            logger.info("lowered %s", _describe(fusion))
+            if node.target in PRODUCTS or fusion.last is not node:
+                _lower(fusion)
 
     def uuid(self) -> Any:
         """None turns Inductor's cache off, as a user's pass without an identity must."""
         ours = get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.glob("*.py")))))
-        if self.users_pass is None:
-            return ours
-        theirs = self.users_pass.uuid() if isinstance(self.users_pass, CustomGraphPass) else None
-        return theirs and (ours, theirs)
+        theirs = [isinstance(each, CustomGraphPass) and each.uuid() for each in self.users_passes]
+        return (ours, *theirs) if all(theirs) else None
