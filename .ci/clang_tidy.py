@@ -9,7 +9,7 @@ from pathlib import Path
 from torch.utils import cpp_extension
 
 INCLUDES = [*cpp_extension.include_paths(), f"{cpp_extension.CUDA_HOME}/include"]
-FLAGS = ["-std=c++20", "-Icsrc", "-DTORCH_EXT_HOPPER", *(f"-isystem{path}" for path in INCLUDES)]
+FLAGS = ["-std=c++20", "-Icsrc", "-DTORCH_EXT_CUDA", *(f"-isystem{path}" for path in INCLUDES)]
 
 
 def is_clean(source: Path) -> bool:

@@ -39,9 +39,12 @@ DESCRIPTIONS = {
     "segment-max-backward": "the gradient of max",
     "softmax": "segment softmax, forward and backward",
     "cpu-segment": "segment sum on the CPU",
+    "elsewhere": "a bf16 layer with a bias, on the path of other GPUs",
+    "cpu-linear": "bf16 and fp32 layers on the CPU, forward and backward",
     "models-converted": "training steps after `convert`",
     "models-compiled": "a training step under our backend",
     "host": "the host's time for a 64 x 64 layer",
+    "host-override": "the host's time for small Falcon and encoder steps under `override_matmul`",
 }
 HEADLINES = {
     "models-converted": "GPT-2 and Llama steps, converted",

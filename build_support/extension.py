@@ -15,7 +15,7 @@ from torch.utils import cpp_extension
 CSRC = Path("csrc")
 DEFAULT_ARCHITECTURES = "8.0+PTX;9.0"
 # Sources that need the CUDA toolkit, besides the .cu files.
-CUDA_HOST_SOURCES = re.compile(r"cuda\.cpp$|cublas\.cpp$|/hopper/")
+CUDA_HOST_SOURCES = re.compile(r"cuda\.cpp$|/cublas\w*\.cpp$|/hopper/")
 
 
 def why_no_cuda() -> str | None:
@@ -63,10 +63,10 @@ def make_extension(gencode: list[str]) -> Extension:
     cxx = ["-std=c++20", "-O3", "-g0", "-fopenmp", "-fvisibility=hidden"]
     cxx += os.environ.get("TORCH_EXT_CXXFLAGS", "").split()
     nvcc = ["-std=c++20", "-O3", "--expt-relaxed-constexpr", "-Xfatbin=-compress-all", *gencode]
-    if any("sm_90a" in flag for flag in gencode):
-        cxx.append("-DTORCH_EXT_HOPPER")
     sources = files("*.cu", "*.cpp")
-    if not gencode:
+    if gencode:
+        cxx.append("-DTORCH_EXT_CUDA")
+    else:
         sources = [path for path in files("*.cpp") if not CUDA_HOST_SOURCES.search(path)]
     factory = cpp_extension.CUDAExtension if gencode else cpp_extension.CppExtension
     extension: Extension = factory(
@@ -74,7 +74,7 @@ def make_extension(gencode: list[str]) -> Extension:
         sources,
         depends=files("*.h", "*.cuh"),
         include_dirs=[str(CSRC.resolve())],
-        libraries=["cublas"] if gencode else [],
+        libraries=["cublasLt"] if gencode else [],
         extra_compile_args={"cxx": cxx, "nvcc": nvcc},
         extra_link_args=["-fopenmp"],
         py_limited_api=True,

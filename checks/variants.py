@@ -7,6 +7,7 @@ import itertools
 import re
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -47,16 +48,22 @@ def products() -> None:
             addends = values(m, n, dtype=wide), values(n, dtype=wide), values(dtype=wide), None
             for rows, cols in ops._gemm_consumer_shapes(math):
                 compact = math == "half" and rows * cols <= 64 * 64 and layout == "tn"
+                activation = next(activations)
+                op = ops._gemm_with_pre_activation if activation else ops._gemm
                 with forced(Plan(rows, cols, compact=compact, **options)):
-                    ops._gemm_with_pre_activation(
-                        a, b, *addends, 1, 2, wide, None, next(activations)
-                    )
+                    op(a, b, *addends, 1, 2, wide, None, activation)
     # More tiles than SMs, so that the staging buffers and the pipeline are reused.
     for dtype in (torch.bfloat16, torch.float32):
         x = values(300, 16, 16, dtype=dtype)
         with forced(Plan(64, 32, pingpong=True)):
             tx.gemm(x, x, x)
-    tx.gemm(values(9, 7, dtype=torch.float64), values(7, 9, dtype=torch.float64))
+    for dtype in FLOATS:
+        tx.gemm(values(9, 14, dtype=dtype)[:, ::2], values(7, 9, dtype=dtype))
+
+
+def tamed(x: Tensor, op: str) -> Tensor:
+    """Keeps a long product finite."""
+    return x.sign() if op == "prod" else x
 
 
 def dense_reductions() -> None:
@@ -79,11 +86,11 @@ def segmented_reductions() -> None:
         names = [op for op in names if floating or op not in ("mean", "logsumexp")]
         for x in (values(1001, dtype=dtype), values(8_500_000 // dtype.itemsize, dtype=dtype)):
             for op in names:
-                tx.reduce(x, op)
+                tx.reduce(tamed(x, op), op)
         for width in (1, 3, 8):
             x, y = values(rows, width, dtype=dtype), values(len(lengths), width, dtype=dtype)
             for op in names:
-                tx.segment_reduce(x, op, offsets=offsets)
+                tx.segment_reduce(tamed(x, op), op, offsets=offsets)
             tx.segment_reduce(x, segment_ids=ids.int() if width == 3 else ids, num_segments=9)
             tx.segment_expand(y, offsets=offsets, size=rows)
             if floating:
@@ -92,7 +99,7 @@ def segmented_reductions() -> None:
                 for starts, ends in [(offsets, None), (offsets[:-1] // 2, offsets[1:])]:
                     ops._segment_expand(y, starts, ends, rows, 0, True, None)
                     for op in extremes:
-                        ops._segment_gradient(y, x, op, starts, ends, 0, None)
+                        ops._segment_gradient(y, tamed(x, op), op, starts, ends, 0, None)
 
 
 def launch_all() -> None:
@@ -109,10 +116,11 @@ def kernels_in_the_binary() -> set[str]:
     return set(subprocess.check_output(["c++filt"], input=symbols, text=True).splitlines())
 
 
-def check_coverage() -> None:
+def check_coverage(is_wanted: Callable[[str], bool] = bool) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         launch_all()
-    kernels = kernels_in_the_binary()
+    # The probe is only asked for its attributes.
+    kernels = {k for k in kernels_in_the_binary() if is_wanted(k) and "probe_kernel" not in k}
     missed = kernels - {event.name for event in profile.events()}
     print(*sorted(missed), f"launched {len(kernels - missed)} of {len(kernels)} kernels", sep="\n")
     sys.exit(1 if missed or not kernels else 0)

@@ -8,6 +8,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -116,14 +117,42 @@ def no_synchronisation():
         torch.cuda.set_sync_debug_mode("default")
 
 
-def kernel_names(function):
+@contextlib.contextmanager
+def profiled_kernels():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         # The profiler drops kernels dated outside its window, and its GPU clock drifts when idle.
         time.sleep(0.05)
-        function()
+        yield profile
         torch.cuda.synchronize()
         time.sleep(0.05)
+
+
+def kernel_names(function):
+    with profiled_kernels() as profile:
+        function()
     return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def aten_products(function):
+    """The names of the products that PyTorch's own kernels ran, attention's apart."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    products = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "_addmm_activation", "mv")
+    return [
+        event.name
+        for event in profile.events()
+        if event.name.removeprefix("aten::") in products
+        and not any(child.name.startswith("torch_ext::") for child in event.cpu_children)
+    ]
+
+
+def tiny_falcon(device):
+    """Its layers compute `x @ self.weight.T` themselves."""
+    transformers = pytest.importorskip("transformers")
+    config = transformers.FalconConfig(
+        vocab_size=99, hidden_size=64, num_hidden_layers=2, num_attention_heads=4
+    )
+    return transformers.FalconForCausalLM(config).to(device)
 
 
 def run_python(source, cwd=ROOT):

@@ -129,3 +129,23 @@ def test_a_wrong_out_is_left_alone():
     with pytest.raises(RuntimeError, match=r"expected out of shape \[2, 3\]"):
         compat.segment_coo(torch.ones(2, 3), torch.tensor([0, 1]), out)
     assert not out.any()
+
+
+@pytest.mark.parametrize("index", [[2, 0, 1], [1, 1, 0, 2, 1], [[2, 0, 2, 2], [1, 1, 0, 1]]])
+def test_gather_coo_takes_an_index_in_any_order(device, index):
+    index = torch.tensor(index, device=device)
+    src = torch.randn(*index.shape[:-1], 3, 5, dtype=torch.float64, device=device)
+    src.requires_grad_()
+    results = [compat.gather_coo(src, index), src.take_along_dim(index[..., None], -2)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(y, src, y.cos()) for y in results))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+def test_narrow_integers(device, dtype):
+    src = torch.tensor([5, 100, 100, 100, 7], dtype=dtype, device=device)
+    index = torch.tensor([0, 2, 2, 2, 2], device=device)
+    for reduce in ("sum", "mean", "min", "max"):
+        expected = compat.segment_coo(src.long(), index, reduce=reduce).to(dtype)
+        torch.testing.assert_close(compat.segment_coo(src, index, reduce=reduce), expected)
+    torch.testing.assert_close(compat.gather_coo(src, index), src[index])

@@ -74,9 +74,6 @@ def test_spellings(device, dtype, name):
 def test_spellings_agree_at_extreme_products(device, name):
     function, activation = SPELLINGS[name]
     x, w = products(device)
-    if (device, activation) == ("cpu", "gelu"):
-        # There our operator calls ATen's GELU, which overflows above 1.7e38.
-        x = x[~(x[:, 0] > 1e38)]
     lowered, folded = lower(lambda x, w: function(x @ w), [x, w])
     assert folded == [f"[{activation}]"]
     torch.testing.assert_close(lowered(x, w), function((x @ w).double()).float(), equal_nan=True)

@@ -10,6 +10,7 @@ from support import ACTIVATIONS, FLOATS, INF, NAN
 from torch._inductor import config
 
 import torch_ext as tx
+from torch_ext._plan import forced
 
 SHAPES = [(2, 9, 24), (32, 24), (32,), (2, 9, 32), ()]
 # Of a function like F.linear, and x, w, a bias, a residual and a scalar of SHAPES.
@@ -18,6 +19,8 @@ AFTER_LINEAR = {
     "number": (lambda f, x, w, bias, r, s: f(x, w) / 8, "[alpha]"),
     "residual": (lambda f, x, w, bias, r, s: r + 0.5 * f(x, w), "[alpha, c]"),
     "scaled residual": (lambda f, x, w, bias, r, s: f(x, w) + 3 * r, "[c, beta]"),
+    "gate": (lambda f, x, w, bias, r, s: r + s * f(x, w), "[alpha, c]"),
+    "gated residual": (lambda f, x, w, bias, r, s: f(x, w) + s * r, "[c, beta]"),
     "subtraction": (lambda f, x, w, bias, r, s: f(x, w, bias) - r, "[bias, c, beta]"),
     "cast": (lambda f, x, w, bias, r, s: f(x, w).float(), "[cast]"),
     "late bias": (lambda f, x, w, bias, r, s: (f(x, w) + bias).relu(), "[bias, relu]"),
@@ -30,7 +33,6 @@ AFTER_LINEAR = {
         for name, g in ACTIVATIONS.items()
     },
     # These must stay with Inductor.
-    "tensor factor": (lambda f, x, w, bias, r, s: r + s * f(x, w), "[]"),
     "computed residual": (lambda f, x, w, bias, r, s: f(x, w) + r.sin(), "[]"),
     "product subtracted": (lambda f, x, w, bias, r, s: r - f(x, w), "[]"),
     "scale after bias": (lambda f, x, w, bias, r, s: f(x, w, bias) * 2, "[bias]"),
@@ -156,10 +158,28 @@ def test_a_factor_must_be_normal_in_the_kernels_arithmetic(dtype, divisor, expec
 
 
 @pytest.mark.parametrize("name", ["multiply", "scale the residual"])
-def test_a_tensor_factor_of_zero_keeps_nan(device, name):
-    inputs = [*special_inputs(device, torch.float32), torch.zeros((), device=device)]
-    got = lower(SCALINGS[name], inputs)[0](*inputs)
-    torch.testing.assert_close(got, SCALINGS[name](*inputs), equal_nan=True)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_tensor_factor_of_zero_keeps_nan(device, name, dtype):
+    inputs = [*special_inputs(device, dtype), torch.zeros((), dtype=dtype, device=device)]
+    lowered, folded = lower(SCALINGS[name], inputs)
+    assert folded in (["[alpha]"], ["[c, beta]"])
+    torch.testing.assert_close(lowered(*inputs), SCALINGS[name](*inputs), equal_nan=True)
+
+
+def test_our_own_tensor_factor_of_zero_still_leaves_nan_out(device):
+    x, w, r = special_inputs(device, torch.float32)
+    inputs = [x, w, r[0], r.new_zeros(())]
+    lowered, folded = lower(lambda x, w, bias, s: tx.gemm(x, w, alpha=s) + bias, inputs)
+    assert folded == ["[alpha, bias]"]
+    torch.testing.assert_close(lowered(*inputs), r, equal_nan=True)
+
+
+def test_on_the_cublas_path_only_what_cublas_does_is_folded(cuda):
+    inputs = random_inputs(cuda)
+    with forced(cublas=True):
+        assert lower(lambda *args: AFTER_LINEAR["gelu"][0](F.linear, *args), inputs)[1] == [
+            "[bias]"
+        ]
 
 
 @pytest.mark.parametrize(

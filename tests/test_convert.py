@@ -111,6 +111,43 @@ def test_unsupported_inputs_go_to_pytorch():
     assert layer(rows[0]) == "its own linear"
 
 
+@pytest.mark.parametrize("option", [{"split_k": 1}, {"fuse_wgrad_accumulation": True}])
+def test_an_option_is_refused_where_pytorch_would_drop_it(option):
+    layer = tx.nn.Linear(4, 3, dtype=torch.complex64, **option)
+    with pytest.raises(RuntimeError, match=rf"{next(iter(option))} expects .* torch\.complex64"):
+        layer(torch.ones(2, 4, dtype=torch.complex64))
+
+
+@pytest.mark.parametrize("convert_first", [False, True])
+@pytest.mark.parametrize("unhook", [False, True])
+def test_layers_that_accelerate_has_wrapped(device, convert_first, unhook):
+    accelerate = pytest.importorskip("accelerate")
+    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    model, x = nn.Sequential(nn.Linear(8, 8), OwnInit(), conv1d(4, 8)), torch.randn(2, 8)
+    expected = model(x).to(device)
+    accelerate.cpu_offload(tx.nn.convert(model) if convert_first else model, torch.device(device))
+    if unhook:
+        accelerate.hooks.remove_hook_from_submodules(model)
+        model.to(device)
+    for change, share in [(tx.nn.convert, 1), (tx.nn.revert, 0), (tx.nn.convert, 1)]:
+        assert tx.nn.coverage(change(model), x.to(device)).share == share
+        torch.testing.assert_close(model(x.to(device)), expected)
+
+
+def test_a_wrapper_that_holds_our_forward_survives_revert():
+    layer, x = tx.nn.convert(nn.Linear(8, 8)), torch.randn(2, 8)
+    held, expected = layer.forward, layer(x)
+    layer.forward = lambda x: 2 * held(x)
+    torch.testing.assert_close(tx.nn.revert(layer)(x), 2 * expected)
+
+
+def test_conv1d_takes_a_vector_and_a_broadcast_bias():
+    stock = pytest.importorskip("transformers.pytorch_utils").Conv1D(3, 4)
+    stock.bias = nn.Parameter(torch.randn(1, 3))
+    for x in (torch.randn(4), torch.randn(2, 5, 4)):
+        torch.testing.assert_close(tx.nn.convert(copy.deepcopy(stock))(x), stock(x))
+
+
 def tiny_gpt2(device):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=2, n_embd=32, n_head=2, vocab_size=101)

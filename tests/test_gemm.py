@@ -201,3 +201,14 @@ def test_an_explicit_split_is_batch_invariant(gemm_device, dtype, split_k):
         for rows in [slice(0, 1), slice(7, 20), slice(100, 164), slice(33, 400)]:
             assert torch.equal(layer(x[0, rows]), everything[0, rows])
             assert torch.equal(unrounded(rows), wide[rows])
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_every_16_bit_value_is_widened_exactly(device, dtype):
+    values = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)
+    # Tensor cores may flush what is subnormal in fp32.
+    values = values[~(values.float().abs() < 2**-125)]
+    weight = values[:, None].expand(-1, 2).contiguous()
+    x = torch.full((1, 2), 0.5, dtype=dtype, device=device)
+    result = tx.linear(x, weight, out_dtype=torch.float32, split_k=1)[0]
+    torch.testing.assert_close(result, values.float(), rtol=0, atol=0, equal_nan=True)

@@ -139,3 +139,23 @@ def test_an_unknown_activation_is_refused():
     x = torch.ones(2, 2)
     with pytest.raises(RuntimeError, match=r"expected activation to be None, 'relu'.*got 'tanh'"):
         tx.gemm(x, x, activation="tanh", out=x.clone())
+
+
+@every_activation
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("way", ["plain", "create_graph", "torch.func"])
+def test_the_gradient_far_from_zero(device, activation, dtype, way):
+    """In fp16 the pre-activation overflows, and in fp32 its square does."""
+    side = 300 if dtype == torch.float16 else 1e15
+    x = torch.full((1, 1), side, dtype=dtype, device=device)
+    weight = torch.tensor([[-side], [side]], dtype=dtype, device=device)
+
+    def loss(bias):
+        return tx.linear(x, weight, bias, activation=activation).sum()
+
+    bias = x.new_zeros(2).requires_grad_()
+    if way == "torch.func":
+        grad = torch.func.grad(loss)(bias)
+    else:
+        (grad,) = torch.autograd.grad(loss(bias), bias, create_graph=way == "create_graph")
+    assert grad.tolist() == [0, 1]

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from support import HALVES, NAN, leaves
-from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.autograd import gradcheck, gradgradcheck
 
 import torch_ext as tx
 
@@ -92,10 +92,26 @@ def test_inputs_that_no_gradient_needs_may_change(device):
     assert torch.equal(c.grad, (result > 0).double())
 
 
-def test_a_tangent_is_refused_rather_than_dropped():
-    a = torch.ones(2, 2)
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp"):
-        tx.gemm(forward_ad.make_dual(a, a), a)
+@pytest.mark.parametrize("bias_shape", [(), (1,), (1, 4), (1, 1), (5, 4), (5, 1), (2, 1, 4)])
+def test_a_bias_broadcasts_as_in_pytorch(device, bias_shape):
+    inputs = leaves([(2, 5, 6), (4, 6), bias_shape], device)
+    layer = tx.nn.Linear(6, 4)
+    del layer.weight, layer.bias
+    _, layer.weight, layer.bias = inputs
+    expected = inputs[0] @ inputs[1].T + inputs[2]
+    for result in (layer(inputs[0]), tx.linear(*inputs, beta=3)):
+        upstream = torch.randn_like(result)
+        grads = [torch.autograd.grad(y, inputs, upstream, True) for y in (result, expected)]
+        torch.testing.assert_close((result, grads[0]), (expected, grads[1]))
+
+
+def test_a_layer_takes_a_vector_for_its_input_or_its_weight(device):
+    stock = torch.nn.Linear(6, 4, device=device)
+    stock.bias = torch.nn.Parameter(stock.bias[None])
+    x = torch.randn(3, 6, device=device)
+    torch.testing.assert_close(tx.nn.convert(copy.deepcopy(stock))(x[0]), stock(x[0]))
+    stock.weight, stock.bias = torch.nn.Parameter(stock.weight[0]), None
+    torch.testing.assert_close(tx.nn.convert(copy.deepcopy(stock))(x), stock(x))
 
 
 @pytest.mark.parametrize("shape", [(6,), (5, 6), (2, 5, 6), (0, 6)])

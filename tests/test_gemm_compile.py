@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import NAN, leaves
 
 import torch_ext as tx
 
@@ -71,3 +72,31 @@ def test_compiled_autograd(device):
     ):
         value.backward()
     torch.testing.assert_close([x.grad for x in inputs[:5]], expected)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_backward_pass_of_an_odd_width(device, dynamic):
+    def function(x, weight):
+        return tx.linear(x, weight, activation="gelu")
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic)
+    for n in (7, 8, 13) if dynamic else (7,):
+        inputs = leaves([(5, 6), (n, 6)], device, torch.float32)
+        grads = [
+            torch.autograd.grad(f(*inputs).square().sum(), inputs) for f in (compiled, function)
+        ]
+        torch.testing.assert_close(*grads)
+
+
+def test_a_transposed_out_compiles_whole(device):
+    def function(x, product, total):
+        tx.gemm(x[0], x[1], out=product.T)
+        tx.addmm(product.T, x[0], x[1], out=product.T)
+        return tx.splitk_reduce(x, out=total.T) + 1
+
+    x = torch.randn(3, 8, 8, device=device)
+    results = []
+    for f in (torch.compile(function, fullgraph=True), function):
+        outs = [torch.full_like(x[0], NAN) for _ in range(2)]
+        results.append([f(x, *outs), *outs])
+    torch.testing.assert_close(*results)

@@ -1,5 +1,7 @@
 """Streams, graphs, threads and very large tensors."""
 
+import json
+
 import pytest
 import torch
 from support import (
@@ -9,6 +11,7 @@ from support import (
     kernel_names,
     no_synchronisation,
     operands,
+    profiled_kernels,
     run_python,
 )
 
@@ -134,3 +137,28 @@ def test_running_out_of_memory_raises_and_the_next_call_works(cuda, in_workspace
     with pytest.raises(torch.OutOfMemoryError):
         tx.gemm(huge, other)
     check_gemm(a, b)
+
+
+@pytest.fixture
+def carve_out():
+    yield torch._C._set_sm_carveout_experimental
+    torch._C._set_sm_carveout_experimental(None)
+
+
+@pytest.mark.parametrize("size", [(4096, 4096, 512), (65536, 32, 64)])
+def test_pytorchs_carve_out_leaves_sms_free(hopper, carve_out, size, tmp_path):
+    a, b = operands(*size, torch.bfloat16, hopper)
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    carve_out(sms - 40)
+    check_gemm(a, b)
+    with profiled_kernels() as profile:
+        tx.gemm(a, b)
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    (blocks,) = [e["args"]["grid"][0] for e in events if "gemm_kernel" in e.get("name", "")]
+    assert blocks <= 40
+    with forced(cublas=True):
+        check_gemm(a, b)
+    carve_out(sms)
+    with pytest.raises(RuntimeError, match=f"expected an SM carve-out from 0 to {sms - 1}"):
+        tx.gemm(a, b)

@@ -101,3 +101,44 @@ def test_out_overlapping_itself(device, strides):
 def test_linear_names_its_own_arguments(changes, message):
     with pytest.raises(RuntimeError, match="linear: " + message):
         tx.linear(**{"input": ones(2, 3), "weight": ones(4, 3)} | changes)
+
+
+@pytest.mark.parametrize(
+    ("bias", "residual", "message"),
+    [
+        (ones(3, 4), None, r"expected bias to broadcast to .* \[2, 4\], got \[3, 4\]"),
+        (ones(2, 4), ones(2, 4), r"expected bias of shape \[4\] beside a residual, got \[2, 4\]"),
+    ],
+)
+def test_a_bias_that_linear_cannot_take(bias, residual, message):
+    with pytest.raises(RuntimeError, match="linear: " + message):
+        tx.linear(ones(2, 3), ones(4, 3), bias, residual=residual)
+
+
+@pytest.mark.parametrize("module", [tx, torch.ops.torch_ext])
+@pytest.mark.parametrize("name", ["gemm", "splitk_reduce"])
+def test_lazily_negated_and_conjugated_tensors_beside_out(device, module, name):
+    def call(x, out):
+        return getattr(module, name)(*([x, x.abs()] if name == "gemm" else [x[None]]), out=out)
+
+    z = torch.randn(4, 4, dtype=torch.complex64, device=device)
+    negated, out = z.conj().imag, ones(4, 4, device=device)
+    assert torch.equal(call(negated, out), call(-z.imag, torch.empty_like(out)))
+    before = z.clone()
+    with pytest.raises(RuntimeError, match=r"expected out to hold its values .* negated view"):
+        call(out, negated)
+    with pytest.raises(RuntimeError, match=r"expected out to be .* got torch\.complex64"):
+        call(out, z.conj())
+    assert torch.equal(z, before)
+
+
+def test_a_pre_activation_needs_an_activation(device):
+    x = ones(2, 2, device=device)
+    with pytest.raises(RuntimeError, match="expected an activation, got None"):
+        torch.ops.torch_ext._gemm_with_pre_activation(x, x, *[None] * 4, 1, 1, None, None, None)
+
+
+@pytest.mark.parametrize("changes", [{"b": ones(5, 4)}, {"split_k": 0}, {"out": ones(4, 2)}])
+def test_gemm_plan_makes_the_same_checks(device, changes):
+    with pytest.raises(RuntimeError, match=f"expected {next(iter(changes))} "):
+        tx.gemm_plan(**arguments_on(device, changes))

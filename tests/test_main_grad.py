@@ -68,3 +68,14 @@ def test_a_missing_or_wrong_buffer_is_named(main_grad, found):
     layer.weight.main_grad = main_grad
     with pytest.raises(RuntimeError, match=rf"weight.main_grad .* \[24, 40\], got {found}"):
         layer(torch.ones(2, 40)).sum().backward()
+
+
+def test_megatrons_fsdp_hands_out_a_buffer_to_be_overwritten(device):
+    layer = tx.nn.Linear(40, 24, device=device, fuse_wgrad_accumulation=True)
+    buffer = torch.full((24, 40), float("nan"), device=device)
+    layer.weight.get_main_grad = lambda: buffer
+    for overwrites, total in [(True, 2), (False, 4), (True, 2)]:
+        layer.weight.overwrite_main_grad = overwrites
+        layer(torch.ones(2, 40, device=device)).sum().backward()
+        assert layer.weight.main_grad is buffer
+        assert (buffer == total).all()

@@ -1,5 +1,7 @@
 """Gradients of the reductions, and segment_softmax and segment_expand."""
 
+import itertools
+
 import pytest
 import torch
 from segments import (
@@ -187,3 +189,18 @@ def test_gradcheck_of_reduce(device, op, shape):
 
 def test_arg_results_have_no_gradient(device):
     assert not tx.reduce(torch.ones(3, device=device, requires_grad=True), "argmax").requires_grad
+
+
+@pytest.mark.parametrize("way", ["plain", "create_graph", "ends", "whole"])
+def test_the_gradient_of_a_product_beside_special_values(device, way):
+    rows = list(itertools.product([NAN, INF, -INF, 0.0, -2.0, 3.0], repeat=3))
+    x = torch.tensor(rows, device=device).requires_grad_()
+    offsets = torch.arange(0, x.numel() + 1, 3, device=device)
+    segments = {"offsets": offsets[:-1], "ends": offsets[1:]} if way == "ends" else {}
+    if way == "whole":
+        products = torch.stack([tx.reduce(row, "prod") for row in x])
+    else:
+        products = tx.segment_reduce(x.flatten(), "prod", **(segments or {"offsets": offsets}))
+    (grad,) = torch.autograd.grad(products.sum(), x, create_graph=way == "create_graph")
+    others = x.roll(1, 1) * x.roll(2, 1)
+    torch.testing.assert_close(grad, others, rtol=0, atol=0, equal_nan=True)

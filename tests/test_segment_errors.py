@@ -98,3 +98,15 @@ def test_the_kernel_asserts_on_malformed_segments(cuda, call):
     """)
     assert "device-side assert" in process.stderr
     assert "torch_ext: segment" in process.stderr
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_the_private_operators_check_their_arguments(device):
+    ops, x = torch.ops.torch_ext, torch.ones(4, device=device)
+    offsets = torch.tensor([0, 1, 4], device=device)
+    with pytest.raises(RuntimeError, match=r"expected op to be one of min, .* got 'sum'"):
+        ops._segment_gradient(x[:2], x, "sum", offsets, None, 0, None)
+    with pytest.raises(RuntimeError, match=r"expected grad to broadcast to .* \[2\], got \[4\]"):
+        ops._segment_gradient(x, x, "max", offsets, None, 0, None)
+    with pytest.raises(RuntimeError, match="expected a length for each of the 5 segments, got 3"):
+        ops._segment_offsets(offsets, True, 5, 9, False, "segment_reduce")

@@ -115,3 +115,10 @@ def test_a_graph_follows_a_changed_alpha(cuda):
     alpha.fill_(-3)
     graph.replay()
     assert torch.equal(result, tx.splitk_reduce(partials, alpha=-3))
+
+
+def test_the_gradients_of_one_slice_and_of_c_accumulate_apart(device):
+    partials, c = (torch.zeros(s, device=device, requires_grad=True) for s in [(1, 3), (3,)])
+    for _ in range(2):
+        tx.splitk_reduce(partials, c).backward(torch.ones(3, device=device))
+    assert partials.grad.tolist() == [c.grad.tolist()] == [[2, 2, 2]]

@@ -1,11 +1,13 @@
 """PyTorch's tools on our operators: autocast, torch.func, FLOP counts and checkpointing."""
 
+import re
 from functools import partial
 
 import pytest
 import torch
 from support import NAN, leaves, run_python
 from torch import func
+from torch.autograd import forward_ad
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -71,6 +73,8 @@ def functions(device):
     return {
         "gemm": lambda x: tx.gemm(x, x[:3], x, alpha=x[0, 0], beta=x[1, 1], activation="gelu"),
         "linear": lambda x: tx.linear(x, weight, x[0], residual=x, beta=2, activation="silu"),
+        "batches": lambda x: tx.linear(x.view(2, 3, 3), x[:3], x[0], activation="relu"),
+        "split_k": lambda x: tx.gemm(x, x[:3], bias=x[0], split_k=2),
         "splitk": lambda x: tx.splitk_reduce(x, x[0], alpha=x[1, 0], beta=3),
         "whole": lambda x: tx.reduce(x, "logsumexp"),
         "softmax": lambda x: tx.segment_softmax(x, **segments),
@@ -100,6 +104,55 @@ def test_torch_func_agrees_with_autograd(device, name):
     )
     torch.testing.assert_close(func.jacfwd(function)(batch[0]), plain.jacobian(function, batch[0]))
     torch.testing.assert_close(func.hessian(loss)(batch[0]), plain.hessian(loss, batch[0]))
+
+
+@pytest.mark.parametrize("name", functions("cpu"))
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr", "ignore:Node _tensor_constant")
+def test_tangents_and_batched_gradients_outside_torch_func(device, name):
+    function = functions(device)[name]
+    x, tangent = leaves([(6, 3)] * 2, device)
+    jacobian = torch.autograd.functional.jacobian(function, x)
+    expected = function(x), (jacobian * tangent).sum((-2, -1))
+    with forward_ad.dual_level():
+        pair = forward_ad.unpack_dual(function(forward_ad.make_dual(x, tangent)))
+        torch.testing.assert_close(tuple(pair), expected)
+    result, linear_map = func.linearize(function, x.detach())
+    torch.testing.assert_close((result, linear_map(tangent.detach())), expected)
+    vectorized = torch.autograd.functional.jacobian(function, x, vectorize=True)
+    torch.testing.assert_close(vectorized, jacobian)
+    assert torch.autograd.gradgradcheck(function, x, check_fwd_over_rev=True, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: tx.gemm(x[0], x),
+        lambda x: tx.gemm(x, x, x[None]),
+        lambda x: tx.gemm(x, x, bias=x),
+        lambda x: tx.gemm(x, x, x.double()),
+        lambda x: tx.gemm(x, x, out_dtype=torch.half),
+        lambda x: tx.gemm(x, x, split_k=0),
+        lambda x: tx.gemm(x, x, activation="tanh"),
+        lambda x: tx.gemm(x.int(), x.int()),
+        lambda x: tx.linear(x, x, residual=x[None]),
+        lambda x: tx.splitk_reduce(x, x),
+        lambda x: tx.splitk_reduce(x.int()),
+        lambda x: tx.reduce(x, "median"),
+        lambda x: torch.ops.torch_ext._segment_softmax(x, x[0].long(), -3),
+    ],
+)
+def test_a_transform_raises_eagers_error(call):
+    x = torch.ones(3, 3)
+    with pytest.raises((RuntimeError, IndexError)) as eager:
+        call(x)
+    with pytest.raises(eager.type, match=re.escape(str(eager.value).splitlines()[0])):
+        func.vmap(call)(torch.stack([x, x]))
+
+
+def test_a_transform_under_autocast(device):
+    layer, x = tx.nn.Linear(8, 8, device=device), torch.randn(4, 8, device=device).bfloat16()
+    with torch.autocast(device, torch.bfloat16):
+        torch.testing.assert_close(func.vmap(layer)(x), layer(x), rtol=2**-7, atol=2**-7)
 
 
 def test_vmap_over_offsets_and_a_term_left_out(device):
@@ -142,6 +195,43 @@ def test_checkpointing(device, kind):
         loss.backward()
     assert sum(op in tx.MATMUL_OPS for op in calls.ops) == (4 if kind == "selective" else 6)
     torch.testing.assert_close([x.grad for x in inputs], expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_ends_in_our_operator(device, autocast, reentrant):
+    """The recomputation then starts inside our own backward pass."""
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), tx.nn.Linear(4, 4)).to(device)
+    results = []
+    for run in (model, partial(checkpoint.checkpoint, model, use_reentrant=reentrant)):
+        x = torch.ones(3, 4, device=device, requires_grad=True)
+        model.zero_grad()
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = run(x).square().sum()
+        loss.backward()
+        results.append([t.grad for t in (x, *model.parameters())])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        tx.splitk_reduce,
+        lambda x: tx.splitk_reduce(x.new_zeros(3, 1, 1), x),
+        tx.reduce,
+        lambda x: tx.reduce(x, "mean"),
+        lambda x: tx.gemm(torch.zeros_like(x), torch.zeros_like(x), x),
+        lambda x: tx.linear(x.new_zeros(1, 1, 3), x.new_zeros(3), residual=x),
+    ],
+)
+def test_a_gradient_shares_no_memory(device, function):
+    (x,) = leaves([(1, 1)], device)
+    upstream = torch.ones_like(function(x))
+    (once,) = torch.autograd.grad(function(x), x, upstream.clone())
+    for _ in range(2):
+        function(x).backward(upstream)
+    assert torch.equal(x.grad, 2 * once)
+    assert (upstream == 1).all()
 
 
 @pytest.mark.parametrize("aggressive", [False, True])

@@ -10,6 +10,9 @@ from torch.nn import functional as F
 from torch_ext._library import ops
 from torch_ext._reductions import segment_expand, segment_reduce
 
+# torch_scatter takes these, and our kernels do not.
+_NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
+
 
 def _check_fits(name: str, indices: Tensor, values: Tensor) -> None:
     leading = zip(indices.shape[:-1], values.shape, strict=False)
@@ -64,6 +67,9 @@ class BatchedSegments:
         return self.offsets.diff()[self._trailing]
 
     def reduce(self, x: Tensor, op: str, **options: Any) -> Tensor:
+        if x.dtype in _NARROW_INTEGERS:
+            dtype = options.pop("out_dtype", None)
+            return self.reduce(x.int(), op, **options).to(dtype)
         if self.is_shared:
             return segment_reduce(x, op, offsets=self.offsets.flatten(), dim=self.dim, **options)
         rows = x.shape[self.dim]
@@ -73,6 +79,8 @@ class BatchedSegments:
         return torch.unflatten(result, 0, (*self.batch_shape, self.count))
 
     def expand(self, y: Tensor, rows: int) -> Tensor:
+        if y.dtype in _NARROW_INTEGERS:
+            return self.expand(y.int(), rows).to(y.dtype)
         if self.is_shared:
             return segment_expand(y, offsets=self.offsets.flatten(), size=rows, dim=self.dim)
         # One more segment, of zeros, takes the rows between a batch's last offset and the next.

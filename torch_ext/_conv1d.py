@@ -4,14 +4,19 @@ from torch import Tensor
 from transformers import pytorch_utils
 
 from torch_ext._blas import is_supported
-from torch_ext._products import gemm
+from torch_ext._products import gemm, linear
 
 
 class Conv1D(pytorch_utils.Conv1D):
     """A linear layer with a weight of shape ``[in, out]``. PEFT needs it to stay a Conv1D."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (is_supported(x) and is_supported(self.weight)) or x.dim() < 2:
-            result: Tensor = super().forward(x)
+        weight, bias = self.weight, self.bias
+        if not (is_supported(x) and is_supported(weight)):
+            # Not super(): another tool's wrapper may call this after the layer was reverted.
+            result: Tensor = pytorch_utils.Conv1D.forward(self, x)
             return result
-        return gemm(x, self.weight, bias=self.bias)
+        # Only gemm lets autocast keep the cast weight, and only linear takes the rarer shapes.
+        if x.dim() < 2 or (bias is not None and bias.shape != weight.shape[1:]):
+            return linear(x, weight.T, bias)
+        return gemm(x, weight, bias=bias)

@@ -55,3 +55,8 @@ BUILD = _load()
 # Kept, since its registrations end with it.
 _CUDA_STAND_INS = None if BUILD["cuda"] else _explain_missing_cuda()
 ops = torch.ops.torch_ext
+
+
+def check_arguments(op: Any, *args: Any, **kwargs: Any) -> None:
+    """Raises what the operator would, without running it: its meta function only checks."""
+    op._op_dk(torch._C.DispatchKey.Meta, *args, **kwargs)

@@ -9,6 +9,9 @@ from torch_ext._products import gemm, plain_linear
 
 
 def _main_grad_of(weight: Tensor) -> Tensor:
+    # Megatron's FSDP allocates the buffer only when it is asked for, and then reads the attribute.
+    if hasattr(weight, "get_main_grad"):
+        weight.main_grad = weight.get_main_grad()  # type: ignore[attr-defined]
     main_grad = getattr(weight, "main_grad", None)
     if not isinstance(main_grad, Tensor) or main_grad.shape != weight.shape:
         found = f"shape {list(main_grad.shape)}" if isinstance(main_grad, Tensor) else main_grad
@@ -36,7 +39,8 @@ class _Accumulate(torch.autograd.Function):
         main_grad = _main_grad_of(weight)
         rows = grad.shape[:-1].numel()
         dy, x = grad.reshape(rows, grad.shape[-1]), input.reshape(rows, input.shape[-1])
-        gemm(dy.T, x, main_grad, out=main_grad)
+        overwrites = getattr(weight, "overwrite_main_grad", False)
+        gemm(dy.T, x, None if overwrites else main_grad, out=main_grad)
         if not hasattr(weight, "grad_added_to_main_grad"):
             return None, None
         # Megatron's hooks expect a gradient, and skip it when this flag is set.

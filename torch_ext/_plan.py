@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ext._library import BUILD, ops, refuse_cuda
+from torch_ext._library import BUILD, check_arguments, ops, refuse_cuda
 from torch_ext._products import Activation
 
 
@@ -64,6 +64,11 @@ def gemm_plan(
     For a linear layer, pass ``input`` and ``weight.T``.
     """
     if not a.is_cuda:
+        arguments = (a, b, c, None, None, None, 1.0, 1.0, out_dtype, split_k, activation)
+        if out is None:
+            check_arguments(ops._gemm.default, *arguments)
+        else:
+            check_arguments(ops._gemm_out.default, *arguments, out)
         return GemmPlan("aten")
     if not BUILD["cuda"]:
         refuse_cuda()

@@ -1,8 +1,9 @@
 """Matrix products and the split-K reduction."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -29,18 +30,17 @@ _gemm, _linear, _splitk_reduce = (
 )
 
 
+def product_flops(a: Sequence[int], b: Sequence[int]) -> int:
+    """2 * M * N * K for operands of these shapes, as PyTorch counts, whatever the epilogue."""
+    return 2 * math.prod((*torch.broadcast_shapes(a[:-2], b[:-2]), *a[-2:], b[-1]))
+
+
 def _factors(
     alpha: float | Tensor, beta: float | Tensor
 ) -> tuple[Tensor | None, Tensor | None, float, float]:
     alpha_tensor, alpha = (alpha, 1.0) if isinstance(alpha, Tensor) else (None, alpha)
     beta_tensor, beta = (beta, 1.0) if isinstance(beta, Tensor) else (None, beta)
     return alpha_tensor, beta_tensor, alpha, beta
-
-
-def _out_overload(op: Any, alpha: float | Tensor, beta: float | Tensor) -> Any:
-    if isinstance(alpha, Tensor):
-        return op.tensor_scalars_out if isinstance(beta, Tensor) else op.tensor_alpha_out
-    return op.tensor_beta_out if isinstance(beta, Tensor) else op.out
 
 
 def gemm(
@@ -74,13 +74,11 @@ def gemm(
             a row of the result does not depend on M or on the other rows, bit for bit.
         out: receives the result. It may be ``c``, and must not overlap another input.
     """
+    arguments = (a, b, c, bias, *_factors(alpha, beta), out_dtype, split_k, activation)
     if out is None:
-        result: Tensor = _gemm(
-            a, b, c, bias, *_factors(alpha, beta), out_dtype, split_k, activation
-        )
+        result: Tensor = _gemm(*arguments)
         return result
-    options = {"bias": bias, "activation": activation, "out_dtype": out_dtype, "split_k": split_k}
-    _out_overload(ops.gemm, alpha, beta)(a, b, c, alpha=alpha, beta=beta, **options, out=out)
+    ops._gemm_into.default(*arguments, out)
     return out
 
 
@@ -99,18 +97,13 @@ def linear(
     """Computes ``activation(alpha * input @ weight.T + beta * residual + bias)``.
 
     ``input`` is ``[..., K]`` and ``weight`` is ``[N, K]``. The rest is as in :func:`gemm`, with
-    ``residual`` for ``c``. As in PyTorch, a ``weight`` of ``[K]`` gives ``[...]``, and ``bias`` may
-    be 0-d.
+    ``residual`` for ``c``. As in PyTorch, a ``weight`` of ``[K]`` gives ``[...]``, and ``bias``
+    broadcasts to the result; beside a residual, it may vary only along N.
     """
-    if bias is not None and bias.dim() == 0:
-        bias = bias.expand(weight.shape[:-1].numel())
-    is_vector = weight.dim() == 1
-    if is_vector:
-        weight, residual = weight[None], None if residual is None else residual[..., None]
     result: Tensor = _linear(
         input, weight, residual, bias, *_factors(alpha, beta), out_dtype, split_k, activation
     )
-    return result.squeeze(-1) if is_vector else result
+    return result
 
 
 def plain_linear(input: Tensor, weight: Tensor, bias: Tensor | None, split_k: int | None) -> Tensor:
@@ -134,9 +127,9 @@ def splitk_reduce(
     ``partials``, ``c`` and the result may each have any floating dtype. The rest is as in
     :func:`gemm`.
     """
+    arguments = (partials, c, *_factors(alpha, beta), dim, out_dtype)
     if out is None:
-        result: Tensor = _splitk_reduce(partials, c, *_factors(alpha, beta), dim, out_dtype)
+        result: Tensor = _splitk_reduce(*arguments)
         return result
-    overload = _out_overload(ops.splitk_reduce, alpha, beta)
-    overload(partials, c, alpha=alpha, beta=beta, dim=dim, out_dtype=out_dtype, out=out)
+    ops._splitk_reduce_into.default(*arguments, out)
     return out

@@ -255,7 +255,11 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
 
 
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
-    """Selects entries of ``src`` by the sorted ``index``."""
+    """Selects entries of ``src`` by ``index``, in any order."""
     count = src.shape[min(index.dim(), src.dim()) - 1]
-    segments = BatchedSegments.from_ids(index, count, src, "index")
-    return _deliver(segments.expand(src, index.shape[-1]), out)
+    # In sorted order the gradient is a segment sum, which is deterministic.
+    ids, order = index.sort(stable=True)
+    segments = BatchedSegments.from_ids(ids, count, src, "index")
+    rows = segments.expand(src, index.shape[-1])
+    order = order.view(*order.shape, *[1] * (rows.dim() - order.dim())).expand_as(rows)
+    return _deliver(torch.empty_like(rows).scatter_(segments.dim, order, rows), out)

@@ -22,9 +22,20 @@ from torch_ext._compile.graph import (
     same_shape,
     value,
 )
+from torch_ext._library import ops
 from torch_ext._products import MATMUL_OPS
 
-Factor = float | Node
+
+@dataclass(frozen=True)
+class TensorFactor:
+    """A one-element tensor, and the number that our operator takes beside it."""
+
+    node: Node
+    # 0 asks for a plain multiplication. Otherwise a tensor of 0 leaves its term out, NaN included.
+    number: float = 0
+
+
+Factor = float | TensorFactor
 
 
 @dataclass(frozen=True)
@@ -53,15 +64,27 @@ class Fusion:
         return dtype == operands or (dtype == torch.float32 and operands.itemsize == 2)
 
 
-def _may_drop_roundings() -> bool:
-    return not config.emulate_precision_casts
+def _may_drop_roundings(fusion: Fusion) -> bool:
+    """On the cuBLAS path a longer epilogue would take an fp32 copy of a 16-bit result."""
+    a = value(fusion.a)
+    is_slow = a.dtype.itemsize == 2 and ops._runs_on_cublas(a.device, a.dtype)
+    return not (is_slow or config.emulate_precision_casts)
 
 
 def _is_safe_factor(factor: Any, fusion: Fusion) -> TypeGuard[float]:
-    """At a factor of 0 our operator leaves a NaN out, which a multiplication keeps. So a factor
-    must be a normal number in the kernel's arithmetic, and no tensor, which may hold 0."""
+    """At a factor of 0 our operator leaves a NaN out, which a multiplication keeps. So a number
+    must be normal in the kernel's arithmetic."""
     limits = torch.finfo(arithmetic(fusion.a))
     return isinstance(factor, int | float) and limits.tiny <= abs(factor) <= limits.max
+
+
+def _as_factor(argument: Any, fusion: Fusion) -> Factor | None:
+    if not is_tensor(argument):
+        return argument if _is_safe_factor(argument, fusion) else None
+    tensor = value(argument)
+    is_scalar = tensor.dim() <= 1 and same_shape([tensor.numel()], [1])
+    usable = is_scalar and fusion.takes(tensor.dtype) and tensor.device == value(fusion.a).device
+    return TensorFactor(argument) if usable else None
 
 
 def _other_operand(node: Node, known: Node) -> Any:
@@ -70,22 +93,23 @@ def _other_operand(node: Node, known: Node) -> Any:
 
 
 def _scale(fusion: Fusion, node: Node) -> Fusion | None:
-    factor = _other_operand(node, fusion.last)
-    if not _is_safe_factor(factor, fusion) or fusion.c or fusion.bias or fusion.alpha != 1:
+    factor = _as_factor(_other_operand(node, fusion.last), fusion)
+    if factor is None or fusion.c or fusion.bias or fusion.alpha != 1:
         return None
     if node.target is aten.mul.Tensor:
         return replace(fusion, alpha=factor)
-    divides = node.args[0] is fusion.last and _is_safe_factor(1 / factor, fusion)
-    return replace(fusion, alpha=1 / factor) if divides else None
+    if isinstance(factor, TensorFactor) or node.args[0] is not fusion.last:
+        return None
+    return replace(fusion, alpha=1 / factor) if _is_safe_factor(1 / factor, fusion) else None
 
 
 def _uncast(bias: Node, fusion: Fusion) -> Node:
     """The kernel reads an fp32 bias as it is, which spares autocast's launch for it."""
     source: Any = bias.args[0] if bias.target is CAST else bias
-    return source if _may_drop_roundings() and fusion.takes(value(source).dtype) else bias
+    return source if _may_drop_roundings(fusion) and fusion.takes(value(source).dtype) else bias
 
 
-def _add(fusion: Fusion, addend: Any, beta: float) -> Fusion | None:
+def _add(fusion: Fusion, addend: Any, beta: Factor) -> Fusion | None:
     if not is_tensor(addend) or not fusion.takes(value(addend).dtype):
         return None
     tensor = value(addend)
@@ -106,9 +130,10 @@ def _add_node(fusion: Fusion, node: Node) -> Fusion | None:
     if beta != 1 and node.args[0] is not fusion.last:
         return None
     if beta == 1 and is_tensor(addend) and addend.target is aten.mul.Tensor:
-        term, factor = addend.args
-        if _is_safe_factor(factor, fusion):
-            addend, beta = term, factor
+        for term, factor in (addend.args, addend.args[::-1]):
+            if (scale := _as_factor(factor, fusion)) and is_tensor(term):
+                addend, beta = term, scale
+                break
     grown = _add(fusion, addend, beta)
     if grown is None or grown.c is fusion.c:
         return grown
@@ -221,15 +246,16 @@ def _of_aten(product: Node) -> Fusion | None:
 def _of_ours(product: Node) -> Fusion:
     arguments: Any = product.args
     a, b, c, bias, alpha_tensor, beta_tensor, alpha, beta, _, split_k, activation = arguments
-    factors = (alpha_tensor or alpha, beta_tensor or beta)
-    return Fusion(product, product, a, b, c, bias, *factors, split_k, activation)
+    alpha = TensorFactor(alpha_tensor, alpha) if alpha_tensor else alpha
+    beta = TensorFactor(beta_tensor, beta) if beta_tensor else beta
+    return Fusion(product, product, a, b, c, bias, alpha, beta, split_k, activation)
 
 
 def fuse(product: Node) -> Fusion | None:
     """None for a product that our operator does not take."""
     start = _of_ours(product) if product.target in MATMUL_OPS else _of_aten(product)
     # A product that keeps its pre-activation is complete, and gives a pair.
-    if start is None or not is_tensor(product) or not _may_drop_roundings():
+    if start is None or not is_tensor(product) or not _may_drop_roundings(start):
         return start
     best = fusion = start
     while grown := _grow(fusion):

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from torch_ext._compile.fusion import Factor, Fusion, fuse
+from torch_ext._compile.fusion import Factor, Fusion, TensorFactor, fuse
 from torch_ext._compile.graph import PRODUCTS, aten, same_shape, value
 from torch_ext._library import ops
 from torch_ext._products import MATMUL_OPS
@@ -42,7 +42,9 @@ def _size(fusion: Fusion, dim: int) -> int | Node:
 
 
 def _split(factor: Factor) -> tuple[Node | None, float]:
-    return (factor, 1.0) if isinstance(factor, Node) else (None, float(factor))
+    if isinstance(factor, TensorFactor):
+        return factor.node, float(factor.number)
+    return None, float(factor)
 
 
 def _replace(old: Node, new: Node, fusion: Fusion) -> None:

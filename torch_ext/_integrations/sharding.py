@@ -67,7 +67,7 @@ def _epilogue_backward(
     grad: Spec, pre_activation: Spec, activation: str | None, c: Spec, *options: Any
 ) -> Rules:
     def wanted(*outputs: Placement) -> Placements:
-        return [p if dtype else None for p, dtype in zip(outputs, options[-4:], strict=True)]
+        return [p if dtype else None for p, dtype in zip(outputs, options[2:6], strict=True)]
 
     yield wanted(*[Replicate()] * 4), []
     for dim in range(-grad.ndim, 0):

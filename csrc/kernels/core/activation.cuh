@@ -41,6 +41,8 @@ struct Gated {
   }
   template <class T>
   TX_DEVICE static T backward(T grad, T x) {
+    // A pre-activation that overflowed its 16 bits would give inf * 0.
+    if (fabs(x) > kSaturation) x = copysign(T{kSaturation}, x);
     // Near 1 the gate has lost the digits that its slope needs, so both come from its lower tail.
     const T tail = Gate::of(-fabs(x));
     return grad * fma(x, Gate::slope(x, tail), x < 0 ? tail : 1 - tail);

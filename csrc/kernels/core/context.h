@@ -6,23 +6,36 @@
 #include <cstddef>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 #include "kernels/core/matrix.h"
 
 namespace torch_ext {
 
+// What the running code was compiled for. That is not the GPU's own version: PTX of an older target
+// also runs on a new GPU, without that GPU's features.
+enum class Target : uint8_t {
+  Portable = 1,
+  Clusters,  // sm_90 and later, which also overlap their launches
+  Wgmma,     // sm_90a alone
+};
+
+// Its device is the current one.
 class Context {
  public:
-  Context(const cudaDeviceProp& properties, int device, cudaStream_t stream)
-      : properties_(&properties), device_(device), stream_(stream) {}
+  // Kernels that size their grid by the SMs leave `spare_sms` of them to other streams.
+  Context(const cudaDeviceProp& properties, int device, cudaStream_t stream, int spare_sms)
+      : properties_(&properties), device_(device), stream_(stream), spare_sms_(spare_sms) {}
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   virtual ~Context() = default;
 
   int device() const { return device_; }
+  std::string_view device_name() const { return properties_->name; }
   cudaStream_t stream() const { return stream_; }
-  int sm_count() const { return properties_->multiProcessorCount; }
-  int compute_capability() const { return properties_->major * 10 + properties_->minor; }
+  int sm_count() const { return properties_->multiProcessorCount - spare_sms_; }
+  bool leaves_sms() const { return spare_sms_ > 0; }
+  Target target() const;
 
   // Uninitialised, aligned to 256 bytes, and valid for launches made while the context lives.
   virtual void* allocate(size_t bytes) = 0;
@@ -36,6 +49,7 @@ class Context {
   const cudaDeviceProp* properties_;
   int device_;
   cudaStream_t stream_;
+  int spare_sms_;
 };
 
 // Row-major scratch memory, with each row padded to a multiple of `row_alignment` bytes.

@@ -18,11 +18,6 @@ TX_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
-// PTX of an older target also runs on a new GPU, but without the wait above and without clusters.
-inline bool runs_hopper_code(const Context& context) {
-  return context.compute_capability() >= 90 && std::max({__CUDA_ARCH_LIST__}) >= 900;
-}
-
 struct LaunchShape {
   int64_t blocks;
   int threads;
@@ -43,7 +38,8 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& para
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = context.stream();
   config.attrs = attributes;
-  if (runs_hopper_code(context)) {
+  // A kernel that starts early would wait on the very SMs that are to stay free.
+  if (context.target() >= Target::Clusters && !context.leaves_sms()) {
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;

@@ -53,11 +53,21 @@ struct MatrixView {
 
   bool has_rows_on_lines() const { return stride.row * size_of(dtype) % kLineBytes == 0; }
 
+  // The most bytes, up to a vector's, that the distance between any two rows is a multiple of.
+  int stride_alignment() const {
+    const int64_t bits = (stride.outer | stride.inner | stride.row) * size_of(dtype) | kVectorBytes;
+    return static_cast<int>(bits & -bits);
+  }
+
+  // Whether the rows are contiguous and distinct.
+  bool has_plain_rows(const Coord& size) const {
+    return (stride.col == 1 || size.col == 1) && (size.row == 1 || stride.row >= size.col);
+  }
+
   // Whether every row is contiguous and starts on a 16-byte boundary.
   bool has_aligned_rows(int64_t cols) const {
-    const int elements = kVectorBytes / size_of(dtype);
     return (stride.col == 1 || cols == 1) && is_aligned(data, kVectorBytes) &&
-           (stride.outer | stride.inner | stride.row) % elements == 0;
+           stride_alignment() == kVectorBytes;
   }
 
   bool has_whole_vectors(int64_t cols) const {

@@ -12,9 +12,14 @@ struct Scale {
   double value = 1;
   const void* pointer = nullptr;
   DType dtype = DType::Float;
+  // Otherwise a factor of 0 leaves its term out.
+  bool always_multiplies = false;
 
   bool is_number(double number) const { return pointer == nullptr && value == number; }
 };
+
+// Beyond this magnitude, each activation's derivative is 0 or 1, in fp64 too.
+inline constexpr float kSaturation = 1000;
 
 enum class Activation : uint8_t { None, Relu, Gelu, GeluTanh, Silu };
 

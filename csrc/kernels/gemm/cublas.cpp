@@ -2,77 +2,98 @@
 
 #include <algorithm>
 
+#include "kernels/gemm/pack.h"
 #include "kernels/reduce/splitk.h"
 
 namespace torch_ext::gemm {
 namespace {
 
-// Some cuBLAS kernels put the batch on a grid dimension of 16 bits.
-constexpr int64_t kMaxBatch = 65535;
-
-void check_cublas(cublasStatus_t status) {
-  if (status == CUBLAS_STATUS_SUCCESS) return;
-  throw std::runtime_error(std::string("torch_ext: cuBLAS error: ") +
-                           cublasGetStatusString(status));
+// The tensor cores' fast kernels need aligned rows. For a thin or small product, a copy that
+// aligns them costs more than it gains.
+bool gains_from_aligned_copies(const Problem& problem) {
+  const Coord& size = problem.size;
+  const bool uses_tensor_cores = size_of(problem.a.view.dtype) == 2 || problem.allow_tf32;
+  return uses_tensor_cores && std::min({size.row, size.col, problem.k()}) >= 128 &&
+         size.volume() >= (int64_t{1} << 30) / problem.k();
 }
 
-cudaDataType_t data_type(DType dtype) {
-  if (dtype == DType::Half) return CUDA_R_16F;
-  if (dtype == DType::BFloat16) return CUDA_R_16BF;
-  return dtype == DType::Float ? CUDA_R_32F : CUDA_R_64F;
+// What cuBLAS is promised for a matrix. The address has no part in it, so neither has it in the
+// result's bits: a matrix that falls short is copied.
+int alignment_for(const Problem& problem, const MatrixView& matrix, const Coord& size) {
+  const bool stays = matrix.has_plain_rows(size) && !gains_from_aligned_copies(problem);
+  return stays ? matrix.stride_alignment() : kVectorBytes;
 }
 
-int64_t leading_dimension(const MatrixView& matrix, const Coord& size) {
-  return size.row > 1 ? matrix.stride.row : round_up(size.col, kVectorBytes);
+int alignment_for(const Problem& problem, const Operand& operand) {
+  return alignment_for(problem, operand.storage(), operand.storage_size());
 }
 
-// By default cuBLAS may round its own split-K partials to the result's 16 bits.
-class FullPrecisionPartials {
- public:
-  explicit FullPrecisionPartials(cublasHandle_t handle) : handle_(handle) {
-    check_cublas(cublasGetMathMode(handle, &saved_));
-    const auto mode =
-        static_cast<cublasMath_t>(saved_ | CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
-    check_cublas(cublasSetMathMode(handle, mode));
-  }
-  FullPrecisionPartials(const FullPrecisionPartials&) = delete;
-  FullPrecisionPartials& operator=(const FullPrecisionPartials&) = delete;
-  ~FullPrecisionPartials() { cublasSetMathMode(handle_, saved_); }
+bool is_usable(const MatrixView& matrix, const Coord& size, int alignment) {
+  return matrix.has_plain_rows(size) && matrix.stride_alignment() >= alignment &&
+         is_aligned(matrix.data, alignment);
+}
 
- private:
-  cublasHandle_t handle_;
-  cublasMath_t saved_ = CUBLAS_DEFAULT_MATH;
-};
+// output(from), element by element.
+void pass_through(const Coord& size, const MatrixView& from, const Output& output,
+                  Context& context) {
+  reduce::splitk_reduce(size, {from, 1, 0}, output, context);
+}
 
-// cuBLAS is column-major, so it is asked for the transpose, b * a^T.
-void multiply(const Problem& problem, const MatrixView& product, cublasHandle_t handle) {
-  const auto& [size, a, b, output, allow_tf32] = problem;
-  const bool is_double = a.view.dtype == DType::Double;
-  static constexpr float kFloats[] = {0, 1};
-  static constexpr double kDoubles[] = {0, 1};
-  const auto constant = [is_double](int value) -> const void* {
-    if (is_double) return &kDoubles[value];
-    return &kFloats[value];
+// Whether the result is still rounded once if cuBLAS stores it in its own type. ReLU commutes with
+// that rounding. cuBLAS does not promise to leave out a NaN beside a 0 that it reads on the device.
+bool cublas_can_round(const Problem& problem) {
+  const Output& output = problem.output;
+  const auto is_no_wider = [&](const MatrixView& view) {
+    return !view || size_of(view.dtype) <= size_of(output.out.dtype);
   };
-  const FullPrecisionPartials mode(handle);
-  for (Coord at; at.outer < size.outer; ++at.outer) {
-    for (at.inner = 0; at.inner < size.inner; at.inner += kMaxBatch) {
-      check_cublas(cublasGemmStridedBatchedEx_64(
-          handle, b.k_major() ? CUBLAS_OP_T : CUBLAS_OP_N, a.k_major() ? CUBLAS_OP_N : CUBLAS_OP_T,
-          size.col, size.row, problem.k(), constant(1), b.view.address(at), data_type(b.view.dtype),
-          leading_dimension(b.storage(), b.storage_size()), b.view.stride.inner, a.view.address(at),
-          data_type(a.view.dtype), leading_dimension(a.storage(), a.storage_size()),
-          a.view.stride.inner, constant(0), product.address(at), data_type(product.dtype),
-          leading_dimension(product, size), product.stride.inner,
-          std::min(size.inner - at.inner, kMaxBatch),
-          is_double ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
-    }
+  return output.alpha.pointer == nullptr && (!output.c || output.beta.pointer == nullptr) &&
+         (!is_smooth(output.activation) || size_of(output.out.dtype) > 2) &&
+         is_no_wider(problem.a.view) && is_no_wider(output.c) && is_no_wider(output.bias) &&
+         output.bias.stride.row == 0;
+}
+
+bool run_with_cublas_epilogue(Problem problem, Alignments alignments, cublasLtHandle_t handle,
+                              Context& context) {
+  const Coord& size = problem.size;
+  const Output wanted = problem.output;
+  const DType dtype = wanted.out.dtype;
+  Output& output = problem.output;
+  alignments.out = alignment_for(problem, wanted.out, size);
+  const bool is_staged = !is_usable(wanted.out, size, alignments.out);
+  if (is_staged) output.out = allocate_matrix(size, dtype, kVectorBytes, context);
+
+  if (output.c && (output.c.dtype != dtype || !is_usable(output.c, size, alignments.out))) {
+    pass_through(size, output.c, {.out = output.out}, context);
+    output.c = output.out;
   }
+  const Coord row{1, 1, 1, size.col};
+  if (output.bias && (output.bias.dtype != dtype || !is_usable(output.bias, row, kVectorBytes))) {
+    output.bias = allocate_matrix(row, dtype, kVectorBytes, context);
+    pass_through(row, wanted.bias, {.out = output.bias}, context);
+  }
+  if (!multiply_by_cublas(problem, alignments, handle, context)) return false;
+  // cuBLAS's own ReLU would turn a NaN into 0.
+  if (is_staged || wanted.activation != Activation::None) {
+    pass_through(size, output.out,
+                 {.out = wanted.out,
+                  .activation = wanted.activation,
+                  .pre_activation = wanted.pre_activation},
+                 context);
+  }
+  return true;
 }
 
 MatrixView allocate_product(const Problem& problem, const Coord& size, Context& context) {
   const DType dtype = problem.a.view.dtype == DType::Double ? DType::Double : DType::Float;
   return allocate_matrix(size, dtype, kVectorBytes, context);
+}
+
+void multiply_into(const MatrixView& product, Problem problem, const Alignments& alignments,
+                   cublasLtHandle_t handle, Context& context) {
+  problem.output = {.out = product};
+  if (!multiply_by_cublas(problem, alignments, handle, context)) {
+    throw std::runtime_error("torch_ext: cuBLAS has no kernel for this product on this GPU");
+  }
 }
 
 MatrixView from_row(MatrixView matrix, int64_t row) {
@@ -89,23 +110,25 @@ Output from_row(Output output, int64_t row) {
 
 }  // namespace
 
-void run_cublas(const Problem& problem, cublasHandle_t handle, Context& context) {
-  const Coord& size = problem.size;
-  const Output& output = problem.output;
-  // cuBLAS cannot narrow an fp64 product.
-  const bool narrows = size_of(output.out.dtype) < size_of(problem.a.view.dtype);
-  if (!narrows && output.alpha.is_number(1) && !output.c && !output.bias &&
-      output.activation == Activation::None && output.out.has_aligned_rows(size.col)) {
-    multiply(problem, output.out, handle);
-    return;
-  }
-  const MatrixView product = allocate_product(problem, size, context);
-  multiply(problem, product, handle);
-  reduce::splitk_reduce(size, {product, 1, 0}, output, context);
+bool cublas_packs(const Problem& problem, const Operand& operand) {
+  return !is_usable(operand.storage(), operand.storage_size(), alignment_for(problem, operand));
 }
 
-void run_cublas_batch_invariant(const Problem& problem, cublasHandle_t handle, Context& context) {
+void run_cublas(Problem problem, cublasLtHandle_t handle, Context& context) {
+  const Alignments alignments{alignment_for(problem, problem.a), alignment_for(problem, problem.b)};
+  pack_operands(problem, cublas_packs(problem, problem.a), cublas_packs(problem, problem.b),
+                context);
+  if (cublas_can_round(problem) && run_with_cublas_epilogue(problem, alignments, handle, context)) {
+    return;
+  }
+  const MatrixView product = allocate_product(problem, problem.size, context);
+  multiply_into(product, problem, alignments, handle, context);
+  pass_through(problem.size, product, problem.output, context);
+}
+
+void run_cublas_batch_invariant(Problem problem, cublasLtHandle_t handle, Context& context) {
   constexpr int64_t kBlockRows = 256;
+  pack_operands(problem, false, !problem.b.is_aligned(), context);
   const auto& [size, a, b, output, allow_tf32] = problem;
   const auto with_rows = [](Coord coord, int64_t rows) {
     coord.row = rows;
@@ -113,15 +136,15 @@ void run_cublas_batch_invariant(const Problem& problem, cublasHandle_t handle, C
   };
   const MatrixView block =
       allocate_matrix(with_rows(a.size, kBlockRows), a.view.dtype, kVectorBytes, context);
-  const Problem fixed{with_rows(size, kBlockRows), {block, size, kBlockRows, problem.k()}, b, {}};
+  const Problem fixed{
+      with_rows(size, kBlockRows), {block, size, kBlockRows, problem.k()}, b, {}, allow_tf32};
   const MatrixView product = allocate_product(problem, fixed.size, context);
   for (int64_t row = 0; row < size.row; row += kBlockRows) {
     // Past the last row the block holds leftovers, whose products are not used.
     const int64_t rows = std::min(kBlockRows, size.row - row);
-    reduce::splitk_reduce(with_rows(a.size, rows), {from_row(a.view, row), 1, 0}, {.out = block},
-                          context);
-    multiply(fixed, product, handle);
-    reduce::splitk_reduce(with_rows(size, rows), {product, 1, 0}, from_row(output, row), context);
+    pass_through(with_rows(a.size, rows), from_row(a.view, row), {.out = block}, context);
+    multiply_into(product, fixed, {}, handle, context);
+    pass_through(with_rows(size, rows), product, from_row(output, row), context);
   }
 }
 

@@ -55,7 +55,6 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
 
 // Points the operand at its copy, and returns the job that makes that copy.
 PackJob redirect(Operand& operand, Context& context) {
-  if (operand.is_aligned()) return {};
   const MatrixView from = operand.storage();
   const Coord size = operand.storage_size();
   const int64_t row_bytes = packed_row_bytes(operand);
@@ -67,8 +66,9 @@ PackJob redirect(Operand& operand, Context& context) {
 
 }  // namespace
 
-void pack_unaligned_operands(Problem& problem, Context& context) {
-  const PackParams params{redirect(problem.a, context), redirect(problem.b, context)};
+void pack_operands(Problem& problem, bool packs_a, bool packs_b, Context& context) {
+  const PackParams params{packs_a ? redirect(problem.a, context) : PackJob{},
+                          packs_b ? redirect(problem.b, context) : PackJob{}};
   const int64_t blocks = params.a.blocks() + params.b.blocks();
   if (blocks == 0) return;
   const int bytes = size_of(problem.a.view.dtype);

@@ -10,7 +10,7 @@ inline int64_t packed_row_bytes(const Operand& operand) {
   return packed_row_elements(operand.storage_size().col, bytes) * bytes;
 }
 
-// Replaces each operand that is not aligned with an aligned copy in scratch memory, in one launch.
-void pack_unaligned_operands(Problem& problem, Context& context);
+// Replaces the chosen operands with aligned copies in scratch memory, in one launch.
+void pack_operands(Problem& problem, bool packs_a, bool packs_b, Context& context);
 
 }  // namespace torch_ext::gemm

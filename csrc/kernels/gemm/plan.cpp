@@ -104,7 +104,9 @@ std::vector<Plan> candidate_plans(const Shape& given) {
             continue;
           add_splits(shape, plan, plans);
           plan.compact = true;
-          if (plan.suits(shape.math) && shape.k <= kMaxCompactK) add_splits(shape, plan, plans);
+          // Compact blocks would spread over the SMs that are to stay free.
+          if (plan.suits(shape.math) && shape.k <= kMaxCompactK && !shape.leaves_sms)
+            add_splits(shape, plan, plans);
         }
       }
     }

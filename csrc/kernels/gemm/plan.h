@@ -90,6 +90,8 @@ struct Shape {
   Math math = Math::Half;
   // One that costs more than a comparison.
   bool smooth_activation = false;
+  // The GPU has more SMs than sm_count, which are to stay free.
+  bool leaves_sms = false;
 
   int64_t k_blocks() const { return ceil_div(k, block_k(math)); }
 

@@ -33,9 +33,8 @@ struct Operand {
 
   // Whether the stored rows are contiguous, distinct and on 16-byte boundaries.
   bool is_aligned() const {
-    const Coord stored = storage_size();
-    return storage().has_aligned_rows(stored.col) &&
-           (stored.row == 1 || storage().stride.row >= stored.col);
+    return storage().has_plain_rows(storage_size()) &&
+           storage().has_aligned_rows(storage_size().col);
   }
 };
 

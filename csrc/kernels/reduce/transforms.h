@@ -101,31 +101,52 @@ struct ExtremeGradient : OfOneInput<V> {
   }
 };
 
-// The product of the rows that are not zero, and the number of those that are.
+// A product from which any one factor can be taken out again. Zeros, infinities and NaNs cannot be
+// divided out, so the tag records them: a bit for each kind, and a higher one if it came twice.
 template <class V>
-struct NonzeroProduct : Positionless<V, Pair<V>> {
-  TX_HOST_DEVICE explicit NonzeroProduct(const Reduction& /*r*/) {}
-  TX_HOST_DEVICE static Pair<V> identity() { return {1, 0}; }
+struct SeparableProduct : Positionless<V, Tagged<V, int>> {
+  using State = Tagged<V, int>;
+  static constexpr int kZero = 1;
+  static constexpr int kInfinite = 2;
+  static constexpr int kNan = 4;
+  static constexpr int kKinds = 3;
+
+  TX_HOST_DEVICE explicit SeparableProduct(const Reduction& /*r*/) {}
+  TX_HOST_DEVICE static State identity() { return {1, 0}; }
   TX_HOST_DEVICE static V neutral() { return 1; }
-  TX_HOST_DEVICE static Pair<V> combine(Pair<V> a, Pair<V> b) {
-    return {a.first * b.first, a.second + b.second};
+  TX_HOST_DEVICE static State of(V x) {
+    const int kind =
+        (x == 0 ? kZero : 0) | (std::abs(x) == -kLowest<V> ? kInfinite : 0) | (x != x ? kNan : 0);
+    return {kind == 0 ? x : std::copysign(V{1}, x), kind};
   }
-  TX_HOST_DEVICE static Pair<V> fold(Pair<V> state, V value, int /*position*/) {
-    return combine(state, value == 0 ? Pair<V>{1, 1} : Pair<V>{value, 0});
+  TX_HOST_DEVICE static State combine(State a, State b) {
+    return {a.value * b.value, a.tag | b.tag | (a.tag & b.tag & ((1 << kKinds) - 1)) << kKinds};
+  }
+  TX_HOST_DEVICE static State fold(State state, V value, int /*position*/) {
+    return combine(state, of(value));
+  }
+  TX_HOST_DEVICE static V without(State total, V x) {
+    const State own = of(x);
+    const int kinds = (total.tag & ~own.tag) | total.tag >> kKinds;
+    const V special = ((kinds & kZero) != 0 ? V{0} : V{1}) *
+                      ((kinds & kInfinite) != 0 ? -kLowest<V> : V{1}) *
+                      ((kinds & kNan) != 0 ? std::numeric_limits<V>::quiet_NaN() : V{1});
+    const V ordinary = total.value / own.value;
+    return special == 1 ? ordinary : special * std::copysign(V{1}, ordinary);
   }
 };
 
 // y times the product of the other rows.
 template <class V>
 struct ProductGradient : OfOneInput<V> {
-  using Operator = NonzeroProduct<V>;
+  using Operator = SeparableProduct<V>;
+  using State = typename Operator::State;
 
-  TX_HOST_DEVICE static Pair<V> prepare(const Reduction& r, Pair<V> total, V y, int64_t /*rows*/) {
-    return {y * r.initial.as<V>() * total.first, total.second};
+  TX_HOST_DEVICE static State prepare(const Reduction& r, State total, V y, int64_t /*rows*/) {
+    return Operator::fold(Operator::fold(total, r.initial.as<V>(), 0), y, 0);
   }
-  TX_HOST_DEVICE static V apply(Pair<V> prepared, V x, V /*w*/) {
-    const V other_zeros = prepared.second - (x == 0 ? 1 : 0);
-    return other_zeros > 0 ? 0 : prepared.first / (x == 0 ? 1 : x);
+  TX_HOST_DEVICE static V apply(State prepared, V x, V /*w*/) {
+    return Operator::without(prepared, x);
   }
 };
 

@@ -9,7 +9,7 @@
 namespace torch_ext::reduce {
 
 inline const Policy& policy_for(const Context& context) {
-  return runs_hopper_code(context) ? kHopperPolicy : kPortablePolicy;
+  return context.target() >= Target::Clusters ? kHopperPolicy : kPortablePolicy;
 }
 
 template <class State>

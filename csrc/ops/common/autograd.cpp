@@ -67,6 +67,13 @@ Tensor scaled_sum_to(const Tensor& x, const Factor& factor, c10::SymIntArrayRef 
                             .out_dtype = dtype});
 }
 
+Tensor expand_gradient_to(const Tensor& x, c10::SymIntArrayRef shape) {
+  // Autograd copies a view that repeats elements, but would keep any other as it is.
+  const Tensor expanded = x.expand_symint(shape);
+  return TORCH_GUARD_OR_FALSE(expanded.sym_numel().sym_eq(x.sym_numel())) ? expanded.clone()
+                                                                          : expanded;
+}
+
 Tensor sum_of_products(const Tensor& grad, const Tensor& x) {
   if (!x.defined()) return {};
   const auto compute = at::toOpMathType(c10::promoteTypes(grad.scalar_type(), x.scalar_type()));

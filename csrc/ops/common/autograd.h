@@ -35,14 +35,6 @@ inline std::pair<Factor, Factor> saved_factors(AutogradContext* context, const T
   return {{as_optional(alpha), number("alpha")}, {as_optional(beta), number("beta")}};
 }
 
-// Applies Function to (tensors..., args), or spares its cost when no gradient is wanted.
-template <class Function, auto kRun, class Args, class... Tensors>
-Tensor apply_if_tracked(const Args& args, const Tensors&... tensors) {
-  if (any_tracks_gradient(tensors...)) return Function::apply(tensors..., args);
-  const at::AutoDispatchBelowADInplaceOrView below;
-  return kRun(args);
-}
-
 // The shapes and types of a function's leading tensor arguments, some of which may be absent.
 // A gradient needs them even where the tensor itself is not kept.
 class SavedInputs {
@@ -76,6 +68,9 @@ struct BroadcastDims {
 // factor * x, summed down to `shape` and rounded once.
 Tensor scaled_sum_to(const Tensor& x, const Factor& factor, c10::SymIntArrayRef shape,
                      at::ScalarType dtype);
+
+// `x` repeated to `shape`, as a gradient that shares no memory with another.
+Tensor expand_gradient_to(const Tensor& x, c10::SymIntArrayRef shape);
 
 // The sum of grad * x, in at least fp32; undefined if x is.
 Tensor sum_of_products(const Tensor& grad, const Tensor& x);

@@ -42,24 +42,33 @@ struct ResultSpec {
 
 void check_out(const char* op, const Tensor& out, const ResultSpec& result, Named reference);
 
-// Whether autograd, backward or forward, must see a call with this argument.
-inline bool tracks_gradient(const Tensor& tensor) {
-  return tensor.defined() && ((tensor.requires_grad() && c10::GradMode::is_enabled()) ||
-                              tensor._fw_grad(/*level=*/0).defined());
-}
-
-inline bool tracks_gradient(const OptionalTensor& tensor) {
-  return tensor.has_value() && tracks_gradient(*tensor);
-}
-
-template <class NoTensor>
-bool tracks_gradient(const NoTensor& /*argument*/) {
-  return false;
+// Whether `test` holds for any of the arguments that are tensors.
+template <class Test, class... Arguments>
+bool any_tensor(Test test, const Arguments&... arguments) {
+  const auto holds = [&]<class Argument>(const Argument& argument) {
+    if constexpr (std::is_same_v<Argument, Tensor>) {
+      return argument.defined() && test(argument);
+    } else if constexpr (std::is_same_v<Argument, OptionalTensor>) {
+      return given(argument) && test(*argument);
+    } else {
+      return false;
+    }
+  };
+  return (holds(arguments) || ...);
 }
 
 template <class... Arguments>
-bool any_tracks_gradient(const Arguments&... arguments) {
-  return (tracks_gradient(arguments) || ...);
+bool has_tangent(const Arguments&... arguments) {
+  return any_tensor([](const Tensor& x) { return x._fw_grad(/*level=*/0).defined(); },
+                    arguments...);
+}
+
+// Whether autograd, backward or forward, must see a call with these arguments.
+template <class... Arguments>
+bool tracks_gradient(const Arguments&... arguments) {
+  return (c10::GradMode::is_enabled() &&
+          any_tensor([](const Tensor& x) { return x.requires_grad(); }, arguments...)) ||
+         has_tangent(arguments...);
 }
 
 // For a check: where the sizes depend on data, it is left to run time.

@@ -14,10 +14,12 @@ namespace torch_ext::ops {
 // Makes the tensor's device current, and lends its current stream and the caching allocator.
 class CudaContext final : public Context {
  public:
-  explicit CudaContext(const Tensor& tensor)
-      : Context(*at::cuda::getDeviceProperties(tensor.device().index()), tensor.device().index(),
-                c10::cuda::getCurrentCUDAStream(tensor.device().index())),
-        guard_(tensor.device()) {}
+  explicit CudaContext(const Tensor& tensor) : CudaContext(tensor.device(), 0) {}
+
+  CudaContext(c10::Device device, int spare_sms)
+      : Context(*at::cuda::getDeviceProperties(device.index()), device.index(),
+                c10::cuda::getCurrentCUDAStream(device.index()), spare_sms),
+        guard_(device) {}
 
   void* allocate(size_t bytes) override {
     return scratch_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
@@ -50,7 +52,8 @@ inline DType to_dtype(at::ScalarType dtype) {
 inline Scale to_scale(const Factor& factor) {
   if (!given(factor.tensor) || factor.tensor->is_cpu()) return {.value = factor.host_value()};
   return {.pointer = factor.tensor->const_data_ptr(),
-          .dtype = to_dtype(factor.tensor->scalar_type())};
+          .dtype = to_dtype(factor.tensor->scalar_type()),
+          .always_multiplies = factor.always_multiplies()};
 }
 
 // The stride of a tensor along a negative dimension of the shape that it is broadcast to.

@@ -37,6 +37,8 @@ bool can_sum_to(Terms::const_iterator term, Terms::const_iterator end, int64_t t
   return false;
 }
 
+}  // namespace
+
 // x + i == y + j, with j counted back from y's last byte, is one sum of non-negative terms.
 bool overlaps(const Tensor& x, const Tensor& y) {
   if (x.numel() == 0 || y.numel() == 0 || x.device() != y.device()) return false;
@@ -53,20 +55,23 @@ bool overlaps(const Tensor& x, const Tensor& y) {
   return target >= 0 && can_sum_to(terms.begin(), terms.end(), target, x_last + y_last, budget);
 }
 
-}  // namespace
-
-void check_no_self_overlap(const char* op, const Tensor& out) {
-  if (out.numel() == 0 || out.is_non_overlapping_and_dense()) return;
+bool overlaps_itself(const Tensor& tensor) {
+  if (tensor.numel() == 0 || tensor.is_non_overlapping_and_dense()) return false;
   std::multimap<int64_t, int64_t> size_by_stride;
-  for (int64_t d = 0; d < out.dim(); ++d) {
-    if (out.size(d) > 1) size_by_stride.emplace(out.stride(d), out.size(d));
+  for (int64_t d = 0; d < tensor.dim(); ++d) {
+    if (tensor.size(d) > 1) size_by_stride.emplace(tensor.stride(d), tensor.size(d));
   }
   int64_t last = 0;
   for (const auto& [stride, size] : size_by_stride) {
-    TORCH_CHECK(stride > last, op, ": expected out to have distinct elements, got shape ",
-                out.sizes(), " with overlapping strides ", out.strides());
+    if (stride <= last) return true;
     last += stride * (size - 1);
   }
+  return false;
+}
+
+void check_no_self_overlap(const char* op, const Tensor& out) {
+  TORCH_CHECK(!overlaps_itself(out), op, ": expected out to have distinct elements, got shape ",
+              out.sizes(), " with overlapping strides ", out.strides());
 }
 
 void check_no_overlap(const char* op, const Tensor& out, Named input) {

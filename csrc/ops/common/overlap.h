@@ -5,6 +5,9 @@
 
 namespace torch_ext::ops {
 
+bool overlaps(const Tensor& x, const Tensor& y);
+bool overlaps_itself(const Tensor& tensor);
+
 void check_no_self_overlap(const char* op, const Tensor& out);
 void check_no_overlap(const char* op, const Tensor& out, Named input);
 

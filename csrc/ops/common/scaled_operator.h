@@ -10,9 +10,19 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include "ops/common/forward_mode.h"
 #include "ops/common/scaling.h"
 
 namespace torch_ext::ops {
+
+inline constexpr std::array kLazyBits{c10::DispatchKey::Negative, c10::DispatchKey::Conjugate};
+
+// For an operator that only forwards to another.
+inline void pass_lazy_bits_on(torch::Library& library, const std::string& op) {
+  for (const auto key : kLazyBits) {
+    library.impl(op.c_str(), torch::dispatch(key, torch::CppFunction::makeFallthrough()));
+  }
+}
 
 template <class Op, class Pack = decltype(Op::pack)>
 struct ScaledOperator;
@@ -33,19 +43,24 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
     return op.call(flat...);
   }
 
+  static Tensor call_with_tangents(Flat... flat) {
+    static const auto op = handle<Tensor>("");
+    return ops::call_with_tangents(op, flat...);
+  }
+
   static void call_out(Flat... flat, const Tensor& out) {
     static const auto op = find("_out").template typed<void(Flat..., const Tensor&)>();
     op.call(flat..., out);
   }
 
   static void call_public_out(Flat... flat, const Tensor& out) {
-    TORCH_CHECK(!any_tracks_gradient(flat..., out), Op::kName,
+    TORCH_CHECK(!tracks_gradient(flat..., out), Op::kName,
                 ": out= does not support automatic differentiation, but an argument requires "
                 "grad; leave out= away, or call under torch.no_grad()");
     call_out(flat..., out);
   }
 
-  // Defines both private operators from their common arguments.
+  // Defines the private operators from their common arguments.
   static void define(torch::Library& library, const std::string& arguments) {
     const std::vector tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
     library.def(c10::str(name(""), "(", arguments, ") -> Tensor").c_str(), tags);
@@ -57,6 +72,14 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
     library.impl(name("_out").c_str(), torch::dispatch(c10::DispatchKey::Autograd,
                                                        torch::CppFunction::makeFallthrough()));
     implement<nullptr>(library, c10::DispatchKey::Meta);
+    // For Python, since Dynamo refuses a keyword `out` that is not contiguous.
+    library.def(c10::str(name("_into"), "(", arguments, ", Tensor(a!) out) -> ()").c_str(),
+                TORCH_FN(call_public_out), {at::Tag::pt2_compliant_tag});
+    pass_lazy_bits_on(library, name("_into"));
+    // PyTorch's handling of these bits aborts on an operator that mutates and returns nothing.
+    for (const auto key : kLazyBits) {
+      library.impl(name("_out").c_str(), torch::dispatch(key, TORCH_FN(resolve_lazy_bits)));
+    }
   }
 
   template <Compute kCompute>
@@ -111,6 +134,24 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
     }
   }
 
+  static void resolve_lazy_bits(Flat... flat, const Tensor& out) {
+    TORCH_CHECK(!out.is_neg(), Op::kName, ": expected out to hold its values as they are, got a ",
+                "lazily negated view; pass out.resolve_neg() and copy the result back");
+    const auto resolved = []<class Argument>(const Argument& argument) -> Argument {
+      if constexpr (std::is_same_v<Argument, Tensor>) return argument.resolve_neg();
+      if constexpr (std::is_same_v<Argument, OptionalTensor>) {
+        if (given(argument)) return argument->resolve_neg();
+      }
+      return argument;
+    };
+    // A conjugate is complex, which the operator's own check refuses.
+    [&](const auto&... inputs) {
+      const c10::impl::ExcludeDispatchKeyGuard below(
+          c10::DispatchKeySet{kLazyBits[0], kLazyBits[1]});
+      call_out(inputs..., out);
+    }(resolved(flat)...);
+  }
+
   static void bump_version(Flat... flat, const Tensor& out) {
     // First, so that an inference tensor is refused before it is written.
     out.unsafeGetTensorImpl()->bump_version();
@@ -136,10 +177,10 @@ void define_public_overloads(torch::Library& library, const char* name, const ch
     const std::vector tags{at::Tag::pt2_compliant_tag};
     library.def(torch::schema(schema(overload, ") -> Tensor").c_str()), TORCH_FN(Kernels::call),
                 tags);
-    library.def(torch::schema(schema(overload.empty() ? "out" : overload + "_out",
-                                     ", Tensor(a!) out) -> Tensor(a!)")
-                                  .c_str()),
+    const std::string with_out = overload.empty() ? "out" : overload + "_out";
+    library.def(torch::schema(schema(with_out, ", Tensor(a!) out) -> Tensor(a!)").c_str()),
                 TORCH_FN(Kernels::call_out), tags);
+    pass_lazy_bits_on(library, c10::str(name, ".", with_out));
   };
   using at::Scalar;
   define(Overload<Tensor, Tensor>{}, "tensor_scalars", "Tensor alpha, Tensor beta");

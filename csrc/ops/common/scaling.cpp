@@ -37,13 +37,15 @@ void check_scaling_memory(const char* op, const Scaling& scaling, const Tensor& 
 const Tensor& apply_scaling_cpu(const Tensor& accumulated, const Scaling& scaling) {
   const double alpha = scaling.alpha.host_value();
   const double beta = scaling.beta.host_value();
-  if (alpha == 0) {
+  if (alpha == 0 && !scaling.alpha.always_multiplies()) {
     accumulated.zero_();
   } else if (alpha != 1) {
     accumulated.mul_(alpha);
   }
-  if (given(scaling.c) && beta != 0) accumulated.add_(*scaling.c, beta);
-  return accumulated;
+  if (!given(scaling.c) || (beta == 0 && !scaling.beta.always_multiplies())) return accumulated;
+  // Not add_(c, beta), whose vector code rounds unlike its scalar tail.
+  return accumulated.add_(beta == 1 ? *scaling.c
+                                    : scaling.c->to(accumulated.scalar_type()).mul(beta));
 }
 
 }  // namespace torch_ext::ops

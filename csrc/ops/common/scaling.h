@@ -11,6 +11,9 @@ struct Factor {
   double number = 1;
 
   bool is_number(double value) const { return !given(tensor) && number == value; }
+  // A factor of 0 leaves its term out. With the number 0 beside a tensor, the compile backend asks
+  // for the multiplication that the model wrote, which keeps a NaN.
+  bool always_multiplies() const { return given(tensor) && number == 0; }
   // Reads a CPU tensor.
   double host_value() const { return given(tensor) ? tensor->item<double>() : number; }
 };

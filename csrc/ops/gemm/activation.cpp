@@ -4,6 +4,7 @@
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/threshold_backward.h>
+#include <ATen/ops/where.h>
 
 namespace torch_ext::ops {
 namespace {
@@ -34,11 +35,14 @@ Tensor activate(Activation activation, const Tensor& x) {
     case Activation::Silu:
       return at::silu(x);
     default:
-      return at::gelu(x, approximation(activation));
+      // ATen's overflows near the largest number, and gives NaN at infinity.
+      return at::where(x.gt(kSaturation), x, at::gelu(x, approximation(activation)));
   }
 }
 
-Tensor activate_backward(Activation activation, const Tensor& grad, const Tensor& x) {
+Tensor activate_backward(Activation activation, const Tensor& grad, Tensor x) {
+  // A pre-activation that overflowed its 16 bits would give inf * 0.
+  if (is_smooth(activation)) x = x.clamp(-kSaturation, kSaturation);
   switch (activation) {
     case Activation::None:
       return grad;

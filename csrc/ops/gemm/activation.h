@@ -14,6 +14,6 @@ ActivationName name_of(Activation activation);
 Tensor activate(Activation activation, const Tensor& x);
 
 // grad times the derivative at x.
-Tensor activate_backward(Activation activation, const Tensor& grad, const Tensor& x);
+Tensor activate_backward(Activation activation, const Tensor& grad, Tensor x);
 
 }  // namespace torch_ext::ops

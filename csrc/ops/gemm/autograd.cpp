@@ -28,7 +28,11 @@ Tensor product_summed_to(Tensor x, Tensor y, const Factor& alpha, c10::SymIntArr
     c10::DimVector order = dims.kept;
     order.append(dims.summed);
     order.append({rank - 2, rank - 1});
-    return operand.permute(order).flatten(static_cast<int64_t>(dims.kept.size()), -2);
+    c10::SymDimVector folded;
+    for (const int64_t d : dims.kept) folded.push_back(operand.sym_size(d));
+    folded.append({dims.summed_size * operand.sym_size(-2), operand.sym_size(-1)});
+    // Not flatten, which is_grads_batched cannot batch.
+    return operand.permute(order).reshape_symint(folded);
   };
   if (!dims.summed.empty()) {
     x = fold_into_rows(x.mT()).mT();
@@ -200,11 +204,13 @@ struct GemmFunction : torch::autograd::Function<GemmFunction> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
+    // Before the guards: unpacking a checkpoint's tensors runs the user's forward pass again.
+    Backward pass(context);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     // Views and products cost the host less when nothing has to be tracked.
     std::optional<at::AutoDispatchBelowADInplaceOrView> below;
-    if (!c10::GradMode::is_enabled() && !tracks_gradient(grad_outputs[0])) below.emplace();
-    return Backward(context).run(grad_outputs);
+    if (!c10::GradMode::is_enabled() && !has_tangent(grad_outputs[0])) below.emplace();
+    return pass.run(grad_outputs);
   }
 };
 
@@ -216,12 +222,17 @@ variable_list apply_function(const GemmArgs& args, const Tensor& a, const Tensor
 }
 
 Tensor gemm_autograd(const GemmArgs& args) {
+  if (has_tangent(args)) return call_flat(args, GemmOperator::call_with_tangents);
   if (tracks_gradient(args)) return run_gemm_with_gradients_for(args, args.a, args.b);
   const at::AutoDispatchBelowADInplaceOrView below;
   return run_gemm(args);
 }
 
 std::tuple<Tensor, Tensor> gemm_with_pre_activation_autograd(const GemmArgs& args) {
+  if (has_tangent(args)) {
+    static const auto op = GemmOperator::handle<std::tuple<Tensor, Tensor>>("_with_pre_activation");
+    return call_flat(args, [](const auto&... flat) { return call_with_tangents(op, flat...); });
+  }
   const variable_list outputs = apply_function(args, args.a, args.b, true);
   return {outputs[0], outputs[1]};
 }

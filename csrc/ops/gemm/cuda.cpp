@@ -4,17 +4,44 @@
 #include "kernels/gemm/cublas.h"
 #include "kernels/gemm/epilogue_backward.h"
 #include "kernels/gemm/hopper/run.h"
-#include "kernels/gemm/pack.h"
 #include "kernels/reduce/splitk.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/operator.h"
+#include "ops/gemm/path.h"
 #include "ops/gemm/planning.h"
 
 namespace torch_ext::ops {
 namespace {
 
-// In the order of torch_ext._plan.
-enum class Path : uint8_t { EpilogueOnly, Cublas, Hopper };
+// The H20's tensor cores are so slow that six bf16 products lose to plain fp32.
+constexpr bool is_h20(std::string_view name) {
+  const size_t at = name.find("H20");
+  return at != std::string_view::npos && name.substr(at + 3, 1) != "0";
+}
+static_assert(is_h20("NVIDIA H20") && is_h20("NVIDIA H20-3e") && !is_h20("NVIDIA H200") &&
+              !is_h20("NVIDIA GH200 480GB") && !is_h20("NVIDIA H100 PCIe"));
+
+bool allows_tf32(at::ScalarType dtype) {
+  return dtype == at::kFloat &&
+         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+             at::Float32Precision::TF32;
+}
+
+// The SMs that PyTorch's carve-out keeps free of products.
+int spare_sms(c10::Device device) {
+  const int spare = at::globalContext()._SMCarveout_EXPERIMENTAL().value_or(0);
+  const int sms = at::cuda::getDeviceProperties(device.index())->multiProcessorCount;
+  TORCH_CHECK(0 <= spare && spare < sms, "gemm: expected an SM carve-out from 0 to ", sms - 1,
+              ", got ", spare);
+  return spare;
+}
+
+Path choose_path(DType operands, bool allow_tf32, const Context& context) {
+  const bool is_slow = operands == DType::Float && !allow_tf32 && is_h20(context.device_name());
+  const bool own = context.target() == Target::Wgmma && operands != DType::Double && !is_slow &&
+                   !gemm_override().cublas;
+  return own ? Path::Hopper : Path::Cublas;
+}
 
 struct Route {
   Path path;
@@ -24,9 +51,7 @@ struct Route {
 // May swap the problem's operands.
 Route choose_route(gemm::Problem& problem, std::optional<int64_t> split_k, const Context& context) {
   if (problem.k() == 0 || problem.output.alpha.is_number(0)) return {Path::EpilogueOnly, {}};
-  const GemmOverride forced = gemm_override();
-  const bool own = kBuiltForHopper && context.compute_capability() == 90 &&
-                   problem.a.view.dtype != DType::Double && !forced.cublas;
+  const bool own = choose_path(problem.a.view.dtype, problem.allow_tf32, context) == Path::Hopper;
   const gemm::Math math = gemm::hopper::math_of(problem);
   // Both paths store rows fastest, but cuBLAS is batch invariant only along the rows it is given.
   const bool may_swap = own ? gemm::may_swap(math, split_k.has_value()) : !split_k;
@@ -34,13 +59,12 @@ Route choose_route(gemm::Problem& problem, std::optional<int64_t> split_k, const
     problem = problem.swapped();
   }
   if (!own) return {Path::Cublas, {}};
-  if (forced.plan) {
-    TORCH_CHECK(forced.plan->suits(math), "gemm: the forced plan has no kernel for this type");
-    return {Path::Hopper, *forced.plan};
+  if (const auto forced = gemm_override().plan) {
+    TORCH_CHECK(forced->suits(math), "gemm: the forced plan has no kernel for this type");
+    return {Path::Hopper, *forced};
   }
   const int slices = static_cast<int>(split_k.value_or(0));
-  return {Path::Hopper,
-          gemm::choose_plan(gemm::hopper::shape_of(problem, slices, context.sm_count()))};
+  return {Path::Hopper, gemm::choose_plan(gemm::hopper::shape_of(problem, slices, context))};
 }
 
 void run(gemm::Problem problem, std::optional<int64_t> split_k, Context& context) {
@@ -48,14 +72,11 @@ void run(gemm::Problem problem, std::optional<int64_t> split_k, Context& context
   if (path == Path::EpilogueOnly) {
     const MatrixView nothing{.dtype = problem.a.view.dtype};
     reduce::splitk_reduce(problem.size, {nothing, 0, 0}, problem.output, context);
-    return;
-  }
-  gemm::pack_unaligned_operands(problem, context);
-  if (path == Path::Hopper) {
+  } else if (path == Path::Hopper) {
     gemm::hopper::run(problem, plan, context);
   } else {
     const auto run_cublas = split_k ? gemm::run_cublas_batch_invariant : gemm::run_cublas;
-    run_cublas(problem, at::cuda::getCurrentCUDABlasHandle(), context);
+    run_cublas(problem, at::cuda::getCurrentCUDABlasLtHandle(), context);
   }
 }
 
@@ -87,13 +108,10 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
 
   const Scale alpha = to_scale(args.scaling.alpha);
   const Scale beta = to_scale(args.scaling.beta);
-  const bool allow_tf32 =
-      a.scalar_type() == at::kFloat &&
-      at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-          at::Float32Precision::TF32;
+  const bool allow_tf32 = allows_tf32(a.scalar_type());
   layout.for_each_batch({&a, &b, &c, &bias, &out, &args.pre_activation}, row, col,
                         [&](const Coord& size, auto views) {
-                          CudaContext context(out);
+                          CudaContext context(out.device(), spare_sms(out.device()));
                           views[kB] = views[kB].transposed();
                           views[kA].stride.col = stride(a, -1);
                           views[kB].stride.col = stride(b, -2);
@@ -165,8 +183,11 @@ std::vector<int64_t> explain(const Tensor& a, const Tensor& b, const OptionalTen
   if (result.numel() == 0) return fields;
   for_each_problem(args, result, [&](gemm::Problem problem, const Context& context) {
     const auto [path, plan] = choose_route(problem, split_k, context);
-    const bool packs =
-        path != Path::EpilogueOnly && !(problem.a.is_aligned() && problem.b.is_aligned());
+    const auto is_packed = [&, path = path](const gemm::Operand& operand) {
+      if (path == Path::Cublas && !split_k) return gemm::cublas_packs(problem, operand);
+      return path != Path::EpilogueOnly && !operand.is_aligned();
+    };
+    const bool packs = is_packed(problem.a) || is_packed(problem.b);
     fields = to_fields(plan);
     fields.insert(fields.begin(), {static_cast<int64_t>(path), packs ? 1 : 0});
   });
@@ -174,6 +195,10 @@ std::vector<int64_t> explain(const Tensor& a, const Tensor& b, const OptionalTen
 }
 
 }  // namespace
+
+Path cuda_path(c10::Device device, c10::ScalarType operands) {
+  return choose_path(to_dtype(operands), allows_tf32(operands), CudaContext(device, 0));
+}
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   implement_gemm<gemm_cuda>(library, c10::DispatchKey::CUDA);

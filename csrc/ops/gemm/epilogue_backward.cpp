@@ -76,16 +76,18 @@ class Backend {
   Outputs operator()(const Tensor& grad, const OptionalTensor& pre_activation,
                      ActivationName activation, const OptionalTensor& c,
                      const OptionalTensor& beta_tensor, double beta, OptionalDtype product_dtype,
-                     OptionalDtype c_dtype, OptionalDtype bias_dtype,
-                     OptionalDtype beta_dtype) const {
+                     OptionalDtype c_dtype, OptionalDtype bias_dtype, OptionalDtype beta_dtype,
+                     bool pads_rows) const {
     const EpilogueBackwardArgs args{grad,    pre_activation,      parse_activation(activation),
                                     c,       {beta_tensor, beta}, product_dtype,
                                     c_dtype, bias_dtype,          beta_dtype};
     check_pass(args);
     const auto typed = [&](at::ScalarType dtype) { return grad.options().dtype(dtype); };
     EpilogueGradients out;
-    if (product_dtype)
-      out.product = empty_with_aligned_rows(grad.sym_sizes(), typed(*product_dtype));
+    if (product_dtype) {
+      out.product = pads_rows ? empty_with_aligned_rows(grad.sym_sizes(), typed(*product_dtype))
+                              : at::empty_symint(grad.sym_sizes(), typed(*product_dtype));
+    }
     if (c_dtype) out.c = at::empty_symint(grad.sym_sizes(), typed(*c_dtype));
     if (bias_dtype) out.bias = at::empty_symint({grad.sym_size(-1)}, typed(*bias_dtype));
     if (beta_dtype) out.beta = at::empty({}, typed(*beta_dtype));
@@ -106,14 +108,20 @@ bool needs_padding(const c10::SymInt& cols, at::ScalarType dtype) {
 
 EpilogueGradients run_epilogue_backward(const EpilogueBackwardArgs& args) {
   if (!args.product_dtype && !args.c_dtype && !args.bias_dtype && !args.beta_dtype) return {};
-  if (c10::GradMode::is_enabled() || tracks_gradient(args.grad)) return by_formulas(args);
+  // is_grads_batched cannot batch an operator that leaves some results out.
+  const bool is_batched = args.grad.key_set().has(c10::DispatchKey::Batched);
+  if (c10::GradMode::is_enabled() || has_tangent(args.grad) || is_batched) return by_formulas(args);
+  // Decided here: a graph that is traced for any width must get the same strides at each.
+  const bool pads_rows =
+      args.product_dtype && needs_padding(args.grad.sym_size(-1), *args.product_dtype);
   using Signature = typename c10::guts::infer_function_traits_t<Backend>::func_type;
   static const auto op = c10::Dispatcher::singleton()
                              .findSchemaOrThrow("torch_ext::_epilogue_backward", "")
                              .typed<Signature>();
   const auto [product, c, bias, beta] =
       op.call(args.grad, args.pre_activation, name_of(args.activation), args.c, args.beta.tensor,
-              args.beta.number, args.product_dtype, args.c_dtype, args.bias_dtype, args.beta_dtype);
+              args.beta.number, args.product_dtype, args.c_dtype, args.bias_dtype, args.beta_dtype,
+              pads_rows);
   return {product, c, bias, beta};
 }
 
@@ -126,7 +134,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def(
       "_epilogue_backward(Tensor grad, Tensor? pre_activation, str? activation, Tensor? c, "
       "Tensor? beta_tensor, float beta, ScalarType? product_dtype, ScalarType? c_dtype, "
-      "ScalarType? bias_dtype, ScalarType? beta_dtype) -> (Tensor, Tensor, Tensor, Tensor)",
+      "ScalarType? bias_dtype, ScalarType? beta_dtype, bool pads_rows=True) -> "
+      "(Tensor, Tensor, Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
   implement_epilogue_backward(library, c10::DispatchKey::Meta, nullptr);
   implement_epilogue_backward(library, c10::DispatchKey::CPU, fill_by_formulas);

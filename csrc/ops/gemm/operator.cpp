@@ -4,6 +4,7 @@
 #include <ATen/autocast_mode.h>
 
 #include "ops/common/overlap.h"
+#include "ops/gemm/path.h"
 
 namespace torch_ext::ops {
 namespace {
@@ -71,13 +72,41 @@ struct Uncast {
 };
 
 Tensor gemm_of(const GemmArgs& args, const Uncast& uncast) {
-  if (!(uncast.a.defined() || uncast.b.defined()) || !tracks_gradient(args)) return run_gemm(args);
+  if (!(uncast.a.defined() || uncast.b.defined()) || !tracks_gradient(args) || has_tangent(args))
+    return run_gemm(args);
   return run_gemm_with_gradients_for(args, uncast.a.defined() ? uncast.a : args.a,
                                      uncast.b.defined() ? uncast.b : args.b);
 }
 
+// As in PyTorch, a bias may have any shape that broadcasts to the result.
+void normalise_bias(GemmArgs& args) {
+  const c10::SymInt cols = args.b.sym_size(0);
+  if (!given(args.bias)) return;
+  const Tensor bias = *args.bias;
+  if (bias.dim() == 1 && (is_known_one(cols) || !is_known_one(bias.sym_size(0)))) return;
+  c10::SymDimVector shape(args.a.sym_sizes());
+  shape.back() = cols;
+  if (shape.size() == 1) shape.insert(shape.begin(), 1);
+  check_broadcasts_to("linear", {"bias", bias}, shape);
+  const auto sizes = bias.sym_sizes();
+  if (bias.dim() == 0 || std::all_of(sizes.begin(), sizes.end() - 1, is_known_one)) {
+    args.bias = bias.reshape({-1}).expand_symint({cols});
+    return;
+  }
+  TORCH_CHECK(!given(args.scaling.c), "linear: expected bias of shape [", cols,
+              "] beside a residual, got ", sizes);
+  args.scaling = {.c = std::exchange(args.bias, std::nullopt), .alpha = args.scaling.alpha};
+}
+
 Tensor linear_of(GemmArgs args, Uncast uncast) {
+  if (args.b.dim() == 1) {
+    args.b = args.b.unsqueeze(0);
+    if (given(args.scaling.c)) args.scaling.c = args.scaling.c->unsqueeze(-1);
+    // Not squeeze, through which the residual's gradient would be a view of the caller's.
+    return linear_of(std::move(args), {uncast.a, {}}).select(-1, 0);
+  }
   check_linear(args);
+  normalise_bias(args);
   args.b = args.b.t();
   if (uncast.b.defined()) uncast.b = uncast.b.t();
   if (args.a.dim() > 1) return gemm_of(args, uncast);
@@ -88,6 +117,7 @@ Tensor linear_of(GemmArgs args, Uncast uncast) {
 Tensor linear(GemmArgs args) { return linear_of(std::move(args), {}); }
 
 // The operands go to the autocast type. fp32 addends stay, since the kernel reads them as they are.
+// cuBLAS takes only a bias of the result's type, so there it is cast as in PyTorch.
 template <auto kOperator, c10::DeviceType kDevice>
 Tensor autocast(GemmArgs args) {
   const c10::impl::ExcludeDispatchKeyGuard once(
@@ -98,19 +128,19 @@ Tensor autocast(GemmArgs args) {
         at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), tensor, kDevice));
     return before.scalar_type() == at::kFloat && tracks_gradient(before) ? before : Tensor();
   };
-  const Uncast uncast{cast(args.a), cast(args.b)};
+  Uncast uncast{cast(args.a), cast(args.b)};
+  // The CPU's fast bf16 products round their result, so there a layer's gradients are PyTorch's.
+  const bool is_layer = !given(args.scaling.c) && args.scaling.alpha.is_number(1) &&
+                        args.activation == Activation::None && !args.out_dtype;
+  if (kDevice == at::kCPU && args.a.scalar_type() == at::kBFloat16 && is_layer) uncast = {};
   for (OptionalTensor* addend : {&args.scaling.c, &args.bias}) {
     if (given(*addend) && (*addend)->scalar_type() != at::kFloat) cast(**addend);
   }
+  if (given(args.bias) && args.out_dtype != at::kFloat && is_floating(args.a.scalar_type()) &&
+      runs_on_cublas(args.a.device(), args.a.scalar_type())) {
+    cast(*args.bias);
+  }
   return kOperator(std::move(args), uncast);
-}
-
-// Calls function(the private operators' arguments, rest...).
-template <class Function, class... Rest>
-auto call_flat(const GemmArgs& args, Function function, const Rest&... rest) {
-  const auto& [c, alpha, beta] = args.scaling;
-  return function(args.a, args.b, c, args.bias, alpha.tensor, beta.tensor, alpha.number,
-                  beta.number, args.out_dtype, args.split_k, name_of(args.activation), rest...);
 }
 
 template <class Alpha, class Beta>
@@ -199,6 +229,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
                            "_linear(Tensor input, Tensor weight, Tensor? residual, "}) {
     library.def((head + options + ") -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
   }
+
+  library.def("_runs_on_cublas(Device device, ScalarType dtype) -> bool", TORCH_FN(runs_on_cublas));
 
   using c10::DispatchKey;
   GemmOperator::wrap<compute_with_pre_activation<nullptr>>(library, DispatchKey::Meta,

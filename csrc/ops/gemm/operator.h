@@ -43,6 +43,14 @@ struct Gemm {
 
 using GemmOperator = ScaledOperator<Gemm>;
 
+// Calls function(the private operators' arguments, rest...).
+template <class Function, class... Rest>
+auto call_flat(const GemmArgs& args, Function function, const Rest&... rest) {
+  const auto& [c, alpha, beta] = args.scaling;
+  return function(args.a, args.b, c, args.bias, alpha.tensor, beta.tensor, alpha.number,
+                  beta.number, args.out_dtype, args.split_k, name_of(args.activation), rest...);
+}
+
 // Through the dispatcher, so with autograd.
 Tensor run_gemm(const GemmArgs& args);
 std::tuple<Tensor, Tensor> run_gemm_with_pre_activation(const GemmArgs& args);
@@ -51,12 +59,17 @@ std::tuple<Tensor, Tensor> run_gemm_with_pre_activation(const GemmArgs& args);
 Tensor run_gemm_with_gradients_for(const GemmArgs& args, const Tensor& a, const Tensor& b);
 
 inline bool tracks_gradient(const GemmArgs& args) {
-  const auto& [c, alpha, beta] = args.scaling;
-  return any_tracks_gradient(args.a, args.b, c, args.bias, alpha.tensor, beta.tensor);
+  return call_flat(args, [](const auto&... flat) { return tracks_gradient(flat...); });
+}
+
+inline bool has_tangent(const GemmArgs& args) {
+  return call_flat(args, [](const auto&... flat) { return has_tangent(flat...); });
 }
 
 template <GemmOperator::Compute kCompute>
 std::tuple<Tensor, Tensor> compute_with_pre_activation(GemmArgs args) {
+  TORCH_CHECK(args.activation != Activation::None,
+              "_gemm_with_pre_activation: expected an activation, got None");
   const Tensor out = GemmOperator::allocate_result(args);
   args.pre_activation = at::empty_symint(out.sym_sizes(), out.options());
   if constexpr (kCompute != nullptr) {

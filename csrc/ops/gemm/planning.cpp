@@ -4,6 +4,8 @@
 #include <c10/util/Synchronized.h>
 #include <torch/library.h>
 
+#include <atomic>
+
 #include "kernels/gemm/cost.h"
 #include "kernels/gemm/scheduler.h"
 
@@ -13,6 +15,8 @@ namespace {
 using Row = std::vector<int64_t>;
 
 c10::Synchronized<GemmOverride> current_override;
+// Spares ordinary calls the lock.
+std::atomic<bool> is_overridden = false;
 
 gemm::Plan to_plan(c10::IntArrayRef fields) {
   TORCH_CHECK(fields.size() == 9, "expected a plan of 9 fields, got ", fields);
@@ -30,7 +34,10 @@ gemm::Plan to_plan(c10::IntArrayRef fields) {
 
 void set_override(bool cublas, c10::OptionalArrayRef<int64_t> plan) {
   const GemmOverride value{cublas, plan ? std::optional(to_plan(*plan)) : std::nullopt};
-  current_override.withLock([&](GemmOverride& current) { current = value; });
+  current_override.withLock([&](GemmOverride& current) {
+    current = value;
+    is_overridden = cublas || plan;
+  });
 }
 
 gemm::Math to_math(std::string_view name) {
@@ -111,6 +118,7 @@ std::vector<int64_t> to_fields(const gemm::Plan& plan) {
 }
 
 GemmOverride gemm_override() {
+  if (!is_overridden) return {};
   return current_override.withLock([](const GemmOverride& current) { return current; });
 }
 

@@ -6,12 +6,6 @@
 
 namespace torch_ext::ops {
 
-#ifdef TORCH_EXT_HOPPER
-inline constexpr bool kBuiltForHopper = true;
-#else
-inline constexpr bool kBuiltForHopper = false;
-#endif
-
 // Set by tests and benchmarks, for all threads, to reach a path that would not be chosen.
 struct GemmOverride {
   bool cublas = false;

@@ -4,13 +4,18 @@
 #include <ATen/ops/arange.h>
 #include <torch/library.h>
 
-#include "ops/reduce/gradients.h"
 #include "ops/reduce/operators.h"
 
 namespace torch_ext::ops {
 namespace {
 
 bool is_linear(std::string_view op) { return op == "sum" || op == "mean"; }
+
+struct SegmentsAlong {
+  Tensor offsets;
+  OptionalTensor ends;
+  int64_t dim;
+};
 
 // What the backward pass of any of these operators needs. `kept` may be undefined.
 struct Saved {
@@ -74,16 +79,17 @@ Tensor whole_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayRe
                       at::ScalarType dtype) {
   c10::SymInt count = 1;
   for (const c10::SymInt& size : shape) count *= size;
-  if (saved.op == "sum") return grad.to(dtype).expand_symint(shape);
+  if (saved.op == "sum") return expand_gradient_to(grad.to(dtype), shape);
   if (saved.op == "mean") return grad.to(at::kDouble).div(count).to(dtype).expand_symint(shape);
-  const SegmentsAlong one_segment{at::arange(2, grad.options().dtype(at::kLong)).mul(count), {}, 0};
-  return nonlinear_gradient(grad.unsqueeze(0), saved.kept.flatten(), saved.op, one_segment,
-                            saved.initial)
+  const Tensor one_segment = at::arange(2, grad.options().dtype(at::kLong)).mul(count);
+  return kSegmentGradient(grad.unsqueeze(0), saved.kept.flatten(), saved.op, one_segment, {}, 0,
+                          saved.initial)
       .view_symint(shape);
 }
 
 Tensor reduce_whole(const Tensor& x, std::string_view op, const OptionalScalar& initial,
                     OptionalDtype out_dtype) {
+  if (has_tangent(x)) return kReduce.with_tangents(x, op, initial, out_dtype);
   return UnaryFunction<whole_gradient>::run(x, !is_arg(parse_op("reduce", op)), [&](Saved& saved) {
     saved = {is_linear(op) ? Tensor() : x, {}, std::string(op), initial};
     return kReduce(x, op, initial, out_dtype);
@@ -95,12 +101,16 @@ Tensor segment_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArray
   const auto& [offsets, ends, dim] = saved.segments;
   if (is_linear(saved.op))
     return kSegmentExpand(grad, offsets, ends, shape[dim], dim, saved.op == "mean", dtype);
-  return nonlinear_gradient(grad, saved.kept, saved.op, saved.segments, saved.initial);
+  return kSegmentGradient(grad, saved.kept, saved.op, offsets, ends, dim, saved.initial);
 }
 
 Tensor segment_reduce(const Tensor& x, std::string_view op, const Tensor& offsets,
                       const OptionalTensor& ends, int64_t dim, const OptionalScalar& initial,
                       const OptionalScalar& empty_value, OptionalDtype out_dtype, bool validate) {
+  if (has_tangent(x)) {
+    return kSegmentReduce.with_tangents(x, op, offsets, ends, dim, initial, empty_value, out_dtype,
+                                        validate);
+  }
   return UnaryFunction<segment_gradient>::run(
       x, !is_arg(parse_op("segment_reduce", op)), [&](Saved& saved) {
         saved = {is_linear(op) ? Tensor() : x, {offsets, ends, dim}, std::string(op), initial};
@@ -116,6 +126,8 @@ Tensor expand_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayR
 
 Tensor segment_expand(const Tensor& y, const Tensor& offsets, const OptionalTensor& ends,
                       c10::SymInt size, int64_t dim, bool mean, OptionalDtype out_dtype) {
+  if (has_tangent(y))
+    return kSegmentExpand.with_tangents(y, offsets, ends, std::move(size), dim, mean, out_dtype);
   return UnaryFunction<expand_gradient>::run(y, true, [&](Saved& saved) {
     saved = {{}, {offsets, ends, dim}, mean ? "mean" : "sum", {}};
     return kSegmentExpand(y, offsets, ends, std::move(size), dim, mean, out_dtype);
@@ -123,6 +135,7 @@ Tensor segment_expand(const Tensor& y, const Tensor& offsets, const OptionalTens
 }
 
 Tensor segment_softmax(const Tensor& x, const Tensor& offsets, int64_t dim) {
+  if (has_tangent(x)) return kSegmentSoftmax.with_tangents(x, offsets, dim);
   return UnaryFunction<segment_gradient>::run(x, true, [&](Saved& saved) {
     saved = {kSegmentSoftmax(x, offsets, dim), {offsets, {}, dim}, "softmax", {}};
     return saved.kept;

@@ -104,6 +104,9 @@ class ReductionOperators {
     const std::string name(caller);
     check_indices(name.c_str(), {"indices", indices}, {"indices", indices});
     TORCH_SYM_CHECK(count.sym_ge(0), caller, ": expected num_segments of at least 0, got ", count);
+    TORCH_CHECK(!are_lengths || expect_equal(indices.sym_size(0), count), caller,
+                ": expected a length for each of the ", count, " segments, got ",
+                indices.sym_size(0));
     Tensor offsets = at::empty_symint({count + 1}, indices.options().dtype(at::kLong));
     if (kIsMeta) return offsets;
     if (are_lengths) {
@@ -185,18 +188,24 @@ class ReductionOperators {
     const c10::SymInt count = check_offsets(caller, offsets, ends, {"x", x});
     c10::SymDimVector shape(x.sym_sizes());
     TransformCall call{.kind = Kind::SoftmaxGradient, .out = at::empty_symint(shape, x.options())};
-    if (kIsMeta) return call.out;
-    call.x = x.contiguous();
     if (op == "softmax") {
       TORCH_CHECK(!given(ends), caller, ": expected no ends for softmax");
-      call.w = grad.to(x.scalar_type()).expand_symint(shape).contiguous();
     } else {
+      TORCH_CHECK(op == "min" || op == "max" || op == "prod" || op == "logsumexp", caller,
+                  ": expected op to be one of min, max, prod, logsumexp, softmax, got '", op, "'");
       shape[dim] = count;
       call.reduction =
           check_reduction(caller, x, op, initial, std::nullopt, std::nullopt).reduction;
       call.kind = op == "prod"        ? Kind::ProductGradient
                   : op == "logsumexp" ? Kind::Softmax
                                       : Kind::ExtremeGradient;
+    }
+    check_broadcasts_to(caller, {"grad", grad}, shape);
+    if (kIsMeta) return call.out;
+    call.x = x.contiguous();
+    if (op == "softmax") {
+      call.w = grad.to(x.scalar_type()).expand_symint(shape).contiguous();
+    } else {
       call.y = grad.expand_symint(shape).contiguous();
     }
     transform(caller, call, offsets, ends, dim);

@@ -15,6 +15,14 @@ Buffer to_buffer(const Tensor& tensor) {
   return {const_cast<void*>(tensor.const_data_ptr()), to_dtype(tensor.scalar_type())};
 }
 
+// The kernels add in another order where they cannot load whole vectors. An address must not
+// decide that, so such a tensor is copied.
+Tensor on_vector_boundary(const Tensor& tensor, const SegmentLayout& layout) {
+  const bool strays =
+      tensor.defined() && layout.width > 1 && !is_aligned(tensor.const_data_ptr(), kVectorBytes);
+  return strays ? tensor.clone() : tensor;
+}
+
 // The kernels balance their work along offsets, so segments with ends are first laid end to end.
 class DeviceSegments {
  public:
@@ -63,17 +71,20 @@ struct CudaBackend {
   static void reduce(const SegmentLayout& layout, const Tensor& x,
                      const reduce::Reduction& reduction, const Tensor& out) {
     CudaContext context(out);
-    reduce::segment_reduce(DeviceSegments(layout).view(), to_buffer(x), reduction, to_buffer(out),
-                           context);
+    reduce::segment_reduce(DeviceSegments(layout).view(), to_buffer(on_vector_boundary(x, layout)),
+                           reduction, to_buffer(out), context);
   }
 
   static void transform(const SegmentLayout& layout, const TransformCall& call) {
     CudaContext context(call.out);
+    const Tensor x = on_vector_boundary(call.x, layout);
+    const Tensor w = on_vector_boundary(call.w, layout);
+    const Tensor y = on_vector_boundary(call.y, layout);
     reduce::TransformArgs args{call.kind,
                                call.reduction,
-                               to_buffer(call.x).data,
-                               to_buffer(call.w).data,
-                               to_buffer(call.y),
+                               to_buffer(x).data,
+                               to_buffer(w).data,
+                               to_buffer(y),
                                to_buffer(call.out),
                                {}};
     std::array<Tensor, 4> index;

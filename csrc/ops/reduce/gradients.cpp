@@ -1,5 +1,4 @@
-#include "ops/reduce/gradients.h"
-
+// The gradients of the nonlinear reductions as formulas, which have derivatives themselves.
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
@@ -46,20 +45,26 @@ class Formulas {
     return expand(like.new_ones_symint(shape)).ne(0);
   }
 
-  // A zero cannot be divided out, so zeros are a factor apart. Its value is 0 if another row is
-  // zero; if just one is, it is written as that row, which carries the derivative.
+  // Zeros, infinities and NaNs cannot be divided out, so they are factors apart. If just one other
+  // row is zero, that factor is written as the row, which carries the derivative.
   Tensor product_of_others(const Tensor& values, const OptionalScalar& initial) const {
     const Tensor x = at::where(is_covered(values), values, 1);
     const Tensor is_zero = x.eq(0);
-    const Tensor nonzero = at::where(is_zero, 1, x);
-    const Tensor zeros = at::where(is_zero, x, 0);
+    const Tensor ordinary =
+        at::where(x.isfinite(), at::where(is_zero, 1, x), at::where(x.lt(0), -1, 1));
     const auto of_others = [&](const Tensor& terms) {
       return expand(reduce(terms, "sum")) - terms;
     };
-    const Tensor other_zeros = of_others(is_zero.to(at::kInt));
-    const Tensor factor =
-        at::where(other_zeros.eq(1), of_others(zeros), other_zeros.eq(0).to(x.scalar_type()));
-    return expand(reduce(nonzero, "prod", initial)) / nonzero * factor;
+    const auto count_others = [&](const Tensor& holds) { return of_others(holds.to(at::kInt)); };
+    const Tensor zeros = count_others(is_zero);
+    const Tensor zero_factor = at::where(zeros.eq(1), of_others(at::where(is_zero, x, 0)),
+                                         zeros.eq(0).to(x.scalar_type()));
+    using Limits = std::numeric_limits<double>;
+    const Tensor other_factor =
+        at::where(count_others(x.isnan()).gt(0), Limits::quiet_NaN(),
+                  at::where(count_others(x.isinf()).gt(0), Limits::infinity(), 1.0));
+    return expand(reduce(ordinary, "prod", initial)) / ordinary * zero_factor *
+           other_factor.to(x.scalar_type());
   }
 
   Tensor offsets_;
@@ -71,18 +76,18 @@ Tensor widened(const Tensor& x) { return x.to(at::toOpMathType(x.scalar_type()))
 
 // Copies the rows of overlapping segments apart first. Their number takes a synchronisation.
 Tensor gradient_with_ends(const Tensor& grad, const Tensor& x, std::string_view op,
-                          const SegmentsAlong& segments, const OptionalScalar& initial) {
-  const Tensor lengths = segments.ends->to(at::kLong) - segments.offsets;
+                          const Tensor& starts, const Tensor& ends, int64_t dim,
+                          const OptionalScalar& initial) {
+  const Tensor lengths = ends.to(at::kLong) - starts;
   const c10::SymInt total = lengths.sum().item().toSymInt();
   const Tensor offsets =
       kSegmentOffsets(lengths, true, lengths.sym_size(0), total, false, "segment_reduce");
-  const Tensor shifts =
-      Formulas(offsets, 0, total).expand(segments.offsets - offsets.slice(0, 0, -1));
+  const Tensor shifts = Formulas(offsets, 0, total).expand(starts - offsets.slice(0, 0, -1));
   c10::List<OptionalTensor> index;
-  index.resize(segments.dim);
+  index.resize(dim);
   index.push_back(shifts + at::arange(total, shifts.options()));
   const Tensor apart =
-      Formulas(offsets, segments.dim, total).reduction_gradient(grad, x.index(index), op, initial);
+      Formulas(offsets, dim, total).reduction_gradient(grad, x.index(index), op, initial);
   // An accumulating index_put sorts on CUDA, so it is deterministic.
   return x.new_zeros_symint(x.sym_sizes()).index_put(index, apart, /*accumulate=*/true);
 }
@@ -91,24 +96,31 @@ Tensor gradient_with_ends(const Tensor& grad, const Tensor& x, std::string_view 
 Tensor gradient_by_formulas(const Tensor& grad, const Tensor& x, std::string_view op,
                             const Tensor& offsets, const OptionalTensor& ends, int64_t dim,
                             const OptionalScalar& initial) {
+  dim = check_dim("_segment_gradient", dim, {"x", x});
   const Tensor wide = widened(x);
   const Tensor upstream = grad.to(wide.scalar_type());
   const Formulas formulas(offsets, dim, x.sym_size(dim));
   if (op == "softmax") return formulas.softmax_gradient(upstream, wide).to(x.scalar_type());
   const Tensor result = given(ends)
-                            ? gradient_with_ends(upstream, wide, op, {offsets, ends, dim}, initial)
+                            ? gradient_with_ends(upstream, wide, op, offsets, *ends, dim, initial)
                             : formulas.reduction_gradient(upstream, wide, op, initial);
   return result.to(x.scalar_type());
 }
 
+// One fused operator, or, where a second derivative may follow, a formula that has one.
+Tensor gradient_autograd(const Tensor& grad, const Tensor& x, std::string_view op,
+                         const Tensor& offsets, const OptionalTensor& ends, int64_t dim,
+                         const OptionalScalar& initial) {
+  if (tracks_gradient(grad, x))
+    return gradient_by_formulas(grad, x, op, offsets, ends, dim, initial);
+  const at::AutoDispatchBelowADInplaceOrView below;
+  return kSegmentGradient(grad, x, op, offsets, ends, dim, initial);
+}
+
 }  // namespace
 
-Tensor nonlinear_gradient(const Tensor& grad, const Tensor& x, std::string_view op,
-                          const SegmentsAlong& segments, const OptionalScalar& initial) {
-  const auto& [offsets, ends, dim] = segments;
-  if (any_tracks_gradient(grad, x))
-    return gradient_by_formulas(grad, x, op, offsets, ends, dim, initial);
-  return kSegmentGradient(grad, x, op, offsets, ends, dim, initial);
+TORCH_LIBRARY_IMPL(torch_ext, Autograd, library) {
+  library.impl(kSegmentGradient.name(), TORCH_FN(gradient_autograd));
 }
 
 TORCH_LIBRARY_IMPL(torch_ext, FuncTorchDynamicLayerFrontMode, library) {

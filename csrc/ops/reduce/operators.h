@@ -2,61 +2,73 @@
 // The public segment operators reduce every way of giving segments to offsets, and call these.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
+#include "ops/common/forward_mode.h"
 #include "ops/reduce/checks.h"
 
 namespace torch_ext::ops {
 
-template <class Signature>
-class Dispatched;
+template <size_t kLength>
+struct OperatorName {
+  std::array<char, kLength> text;
 
-template <class... Args>
-class Dispatched<Tensor(Args...)> {
- public:
-  constexpr explicit Dispatched(const char* name) : name_(name) {}
+  constexpr OperatorName(const char (&name)[kLength]) : text(std::to_array(name)) {}  // NOLINT
+};
 
-  const char* name() const { return name_; }
+template <OperatorName kName, class Signature>
+struct Dispatched;
 
-  // No two operators here share a signature, so each has a handle of its own.
-  Tensor operator()(Args... args) const {
-    static const auto handle =
-        c10::Dispatcher::singleton().findSchemaOrThrow(name_, "").template typed<Tensor(Args...)>();
-    return handle.call(std::move(args)...);
+template <OperatorName kName, class... Args>
+struct Dispatched<kName, Tensor(Args...)> {
+  static const char* name() { return kName.text.data(); }
+
+  Tensor operator()(Args... args) const { return handle().call(std::move(args)...); }
+
+  static Tensor with_tangents(Args... args) {
+    return call_with_tangents(handle(), std::move(args)...);
   }
 
  private:
-  const char* name_;
+  static const c10::TypedOperatorHandle<Tensor(Args...)>& handle() {
+    static const auto op = c10::Dispatcher::singleton()
+                               .findSchemaOrThrow(name(), "")
+                               .template typed<Tensor(Args...)>();
+    return op;
+  }
 };
 
-inline constexpr Dispatched<Tensor(const Tensor& x, std::string_view op,
+inline constexpr Dispatched<"torch_ext::reduce",
+                            Tensor(const Tensor& x, std::string_view op,
                                    const OptionalScalar& initial, OptionalDtype out_dtype)>
-    kReduce("torch_ext::reduce");
+    kReduce;
 
-inline constexpr Dispatched<Tensor(const Tensor& indices, bool are_lengths, c10::SymInt count,
+inline constexpr Dispatched<"torch_ext::_segment_offsets",
+                            Tensor(const Tensor& indices, bool are_lengths, c10::SymInt count,
                                    c10::SymInt rows, bool validate, std::string_view caller)>
-    kSegmentOffsets("torch_ext::_segment_offsets");
+    kSegmentOffsets;
 
-inline constexpr Dispatched<Tensor(const Tensor& x, std::string_view op, const Tensor& offsets,
+inline constexpr Dispatched<"torch_ext::_segment_reduce",
+                            Tensor(const Tensor& x, std::string_view op, const Tensor& offsets,
                                    const OptionalTensor& ends, int64_t dim,
                                    const OptionalScalar& initial, const OptionalScalar& empty_value,
                                    OptionalDtype out_dtype, bool validate)>
-    kSegmentReduce("torch_ext::_segment_reduce");
+    kSegmentReduce;
 
 // The adjoint of a segment sum, or of a mean. On CUDA, `ends` must have passed a reduction's check.
-inline constexpr Dispatched<Tensor(const Tensor& y, const Tensor& offsets,
+inline constexpr Dispatched<"torch_ext::_segment_expand",
+                            Tensor(const Tensor& y, const Tensor& offsets,
                                    const OptionalTensor& ends, c10::SymInt size, int64_t dim,
                                    bool mean, OptionalDtype out_dtype)>
-    kSegmentExpand("torch_ext::_segment_expand");
+    kSegmentExpand;
 
-inline constexpr Dispatched<Tensor(const Tensor& x, const Tensor& offsets, int64_t dim)>
-    kSegmentSoftmax("torch_ext::_segment_softmax");
+inline constexpr Dispatched<"torch_ext::_segment_softmax",
+                            Tensor(const Tensor& x, const Tensor& offsets, int64_t dim)>
+    kSegmentSoftmax;
 
-// The fused gradient of min, max, prod or logsumexp of x, or of "softmax", whose result is x. It
-// has no gradient itself.
-inline constexpr Dispatched<Tensor(const Tensor& grad, const Tensor& x, std::string_view op,
+// The fused gradient of min, max, prod or logsumexp of x, or of "softmax", whose result is x.
+inline constexpr Dispatched<"torch_ext::_segment_gradient",
+                            Tensor(const Tensor& grad, const Tensor& x, std::string_view op,
                                    const Tensor& offsets, const OptionalTensor& ends, int64_t dim,
                                    const OptionalScalar& initial)>
-    kSegmentGradient("torch_ext::_segment_gradient");
+    kSegmentGradient;
 
 }  // namespace torch_ext::ops

@@ -35,9 +35,8 @@ struct SplitKFunction : torch::autograd::Function<SplitKFunction> {
     const Tensor& grad = grad_outputs[0];
     variable_list grads(kInputs);
     if (inputs.needs_grad(kPartials)) {
-      grads[kPartials] = scaled_sum_to(grad, alpha, grad.sym_sizes(), inputs.dtype(kPartials))
-                             .unsqueeze(dim)
-                             .expand_symint(inputs.shape(kPartials));
+      const Tensor scaled = scaled_sum_to(grad, alpha, grad.sym_sizes(), inputs.dtype(kPartials));
+      grads[kPartials] = expand_gradient_to(scaled.unsqueeze(dim), inputs.shape(kPartials));
     }
     if (inputs.needs_grad(kAlpha)) {
       const Tensor sums =
@@ -56,8 +55,14 @@ struct SplitKFunction : torch::autograd::Function<SplitKFunction> {
 
 Tensor splitk_reduce_autograd(const SplitKArgs& args) {
   const auto& [c, alpha, beta] = args.scaling;
-  return apply_if_tracked<SplitKFunction, run_splitk_reduce>(args, args.partials, c, alpha.tensor,
-                                                             beta.tensor);
+  if (has_tangent(args.partials, c, alpha.tensor, beta.tensor)) {
+    return SplitKOperator::call_with_tangents(args.partials, c, alpha.tensor, beta.tensor,
+                                              alpha.number, beta.number, args.dim, args.out_dtype);
+  }
+  if (tracks_gradient(args.partials, c, alpha.tensor, beta.tensor))
+    return SplitKFunction::apply(args.partials, c, alpha.tensor, beta.tensor, args);
+  const at::AutoDispatchBelowADInplaceOrView below;
+  return run_splitk_reduce(args);
 }
 
 }  // namespace

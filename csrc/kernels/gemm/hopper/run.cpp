@@ -79,8 +79,10 @@ Math math_of(const Problem& problem) {
   return problem.allow_tf32 ? Math::Tf32 : Math::Fp32;
 }
 
-// The pre-activation is left out, so that training and inference give the same bits.
-Shape shape_of(const Problem& problem, int split_k, int sm_count) {
+// The pre-activation and the addresses are left out, so that training and inference give the same
+// bits, wherever the tensors lie.
+Shape shape_of(Problem problem, int split_k, const Context& context) {
+  problem.a.view.data = problem.b.view.data = problem.output.out.data = nullptr;
   const auto& [size, a, b, output, allow_tf32] = problem;
   const auto traits = [](const Operand& operand) {
     const bool on_lines = operand.is_aligned() ? operand.storage().has_rows_on_lines()
@@ -97,12 +99,14 @@ Shape shape_of(const Problem& problem, int split_k, int sm_count) {
           size_of(output.out.dtype),
           output.c ? size_of(output.c.dtype) : 0,
           split_k,
-          sm_count,
+          context.sm_count(),
           math_of(problem),
-          is_smooth(output.activation)};
+          is_smooth(output.activation),
+          context.leaves_sms()};
 }
 
-void run(const Problem& problem, const Plan& plan, Context& context) {
+void run(Problem problem, const Plan& plan, Context& context) {
+  pack_operands(problem, !problem.a.is_aligned(), !problem.b.is_aligned(), context);
   const Problem oriented = plan.swapped ? problem.swapped() : problem;
   const Math math = math_of(problem);
   const int k_blocks = static_cast<int>(ceil_div(problem.k(), block_k(math)));

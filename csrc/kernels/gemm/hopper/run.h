@@ -10,9 +10,9 @@ namespace torch_ext::gemm::hopper {
 Math math_of(const Problem& problem);
 
 // The same before and after the operands are packed.
-Shape shape_of(const Problem& problem, int split_k, int sm_count);
+Shape shape_of(Problem problem, int split_k, const Context& context);
 
-// Runs a problem with aligned operands of 16 or 32 bits and k > 0 on an sm_90 device.
-void run(const Problem& problem, const Plan& plan, Context& context);
+// Runs a problem with operands of 16 or 32 bits and k > 0, where the target is Wgmma.
+void run(Problem problem, const Plan& plan, Context& context);
 
 }  // namespace torch_ext::gemm::hopper

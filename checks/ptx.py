@@ -1,0 +1,86 @@
+"""Runs every kernel but Hopper's from its PTX, as a newer GPU would, and compares with the CPU.
+
+CUDA_FORCE_PTX_JIT would take PyTorch's own kernels away too. So a copy of the library has its
+binaries marked as being for an old GPU, which leaves the driver only the PTX.
+"""
+
+import os
+import re
+import shutil
+import struct
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import torch_ext as tx
+from checks import variants
+
+# A fat binary starts with its magic number, version and header size; its length follows.
+FAT_BINARY = struct.pack("<IHH", 0xBA55ED50, 1, 16)
+# An entry starts with its kind, version, header size and length.
+ENTRY, ELF_KIND, ARCHITECTURE_OFFSET = struct.Struct("<HHIQ"), 2, 28
+
+
+def hide_binaries(library: Path) -> None:
+    image = bytearray(library.read_bytes())
+    for start in [match.end() for match in re.finditer(re.escape(FAT_BINARY), image)]:
+        at = start + 8
+        end = at + struct.unpack_from("<Q", image, start)[0]
+        while at < end:
+            kind, _, header, length = ENTRY.unpack_from(image, at)
+            if kind == ELF_KIND:
+                struct.pack_into("<I", image, at + ARCHITECTURE_OFFSET, 50)
+            at += header + length
+    library.write_bytes(image)
+
+
+class CompareWithCpu(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if op.namespace == "torch_ext" and any(map(torch.is_tensor, args)):
+            cpu_args, cpu_kwargs = tree_map_only(Tensor, Tensor.cpu, (args, kwargs or {}))
+            expected = op(*cpu_args, **cpu_kwargs)
+            for actual, wanted in zip(tree_leaves(result), tree_leaves(expected), strict=True):
+                compare(actual.cpu(), wanted, op)
+        return result
+
+
+def compare(actual: Tensor, wanted: Tensor, op: Any) -> None:
+    """Both sides round once, after sums in different orders."""
+    bound = 0.0
+    if wanted.is_floating_point():
+        is_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        epsilon = 2**-10 if is_tf32 else max(torch.finfo(wanted.dtype).eps, 2**-16)
+        bound = 2 * epsilon * float(wanted.nan_to_num(0, 0, 0).abs().max())
+    torch.testing.assert_close(
+        actual, wanted, rtol=0, atol=bound, equal_nan=True, msg=lambda text: f"{op}: {text}"
+    )
+
+
+def run_kernels() -> None:
+    square = torch.empty(64, 64, dtype=torch.bfloat16, device="cuda")
+    if tx.gemm_plan(square, square).path != "cublas":
+        sys.exit("the driver did not pick the PTX")
+    torch.manual_seed(0)
+    with CompareWithCpu():
+        variants.check_coverage(lambda name: "hopper" not in name)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        package = Path(shutil.copytree(tx.__path__[0], Path(folder, "torch_ext")))
+        hide_binaries(next(package.glob("_C*.so")))
+        command = [sys.executable, "-c", "from checks import ptx; ptx.run_kernels()"]
+        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        sys.exit(subprocess.run(command, cwd=folder, env=environment, check=False).returncode)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""GPUs other than Hopper: the cuBLAS path, and kernels compiled from PTX."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import (
+    FLOATS,
+    NAN,
+    ROOT,
+    check_gemm,
+    guarded,
+    kernel_names,
+    operands,
+    poisoned,
+    run_python,
+)
+
+import torch_ext as tx
+from torch_ext._plan import forced
+
+
+@pytest.fixture
+def cublas(cuda):
+    with forced(cublas=True):
+        yield cuda
+
+
+def own_kernels(function):
+    return [name for name in kernel_names(function) if "torch_ext" in name]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_cublas_does_the_scaling_c_and_bias_itself(cublas, dtype):
+    shapes = [(512, 256), (256, 384), (512, 384), (384,)]
+    a, b, c, bias = (guarded(shape, dtype, cublas) for shape in shapes)
+    assert not own_kernels(lambda: tx.gemm(a, b, c, alpha=0.5, beta=-3, bias=bias))
+    check_gemm(a, b, c, alpha=0.5, beta=-3, bias=bias)
+
+
+def test_a_layer_under_autocast_needs_no_kernel_of_ours(cublas):
+    layer, x = tx.nn.Linear(256, 384, device=cublas), torch.randn(512, 256, device=cublas)
+    with torch.autocast(cublas, torch.bfloat16):
+        assert not own_kernels(lambda: layer(x))
+        result = layer(x)
+    weight, bias = (parameter.detach().bfloat16() for parameter in layer.parameters())
+    assert torch.equal(result, check_gemm(x.bfloat16(), weight.T, bias=bias))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 520, 4100), (16, 72, 9000), (70, 33, 50), (1030, 1101, 1003)]
+)
+@pytest.mark.parametrize("c_rows", [None, 1, "all"])
+def test_one_rounding_whichever_kernel_cublas_picks(gemm_device, dtype, aligned, m, n, k, c_rows):
+    a, b = operands(m, n, k, dtype, gemm_device, aligned=aligned)
+    shape = (m if c_rows == "all" else 1, n)
+    c = None if c_rows is None else guarded(shape, dtype, gemm_device, aligned=aligned)
+    bias = guarded((n,), dtype, gemm_device, aligned=aligned).mul_(k**0.5)
+    check_gemm(a, b, c, bias=bias, out=poisoned((m, n), dtype, gemm_device, aligned=aligned))
+
+
+def test_only_a_large_product_aligns_its_operands(cublas):
+    for rows, packs in [(16, False), (2048, True)]:
+        a, b = operands(rows, 1024, 1025, torch.bfloat16, cublas, aligned=False)
+        assert tx.gemm_plan(a, b).packs == packs
+        assert any("pack" in name for name in own_kernels(lambda: tx.gemm(a, b))) == packs  # noqa: B023
+
+
+def test_relu_keeps_a_nan(gemm_device):
+    a, b = operands(64, 64, 64, torch.bfloat16, gemm_device)
+    a[3, 5] = NAN
+    result = tx.gemm(a, b, bias=b[0], activation="relu")
+    assert result.isnan().nonzero()[:, 0].tolist() == [3] * 64
+
+
+def test_every_other_kernel_runs_from_its_ptx(cuda):
+    command = [sys.executable, "-m", "checks.ptx"]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    assert process.returncode == 0, process.stdout + process.stderr
+
+
+def test_when_the_driver_is_told_to_take_the_ptx(cuda):
+    process = run_python("""
+        import os
+        os.environ["CUDA_FORCE_PTX_JIT"] = "1"
+        import torch, torch_ext as tx
+        assert tx.reduce(torch.ones(20_000).cuda()).item() == 20_000
+    """)
+    assert process.returncode == 0, process.stderr

@@ -1,0 +1,152 @@
+"""Tells which of a forward pass's products reach our operators.
+
+It reads the profiler's record. A dispatch mode would see neither the products inside PyTorch's
+fused operators nor those that the override serves.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.modules import module as hooks
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from torch_ext._override import is_overridden
+from torch_ext._products import product_flops
+from torch_ext._swap import Standing, check_model, standing_of
+
+_SCOPE = "torch_ext.coverage:"
+_OURS = {"torch_ext::_gemm", "torch_ext::_gemm_out", "torch_ext::_gemm_with_pre_activation"}
+# ATen's products, and the position of each one's first operand.
+_OVERRIDABLE = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_addmm_activation": 1}
+_OTHERS = {"mv": 0, "dot": 0, "addmv": 1, "addbmm": 1, "_int_mm": 0, "_scaled_mm": 0}
+_OTHERS |= {"_grouped_mm": 0, "_scaled_grouped_mm": 0}
+_LEFT_OUT = ("scaled_dot_product", "_attention_forward", "convolution")
+
+
+@dataclass(frozen=True)
+class Miss:
+    """The products of one module that PyTorch runs."""
+
+    #: As in ``named_modules``, and the module's class.
+    name: str
+    kind: str
+    flops: int
+    reason: str
+    cure: str
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What :func:`coverage` reports. It prints as a table."""
+
+    #: Of all products, attention kernels and convolutions apart.
+    flops: int
+    #: The largest first.
+    misses: tuple[Miss, ...]
+
+    @property
+    def share(self) -> float:
+        """From 0 to 1. A pass without products has missed none, and gives 1."""
+        return 1 - sum(miss.flops for miss in self.misses) / self.flops if self.flops else 1.0
+
+    def __repr__(self) -> str:
+        heading = f"{self.share:.1%} of {self.flops:,} matrix FLOPs reach torch_ext"
+        rows = [("module", "class", "share", "reason", "cure")] + [
+            (m.name or "(model)", m.kind, f"{m.flops / self.flops:.1%}", m.reason, m.cure)
+            for m in self.misses
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([heading, *table] if self.misses else [heading])
+
+
+@contextmanager
+def _modules_as_scopes(model: Module) -> Iterator[None]:
+    """The hooks are global, since PyTorch leaves its fused paths for a module that has its own."""
+    names = {id(module): name for name, module in model.named_modules()}
+    scopes: list[Any] = []
+
+    def for_own_modules(action: Callable[[str], object]) -> Callable[..., None]:
+        def hook(module: Module, *_: Any) -> None:
+            if not torch.compiler.is_compiling() and id(module) in names:
+                action(names[id(module)])
+
+        return hook
+
+    enter = for_own_modules(lambda name: scopes.append(record_function(_SCOPE + name).__enter__()))
+    leave = for_own_modules(lambda _: scopes.pop().__exit__(None, None, None))
+    with (
+        hooks.register_module_forward_pre_hook(enter),
+        hooks.register_module_forward_hook(leave, always_call=True),
+    ):
+        yield
+
+
+def _aten_flops(op: str, a: Sequence[int], b: Sequence[int]) -> int:
+    if op.endswith("_grouped_mm") and len(a) == 3 and len(b) == 2:
+        return 2 * math.prod(b) * a[1]
+    return 2 * math.prod(a) * (b[-1] if len(b) > 1 else 1)
+
+
+def _is_left_out(name: str) -> bool:
+    is_kernel = name.startswith("aten::") and any(part in name for part in _LEFT_OUT)
+    # While it compiles, torch.compile runs each product again, on fake tensors.
+    return is_kernel or name.endswith("(dynamo_timed)")
+
+
+def _products(event: Any, module: str) -> Iterator[tuple[str, str | None, int]]:
+    """The module, ATen's operator or None for ours, and the FLOPs of each product in an event."""
+    if event.name in _OURS:
+        yield module, None, product_flops(*event.input_shapes[:2])
+    elif not _is_left_out(event.name):
+        if event.name.startswith(_SCOPE):
+            module = event.name.removeprefix(_SCOPE)
+        inner = [found for child in event.cpu_children for found in _products(child, module)]
+        yield from inner
+        op = event.name.removeprefix("aten::").removesuffix("_")
+        first = (_OVERRIDABLE | _OTHERS).get(op)
+        if first is not None and not inner:
+            yield module, op, _aten_flops(op, *event.input_shapes[first : first + 2])
+
+
+def _explain(module: Module, op: str) -> tuple[str, str]:
+    standing = standing_of(module)
+    if standing is Standing.CONVERTIBLE:
+        return "is not converted", "tx.nn.convert(model)"
+    if standing is Standing.OURS:
+        return "got a tensor that our kernels do not take", "pass plain, dense floating tensors"
+    if op not in _OVERRIDABLE:
+        return f"calls aten.{op}", "call tx.matmul there"
+    if is_overridden():
+        return "multiplies on a device or type that the override leaves", "call tx.matmul there"
+    has_own_forward = standing is Standing.OWN_FORWARD
+    reason = "has a forward of its own" if has_own_forward else "multiplies outside a linear layer"
+    return reason, "tx.override_matmul(), on Hopper"
+
+
+def coverage(model: Module, /, *args: Any, **kwargs: Any) -> Coverage:
+    """Runs ``model(*args, **kwargs)`` once, and tells how much of it reaches our operators."""
+    check_model("coverage", model)
+    if torch._C._autograd._profiler_enabled():
+        raise RuntimeError("coverage: expected no profiler to be running, since it needs its own")
+    recorder = profile(activities=[ProfilerActivity.CPU], record_shapes=True, acc_events=True)
+    with recorder, _modules_as_scopes(model):
+        model(*args, **kwargs)
+    roots = [event for event in recorder.events() if event.cpu_parent is None]
+    modules = dict(model.named_modules())
+    total, missed = 0, Counter[tuple[str, str, str]]()
+    for name, op, flops in (found for root in roots for found in _products(root, "")):
+        total += flops
+        if op is not None and flops > 0:
+            missed[(name, *_explain(modules[name], op))] += flops
+    misses = (
+        Miss(name, type(modules[name]).__name__, flops, reason, cure)
+        for (name, reason, cure), flops in missed.most_common()
+    )
+    return Coverage(total, tuple(misses))

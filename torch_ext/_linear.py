@@ -1,0 +1,74 @@
+"""``torch.nn.Linear`` on our kernels."""
+
+import torch
+from torch import Tensor
+
+from torch_ext._blas import is_supported
+from torch_ext._main_grad import linear_into_main_grad
+from torch_ext._products import plain_linear
+
+
+def _describe(name: str, tensor: Tensor) -> str:
+    kind = type(tensor).__name__
+    if not isinstance(tensor, Tensor):
+        return f"{name} a {kind}"
+    layout = "nested" if tensor.is_nested else tensor.layout
+    return f"{name} a {layout} {kind} of {tensor.dtype} on {tensor.device}"
+
+
+class Linear(torch.nn.Linear):
+    """``torch.nn.Linear`` with the same arguments, parameters and state dict.
+
+    With a number for ``split_k``, an input row gives the same bits in any batch. With
+    ``fuse_wgrad_accumulation``, the backward pass adds the weight's gradient into
+    ``weight.main_grad``, a buffer that the caller provides, instead of ``weight.grad``.
+    """
+
+    # Pickles name the public module.
+    __module__ = "torch_ext.nn"
+
+    # Class attributes too, so that a layer whose class was swapped to this one has them.
+    split_k: int | None = None
+    fuse_wgrad_accumulation: bool = False
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        split_k: int | None = None,
+        fuse_wgrad_accumulation: bool = False,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._built_as_ours = True
+        self.split_k = split_k
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        # Another tool's wrapper may hold on to this method after the layer was reverted.
+        if not isinstance(self, Linear):
+            return torch.nn.functional.linear(input, weight, bias)
+        fuses = self.fuse_wgrad_accumulation and weight.requires_grad and torch.is_grad_enabled()
+        if not (is_supported(input) and is_supported(weight)):
+            if fuses or self.split_k is not None:
+                raise RuntimeError(
+                    f"Linear: {'fuse_wgrad_accumulation' if fuses else 'split_k'} expects plain, "
+                    "dense floating tensors on the CPU or CUDA, got as "
+                    f"{_describe('input', input)} and as {_describe('weight', weight)}"
+                )
+            return torch.nn.functional.linear(input, weight, bias)
+        if fuses:
+            function = linear_into_main_grad
+            if torch.compiler.is_compiling():
+                # A traced backward pass would not look main_grad up again.
+                function = torch.compiler.disable(function)
+            return function(input, weight, bias, self.split_k)
+        return plain_linear(input, weight, bias, self.split_k)
+
+    def extra_repr(self) -> str:
+        options = {"split_k": self.split_k, "fuse_wgrad_accumulation": self.fuse_wgrad_accumulation}
+        return super().extra_repr() + "".join(f", {k}={v}" for k, v in options.items() if v)
