@@ -114,9 +114,36 @@ def race_host() -> Iterator[Result]:
     yield race("nn.Linear", {name: partial(layer, x) for name, layer in layers.items()})
 
 
+def race_override() -> Iterator[Result]:
+    """Models that `convert` hardly reaches, so small that the GPU waits for the host."""
+    import transformers
+
+    config = transformers.FalconConfig(
+        vocab_size=512, hidden_size=256, num_hidden_layers=4, num_attention_heads=4
+    )
+    with torch.device("cuda"):
+        falcon = transformers.FalconForCausalLM(config).bfloat16()
+        layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, 0, batch_first=True)
+        encoder = torch.nn.TransformerEncoder(layer, 4).bfloat16()
+        tokens, x = torch.randint(512, (2, 64)), torch.randn(2, 64, 256).bfloat16()
+
+    def steps(loss: Callable[[], torch.Tensor], enabled: bool) -> None:
+        with tx.override_matmul(enabled):
+            for _ in range(5):
+                loss().backward()
+
+    losses = {"falcon": lambda: falcon(tokens, labels=tokens).loss}
+    losses["encoder"] = lambda: encoder(x).sum()
+    for name, loss in losses.items():
+        candidates: dict[str, Step] = {k: partial(steps, loss, k == OURS) for k in (OURS, STOCK)}
+        times = {k: t / 5 for k, t in wall_microseconds(candidates, calls=1, rounds=31).items()}
+        yield Result(name, times, times[STOCK] / times[OURS])
+
+
 EAGER = [("gpt2", "bf16"), ("gpt2", "fp32"), ("llama", "bf16")]
 FAMILIES: dict[str, Callable[[], Iterator[Result]]] = {
     "models-converted": lambda: (race_model(*case) for case in EAGER),
     "models-compiled": lambda: iter([race_model("gpt2", "compiled")]),
     "host": race_host,
+    "host-override": race_override,
 }

@@ -2,6 +2,7 @@
 
 from torch_ext import _integrations, compat, nn  # noqa: F401
 from torch_ext._blas import addmm, baddbmm, matmul
+from torch_ext._override import override_matmul
 from torch_ext._plan import gemm_plan
 from torch_ext._products import MATMUL_OPS, gemm, linear, splitk_reduce
 from torch_ext._reductions import reduce, segment_expand, segment_reduce, segment_softmax
@@ -16,6 +17,7 @@ __all__ = [
     "linear",
     "matmul",
     "nn",
+    "override_matmul",
     "reduce",
     "segment_expand",
     "segment_reduce",
