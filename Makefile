@@ -5,13 +5,18 @@ PYTHON ?= $(VENV)/bin/python
 SETUP := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/.ready)
 # PyTorch's builder looks for ninja on PATH.
 export PATH := $(subst ::,:,$(abspath $(dir $(shell command -v $(PYTHON) || echo $(PYTHON)))):$(wildcard /usr/lib/ccache):$(PATH))
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 
+# PyTorch's builder makes ninja print each whole command. This leaves the count and the file.
+SHORTEN := sed -uE "s|^(\[[0-9]+/[0-9]+\]) .* -c .*/([^/]+/[^/']+)'? -o .*|\1 \2|"
 NATIVE := $(shell find csrc -type f) $(wildcard benchmarks/*.cu examples/*/*.cpp)
 
 .PHONY: build demo test benchmark test-long sanitize sanitize-cpu soak test-install lint format
 
 build: $(SETUP)
-	$(PYTHON) setup.py --quiet build_ext --inplace
+	@echo Building torch_ext. The first build takes some minutes.
+	@$(PYTHON) setup.py --quiet build_ext --inplace | $(SHORTEN)
 
 demo: build
 	$(PYTHON) -m examples.train_gpt

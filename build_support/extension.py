@@ -5,6 +5,8 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch.utils import cpp_extension
 
 CSRC = Path("csrc")
 DEFAULT_ARCHITECTURES = "8.0+PTX;9.0"
+OLDEST_CUDA = (12, 5)
 # Sources that need the CUDA toolkit, besides the .cu files.
 CUDA_HOST_SOURCES = re.compile(r"cuda\.cpp$|/cublas\w*\.cpp$|/hopper/")
 
@@ -28,6 +31,26 @@ def why_no_cuda() -> str | None:
     if home is None or not (Path(home) / "bin" / "nvcc").exists():
         return "nvcc was not found (put it on PATH, or set CUDA_HOME)"
     return None
+
+
+def check_python() -> None:
+    """The library is built for the stable ABI, which a free-threaded Python lacks."""
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise SystemExit(
+            "torch_ext needs a Python with the GIL, and this one is free-threaded.\n"
+            "Use the ordinary build, such as python3.14 in place of python3.14t."
+        )
+
+
+def check_nvcc(nvcc: str) -> None:
+    banner = subprocess.check_output([nvcc, "--version"], text=True)
+    release = re.search(r"release (\d+)\.(\d+)", banner)
+    if release and (int(release[1]), int(release[2])) < OLDEST_CUDA:
+        oldest = ".".join(map(str, OLDEST_CUDA))
+        raise SystemExit(
+            f"torch_ext needs CUDA {oldest} or later, and {nvcc} is {release[0]}.\n"
+            "Set CUDA_HOME to a newer toolkit, or TORCH_EXT_CPU_ONLY=1 to leave the kernels out."
+        )
 
 
 def gencode_flags(architectures: str) -> list[str]:
@@ -121,13 +144,16 @@ class Build(cpp_extension.BuildExtension):
 
 
 def setup_arguments() -> dict[str, Any]:
+    check_python()
     if reason := why_no_cuda():
         print(f"torch_ext: building the CPU operators only, because {reason}")
         gencode = []
     else:
+        nvcc = f"{cpp_extension.CUDA_HOME}/bin/nvcc"
+        check_nvcc(nvcc)
         gencode = gencode_flags(os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES)
         if shutil.which("ccache"):
-            os.environ.setdefault("PYTORCH_NVCC", f"ccache {cpp_extension.CUDA_HOME}/bin/nvcc")
+            os.environ.setdefault("PYTORCH_NVCC", f"ccache {nvcc}")
     os.environ.setdefault("MAX_JOBS", str(os.cpu_count() or 1))
     return {
         "ext_modules": [make_extension(gencode)],
