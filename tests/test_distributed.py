@@ -4,11 +4,14 @@ import copy
 import itertools
 from datetime import timedelta
 
+import models
+import pytest
 import torch
 import torch.distributed as dist
+from products import count_products
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -34,9 +37,9 @@ def check_training(mesh, parallelize, splits_batch):
     batch = torch.randn(4, 5, 16, device=mesh.device_type)
     model = parallelize(tx.nn.convert(copy.deepcopy(stock)))
     share = batch.chunk(mesh.size())[mesh.get_rank()] if splits_batch else batch
-    with torch.profiler.profile() as profile:
+    with count_products() as products:
         actual = train(model, share)
-    assert "torch_ext::_gemm" in {event.name for event in profile.events()}
+    assert products.count > 0
     torch.testing.assert_close(actual, train(stock, batch))
     return model, batch
 
@@ -51,6 +54,30 @@ def fsdp(mesh):
         return fully_shard(model, mesh=mesh)
 
     check_training(mesh, shard, splits_batch=True)
+
+
+def fsdp_llama_with_checkpointing(mesh):
+    initial, tokens = models.build(models.llama, mesh.device_type), models.tokens(mesh.device_type)
+    share = tokens.chunk(mesh.size())[mesh.get_rank()]
+
+    def gradients(model, batch):
+        model(batch, labels=batch).loss.backward()
+        return {name: whole(grad) for name, grad in models.gradients(model).items()}
+
+    def sharded(model, dtype, reentrant):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
+        return model
+
+    exact = gradients(copy.deepcopy(initial).double(), tokens)
+    for dtype, reentrant in itertools.product([torch.float32, torch.bfloat16], [False, True]):
+        ours = sharded(tx.nn.convert(copy.deepcopy(initial)), dtype, reentrant)
+        with count_products() as products:
+            actual = gradients(ours, share)
+        assert products.count > 3 * models.count_layers(initial)
+        stock = gradients(sharded(copy.deepcopy(initial), dtype, reentrant), share)
+        models.assert_as_accurate(actual, stock, exact, dtype)
 
 
 def tensor_parallel(mesh):
@@ -99,6 +126,50 @@ def every_placement(mesh):
             assert results[0].placements == (Partial(),)
 
 
+def sharded_partials(mesh):
+    shapes = [(4, 6, 2), (6, 2), ()]
+    inputs = [torch.randn(s, dtype=torch.float64, device=mesh.device_type) for s in shapes]
+
+    def run(tensors):
+        partials, c, alpha = tensors = [x.detach().requires_grad_() for x in tensors]
+        y = tx.splitk_reduce(partials, c, alpha=alpha, beta=3)
+        return y, *torch.autograd.grad(whole(y).square().sum(), tensors)
+
+    for given, result in [(Replicate(), Replicate()), (Shard(0), Partial()), (Shard(1), Shard(0))]:
+        placements = [given, Replicate(), Replicate()]
+        sharded = [distribute_tensor(x, mesh, [p]) for x, p in zip(inputs, placements, strict=True)]
+        results = run(sharded)
+        torch.testing.assert_close([whole(x) for x in results], run(inputs))
+        assert results[0].placements == (result,) or mesh.size() == 1
+
+
+def what_takes_no_dtensor(mesh):
+    x = distribute_tensor(torch.ones(4, 4, device=mesh.device_type), mesh, [Replicate()])
+    offsets = distribute_tensor(torch.arange(5, device=mesh.device_type), mesh, [Replicate()])
+    for call in (
+        lambda: tx.gemm(x, x, out=torch.empty_like(x)),
+        lambda: tx.splitk_reduce(x, out=torch.empty_like(x[0])),
+        lambda: tx.reduce(x),
+        lambda: tx.segment_reduce(x, offsets=offsets),
+        lambda: tx.segment_softmax(x, offsets=offsets),
+        lambda: tx.segment_expand(x, offsets=offsets, size=4),
+    ):
+        with pytest.raises(NotImplementedError, match="sharding strategy"):
+            call()
+
+
+CHECKS = [
+    ddp,
+    fsdp,
+    fsdp_llama_with_checkpointing,
+    tensor_parallel,
+    sequence_parallel,
+    every_placement,
+    sharded_partials,
+    what_takes_no_dtensor,
+]
+
+
 def worker(rank, size, device, store):
     if device == "cuda":
         torch.cuda.set_device(rank)
@@ -107,7 +178,7 @@ def worker(rank, size, device, store):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     mesh = init_device_mesh(device, (size,))
-    for check in (ddp, fsdp, tensor_parallel, sequence_parallel, every_placement):
+    for check in CHECKS:
         check(mesh)
     dist.destroy_process_group()
 

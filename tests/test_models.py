@@ -1,0 +1,90 @@
+"""Converted Hugging Face and timm models beside the stock ones, both judged against fp64."""
+
+import copy
+
+import models
+import pytest
+import timm
+import torch
+from products import count_products
+
+import torch_ext as tx
+
+# The parameters' type, and that of the products.
+PRECISIONS = {
+    "fp32": (torch.float32, torch.float32),
+    "autocast": (torch.float32, torch.bfloat16),
+    "bf16": (torch.bfloat16, torch.bfloat16),
+}
+
+
+def enable_checkpointing(model, reentrant, monkeypatch):
+    if isinstance(model, timm.models.VisionTransformer):
+        monkeypatch.setattr(timm.layers.config, "_USE_REENTRANT_CKPT", reentrant)
+        model.set_grad_checkpointing()
+    else:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+
+# cuDNN would round the patches to tf32, which hides every smaller error.
+@torch.backends.cudnn.flags(enabled=False)
+def training_step(model, images, tokens, autocast):
+    with torch.autocast(tokens.device.type, torch.bfloat16, enabled=autocast):
+        if isinstance(model, timm.models.VisionTransformer):
+            logits = model(images.to(model.head.weight.dtype))
+            loss = torch.nn.functional.cross_entropy(logits, tokens[:, 0])
+        else:
+            output = model(tokens, labels=tokens)
+            logits, loss = output.logits, output.loss
+    loss.backward()
+    return {"logits": logits, "loss": loss, **models.gradients(model)}
+
+
+@pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    "family", [models.llama, models.qwen_moe, models.bert, models.t5, models.vit]
+)
+def test_outputs_and_every_gradient(device, family, precision, checkpointing, monkeypatch):
+    stored, computed = PRECISIONS[precision]
+    stock = models.build(family, device).to(stored)
+    exact, ours = copy.deepcopy(stock).double(), tx.nn.convert(copy.deepcopy(stock))
+    if checkpointing:
+        for model in (stock, ours):
+            enable_checkpointing(model, checkpointing == "reentrant", monkeypatch)
+    batch = torch.randn(4, 3, 16, 16, device=device).to(stored), models.tokens(device)
+    with count_products() as products:
+        actual = training_step(ours, *batch, precision == "autocast")
+    # A product and its two gradients for each layer, and more if some are recomputed.
+    once = 3 * models.count_layers(stock)
+    assert products.count > once if checkpointing else products.count == once
+    expected = training_step(stock, *batch, precision == "autocast")
+    models.assert_as_accurate(actual, expected, training_step(exact, *batch, False), computed)
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("family", [models.llama, models.qwen_moe, models.t5])
+def test_generate(device, family, beams):
+    stock, prompts = models.build(family, device).eval(), models.tokens(device)
+    mask = torch.ones_like(prompts)
+    mask[0, :5] = 0
+
+    def generate(model):
+        output = model.generate(
+            prompts,
+            attention_mask=mask,
+            num_beams=beams,
+            min_new_tokens=4,
+            max_new_tokens=4,
+            pad_token_id=0,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return output.sequences, {"logits": torch.stack(output.logits)}
+
+    with count_products() as products:
+        sequences, logits = generate(tx.nn.convert(copy.deepcopy(stock)))
+    assert products.count > models.count_layers(stock)
+    stock_sequences, stock_logits = generate(stock)
+    assert torch.equal(sequences, stock_sequences)
+    models.assert_as_accurate(logits, stock_logits, generate(stock.double())[1], torch.float32)

@@ -1,0 +1,66 @@
+"""A Llama whose weights accelerate keeps on the CPU or on disk, converted and reverted."""
+
+import copy
+
+import accelerate
+import models
+import pytest
+import torch
+from products import count_products
+
+import torch_ext as tx
+
+
+def device_map(device):
+    resident = ["model.embed_tokens", "model.rotary_emb", "model.norm"]
+    places = dict.fromkeys(resident, 0 if device == "cuda" else "cpu")
+    return places | {"model.layers.0": "cpu", "model.layers.1": "disk", "lm_head": "disk"}
+
+
+def cpu_offload(model, device, folder):
+    return accelerate.cpu_offload(model, torch.device(device))
+
+
+def dispatch_model(model, device, folder):
+    return accelerate.dispatch_model(model, device_map(device), offload_dir=folder)
+
+
+def from_pretrained(model, device, folder):
+    model.save_pretrained(folder / "saved")
+    return type(model).from_pretrained(
+        folder / "saved", device_map=device_map(device), offload_folder=folder / "offloaded"
+    )
+
+
+@pytest.mark.parametrize(
+    ("offload", "convert_first"),
+    [
+        (cpu_offload, True),
+        (cpu_offload, False),
+        (dispatch_model, True),
+        (dispatch_model, False),
+        (from_pretrained, False),
+    ],
+)
+@torch.no_grad()
+def test_convert_and_revert(device, offload, convert_first, tmp_path):
+    stock, tokens = models.build(models.llama, "cpu").eval(), models.tokens(device)
+    model = copy.deepcopy(stock)
+    if convert_first:
+        model = offload(tx.nn.convert(model), device, tmp_path)
+    else:
+        model = tx.nn.convert(offload(model, device, tmp_path))
+    expected = {"logits": stock.to(device)(tokens).logits}
+    exact = {"logits": stock.double()(tokens).logits}
+
+    def check(layers_on_our_kernels):
+        with count_products() as products:
+            actual = {"logits": model(tokens).logits}
+        assert products.count == layers_on_our_kernels
+        assert model.lm_head.weight.is_meta
+        models.assert_as_accurate(actual, expected, exact, torch.float32)
+
+    check(models.count_layers(stock))
+    tx.nn.revert(model)
+    check(0)
+    assert list(map(type, model.modules())) == list(map(type, stock.modules()))
