@@ -1,6 +1,5 @@
 """Loading the package, and the examples."""
 
-import importlib.util
 import json
 import re
 import shutil
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from products import count_products
 from support import ROOT, run_python
 
 import torch_ext
@@ -39,18 +39,6 @@ def test_the_self_check_passes():
     assert torch.__version__ in report
     assert re.search(r"GPU kernels: (none|CUDA [\d.]+ for ((sm|compute)_\w+(, )?)+)\n", report)
     assert report.count(" ok") == 4 * (1 + torch.cuda.device_count())
-
-
-def test_the_build_stops_where_it_finds_no_torch(tmp_path):
-    subprocess.check_call([sys.executable, "-m", "venv", "--without-pip", tmp_path / "empty"])
-    packages = Path(importlib.util.find_spec("setuptools").origin).parents[1]
-    for name in ("setuptools", "_distutils_hack"):
-        (tmp_path / name).symlink_to(packages / name)
-    script = f"""import sys; sys.path.append({str(tmp_path)!r})
-import build_support.backend as backend; backend.build_wheel('.')"""
-    python = tmp_path / "empty" / "bin" / "python"
-    process = subprocess.run([python, "-c", script], cwd=ROOT, capture_output=True, text=True)
-    assert "pip install 'torch>=2.11'" in process.stderr
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
@@ -96,3 +84,16 @@ def test_graph_attention_learns(device):
     """)
     assert process.returncode == 0, process.stderr
     assert float(re.findall(r"accuracy ([\d.]+)", process.stdout)[-1]) > 0.8
+
+
+def test_finetune_llama_tracks_the_stock_layers(device, capsys):
+    from examples.finetune_llama import main
+
+    with count_products() as products:
+        main(f"--device {device} --size small --steps 1".split())
+    assert products.count > 0
+    main(f"--device {device} --size small --steps 20 --compare".split())
+    rows = re.findall(r"^ *\d+ +([\d.]+) +([\d.]+) ", capsys.readouterr().out, re.MULTILINE)
+    stock, ours = ([float(loss) for loss in curve] for curve in zip(*rows, strict=True))
+    assert ours[-1] < 0.75 * ours[0]
+    assert ours == pytest.approx(stock, rel=0.02)

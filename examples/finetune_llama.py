@@ -1,0 +1,144 @@
+"""Fine-tunes a Llama-family model on Python's help text, with Hugging Face's Trainer.
+
+Without --model, it trains a model that is built from a config and reads bytes, and downloads
+nothing.
+"""
+
+import argparse
+import itertools
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+
+import torch_ext as tx
+
+
+@dataclass(frozen=True)
+class Size:
+    """A pretrained model has its own width and depth."""
+
+    width: int
+    depth: int
+    context: int
+    batch: int
+    learning_rate: float
+
+
+SIZES = {
+    "small": Size(width=64, depth=2, context=64, batch=4, learning_rate=5e-3),
+    "large": Size(width=1024, depth=6, context=512, batch=32, learning_rate=3e-4),
+}
+PRETRAINED_LEARNING_RATE = 5e-5
+
+
+class Curve(transformers.TrainerCallback):
+    """Each step's loss and time. Trainer has read the loss by then, so the device has caught up."""
+
+    def __init__(self) -> None:
+        self.losses: list[float] = []
+        self.times: list[float] = []
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    def on_log(self, *args: Any, **kwargs: Any) -> None:
+        if "loss" in kwargs["logs"]:
+            self.losses.append(kwargs["logs"]["loss"])
+            self.times.append(time.perf_counter())
+
+    @property
+    def milliseconds(self) -> list[float]:
+        return [1000 * (end - start) for start, end in itertools.pairwise(self.times)]
+
+
+def load_model(name: str | None, size: Size, device: str) -> Any:
+    if name:
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    config = transformers.LlamaConfig(
+        vocab_size=256,
+        hidden_size=size.width,
+        intermediate_size=4 * size.width,
+        num_hidden_layers=size.depth,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+    )
+    with torch.device(device):
+        return transformers.LlamaForCausalLM(config)
+
+
+def load_samples(name: str | None, size: Size) -> list[dict[str, torch.Tensor]]:
+    text = "\n".join(topics.values())
+    if name:
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+        tokens = tokenizer(text, verbose=False).input_ids
+    else:
+        tokens = list(text.encode())
+    windows = torch.tensor(tokens).unfold(0, size.context, size.context)
+    return [{"input_ids": window, "labels": window} for window in windows]
+
+
+def finetune(args: argparse.Namespace, samples: Any, size: Size, converted: bool) -> Curve:
+    """Every run starts from the same weights and sees the same batches."""
+    transformers.set_seed(0)
+    model = load_model(args.model, size, args.device)
+    if converted:
+        tx.nn.convert(model)  # The one line that torch_ext adds.
+    curve = Curve()
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            max_steps=args.steps,
+            per_device_train_batch_size=size.batch,
+            dataloader_drop_last=True,
+            learning_rate=PRETRAINED_LEARNING_RATE if args.model else size.learning_rate,
+            warmup_steps=args.steps // 5,
+            gradient_checkpointing=True,
+            bf16=args.device == "cuda",
+            use_cpu=args.device == "cpu",
+            logging_steps=1,
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        trainer = transformers.Trainer(model, arguments, train_dataset=samples, callbacks=[curve])
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
+    return curve
+
+
+def report(curves: dict[str, Curve], steps: int) -> None:
+    columns = {f"{name} loss": curve.losses for name, curve in curves.items()}
+    columns |= {f"{name} ms": curve.milliseconds for name, curve in curves.items()}
+    print("step", *(f"{heading:>15}" for heading in columns))
+    for step in sorted({1, *range(steps, 0, -max(steps // 10, 1))}):
+        cells = (f"{v[step - 1]:15.{4 if 'loss' in name else 1}f}" for name, v in columns.items())
+        print(f"{step:4}", *cells)
+    for name, curve in curves.items():
+        print(f"{name}: median step {statistics.median(curve.milliseconds):.1f} ms")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="a pretrained model's name or folder")
+    parser.add_argument("--compare", action="store_true", help="train the stock model too")
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device)
+    parser.add_argument("--size", choices=SIZES, help="default: small on a CPU, else large")
+    parser.add_argument("--steps", type=int, default=50)
+    args = parser.parse_args(argv)
+    size = SIZES[args.size or ("small" if args.device == "cpu" else "large")]
+    if args.steps < 1:
+        parser.error(f"expected --steps of at least 1, got {args.steps}")
+
+    samples = load_samples(args.model, size)
+    names = ["stock", "converted"] if args.compare else ["converted"]
+    report({name: finetune(args, samples, size, name == "converted") for name in names}, args.steps)
+
+
+if __name__ == "__main__":
+    main()
