@@ -13,7 +13,6 @@ from support import (
     guarded,
     kernel_names,
     operands,
-    poisoned,
     run_python,
 )
 
@@ -39,6 +38,12 @@ def test_cublas_does_the_scaling_c_and_bias_itself(cublas, dtype):
     check_gemm(a, b, c, alpha=0.5, beta=-3, bias=bias)
 
 
+def test_a_ragged_layer_needs_no_kernel_of_ours(cublas):
+    layer = tx.nn.Linear(50, 33, device=cublas, dtype=torch.bfloat16)
+    x = torch.randn(70, 50, device=cublas, dtype=torch.bfloat16)
+    assert not own_kernels(lambda: layer(x))
+
+
 def test_a_layer_under_autocast_needs_no_kernel_of_ours(cublas):
     layer, x = tx.nn.Linear(256, 384, device=cublas), torch.randn(512, 256, device=cublas)
     with torch.autocast(cublas, torch.bfloat16):
@@ -51,15 +56,24 @@ def test_a_layer_under_autocast_needs_no_kernel_of_ours(cublas):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("aligned", [False, True])
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 520, 4100), (16, 72, 9000), (70, 33, 50), (1030, 1101, 1003)]
+    ("m", "n", "k"),
+    [(1, 520, 4100), (16, 72, 9000), (70, 33, 50), (333, 256, 64), (1030, 1101, 1003)],
 )
-@pytest.mark.parametrize("c_rows", [None, 1, "all"])
-def test_one_rounding_whichever_kernel_cublas_picks(gemm_device, dtype, aligned, m, n, k, c_rows):
+@pytest.mark.parametrize("addends", ["bias", "c", "c, bias", "a row of c", "c in place"])
+def test_one_rounding_whichever_kernel_cublas_picks(gemm_device, dtype, aligned, m, n, k, addends):
     a, b = operands(m, n, k, dtype, gemm_device, aligned=aligned)
-    shape = (m if c_rows == "all" else 1, n)
-    c = None if c_rows is None else guarded(shape, dtype, gemm_device, aligned=aligned)
-    bias = guarded((n,), dtype, gemm_device, aligned=aligned).mul_(k**0.5)
-    check_gemm(a, b, c, bias=bias, out=poisoned((m, n), dtype, gemm_device, aligned=aligned))
+    c, row, bias, out = (
+        guarded(shape, dtype, gemm_device, aligned=aligned).mul_(k**0.5)
+        for shape in [(m, n), (1, n), (n,), (m, n)]
+    )
+    options = {
+        "bias": {"bias": bias},
+        "c": {"c": c, "alpha": 0.5, "beta": 3},
+        "c, bias": {"c": c, "bias": bias},
+        "a row of c": {"c": row},
+        "c in place": {"c": out},
+    }
+    check_gemm(a, b, **options[addends], out=out)
 
 
 def test_only_a_large_product_aligns_its_operands(cublas):

@@ -52,6 +52,22 @@ bool cublas_can_round(const Problem& problem) {
          output.bias.stride.row == 0;
 }
 
+// cuBLAS's kernels for ragged matrices round before they add a bias, though not before they add c.
+bool rounds_before_bias(const Problem& problem, const Alignments& alignments) {
+  const int64_t widths =
+      problem.size.col | problem.a.storage_size().col | problem.b.storage_size().col;
+  return size_of(problem.output.out.dtype) == 2 &&
+         (widths * 2 % kVectorBytes != 0 ||
+          std::min({alignments.a, alignments.b, alignments.out}) < kVectorBytes);
+}
+
+MatrixView copy_of(const MatrixView& matrix, const Coord& size, DType dtype, Context& context) {
+  const MatrixView copy = allocate_matrix(size, dtype, kVectorBytes, context);
+  pass_through(size, matrix, {.out = copy}, context);
+  return copy;
+}
+
+// Returns false, having left the result alone, if cuBLAS cannot do it.
 bool run_with_cublas_epilogue(Problem problem, Alignments alignments, cublasLtHandle_t handle,
                               Context& context) {
   const Coord& size = problem.size;
@@ -59,18 +75,22 @@ bool run_with_cublas_epilogue(Problem problem, Alignments alignments, cublasLtHa
   const DType dtype = wanted.out.dtype;
   Output& output = problem.output;
   alignments.out = alignment_for(problem, wanted.out, size);
+  const bool bias_goes_as_c = output.bias && rounds_before_bias(problem, alignments);
+  if (bias_goes_as_c && output.c) return false;
   const bool is_staged = !is_usable(wanted.out, size, alignments.out);
   if (is_staged) output.out = allocate_matrix(size, dtype, kVectorBytes, context);
 
-  if (output.c && (output.c.dtype != dtype || !is_usable(output.c, size, alignments.out))) {
-    pass_through(size, output.c, {.out = output.out}, context);
-    output.c = output.out;
+  // In place, cuBLAS rounds the product and then adds it to memory.
+  const bool rounds_twice = output.c.data == output.out.data && size_of(dtype) == 2;
+  if (output.c &&
+      (output.c.dtype != dtype || rounds_twice || !is_usable(output.c, size, alignments.out))) {
+    output.c = copy_of(output.c, size, dtype, context);
   }
   const Coord row{1, 1, 1, size.col};
   if (output.bias && (output.bias.dtype != dtype || !is_usable(output.bias, row, kVectorBytes))) {
-    output.bias = allocate_matrix(row, dtype, kVectorBytes, context);
-    pass_through(row, wanted.bias, {.out = output.bias}, context);
+    output.bias = copy_of(output.bias, row, dtype, context);
   }
+  if (bias_goes_as_c) output = {.out = output.out, .c = output.bias, .alpha = output.alpha};
   if (!multiply_by_cublas(problem, alignments, handle, context)) return false;
   // cuBLAS's own ReLU would turn a NaN into 0.
   if (is_staged || wanted.activation != Activation::None) {

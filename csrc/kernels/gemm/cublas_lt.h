@@ -16,9 +16,9 @@ struct Alignments {
   int out = kVectorBytes;
 };
 
-// Takes k > 0, numbers for alpha and beta, and no activation. The matrices have plain rows, the
-// bias is an aligned vector, and it and c have the type of `out`. Returns false, having written
-// nothing, if this GPU has no kernel for the problem.
+// Takes k > 0, numbers for alpha and beta, and no activation. The matrices have plain rows, though
+// c may repeat one. The bias is an aligned vector, and it and c have the type of `out`. Returns
+// false, having written nothing, if this GPU has no kernel for the problem.
 [[nodiscard]] bool multiply_by_cublas(const Problem& problem, const Alignments& alignments,
                                       cublasLtHandle_t handle, Context& context);
 
