@@ -10,13 +10,18 @@ SHELL := bash
 
 # PyTorch's builder makes ninja print each whole command. This leaves the count and the file.
 SHORTEN := sed -uE "s|^(\[[0-9]+/[0-9]+\]) .* -c .*/([^/]+/[^/']+)'? -o .*|\1 \2|"
-NATIVE := $(shell find csrc -type f) $(wildcard benchmarks/*.cu examples/*/*.cpp)
+NATIVE := $(shell find csrc -type f) $(wildcard benchmarks/*.cu examples/*/*.c[pu]*)
 
-.PHONY: build demo test benchmark test-long sanitize sanitize-cpu soak test-install lint format
+.PHONY: build check-ptxas demo test benchmark test-long sanitize sanitize-cpu soak test-install lint format
 
 build: $(SETUP)
 	@echo Building torch_ext. The first build takes some minutes.
 	@$(PYTHON) setup.py --quiet build_ext --inplace | $(SHORTEN)
+
+# ptxas reports only on what is compiled.
+check-ptxas: $(SETUP)
+	@rm -f build/temp*/csrc/kernels/gemm/*/*.o
+	@TORCH_EXT_NVCCFLAGS=-Xptxas=-v $(MAKE) --silent build | $(PYTHON) -m checks.ptxas
 
 demo: build
 	$(PYTHON) -m examples.train_gpt

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import fused, gemm, layers, models, reduce, segment
+from benchmarks import crowded, fused, gemm, layers, models, reduce, segment
 from benchmarks.timing import Case, Result, race
 
 
@@ -52,7 +52,7 @@ def main() -> None:
     args = parser.parse_args()
     known: dict[str, Callable[[], Iterable[Case | Result]]] = {}
     known |= gemm.families(args.seed) | fused.FAMILIES | reduce.FAMILIES | segment.FAMILIES
-    known |= layers.FAMILIES | models.FAMILIES
+    known |= crowded.FAMILIES | layers.FAMILIES | models.FAMILIES
     for pattern in args.families:
         if not any(fnmatch(name, pattern) for name in known):
             parser.error(f"expected a family among {', '.join(known)}, got {pattern!r}")

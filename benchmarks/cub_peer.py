@@ -1,39 +1,21 @@
-"""Builds cub_peer.cu on first use, and calls it on tensors."""
+"""CUB's reductions, on tensors."""
 
-import ctypes
 import functools
-import hashlib
-import subprocess
-from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.utils.cpp_extension import CUDA_HOME
 
-SOURCE = Path(__file__).with_suffix(".cu")
+from benchmarks import native
 
 
 @functools.cache
-def _load() -> tuple[ctypes.CDLL, Tensor]:
-    target = "sm_{}{}".format(*torch.cuda.get_device_capability())
-    digest = hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:12]
-    library = SOURCE.parents[1] / "build" / "peers" / f"cub_{target}_{digest}.so"
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        flags = ["-O3", f"-arch={target}", "-shared", "-Xcompiler=-fPIC"]
-        subprocess.run([f"{CUDA_HOME}/bin/nvcc", *flags, SOURCE, "-o", library], check=True)
-    return ctypes.CDLL(str(library)), torch.empty(1 << 22, dtype=torch.uint8, device="cuda")
+def _scratch() -> Tensor:
+    return torch.empty(1 << 22, dtype=torch.uint8, device="cuda")
 
 
 def _call(name: str, *arguments: Tensor | int) -> None:
-    library, scratch = _load()
     stream = torch.cuda.current_stream().cuda_stream
-    words = [
-        x.data_ptr() if isinstance(x, Tensor) else x
-        for x in (scratch, len(scratch), stream, *arguments)
-    ]
-    if status := library[name](*map(ctypes.c_int64, words)):
-        raise RuntimeError(f"{name} failed with CUDA error {status}")
+    native.call("cub_peer", name, _scratch(), len(_scratch()), stream, *arguments)
 
 
 def reduce(x: Tensor, op: str) -> Tensor:

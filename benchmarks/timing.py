@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +37,9 @@ class Case:
     # Peers that synchronise, and so run outside a graph.
     uncapturable: set[str] = field(default_factory=set)
     on_cpu: bool = False
+    # What else the GPU does during a round, and how many calls a round has if that is fixed.
+    load: Callable[[], AbstractContextManager[None]] = nullcontext
+    calls: int | None = None
 
 
 Families = dict[str, Callable[[], Iterator[Case]]]
@@ -83,7 +87,11 @@ def timed_on_cpu(run: Callable[[], object]) -> Callable[[], float]:
 
 
 def repeated(
-    candidate: Candidate, sets: list[Inputs], calls: int, in_graph: bool = True
+    candidate: Candidate,
+    sets: Sequence[Inputs],
+    calls: int,
+    in_graph: bool = True,
+    pool: Any = None,
 ) -> Callable[[], None]:
     def run() -> None:
         for call in range(calls):
@@ -92,7 +100,7 @@ def repeated(
     if not in_graph:
         return run
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
+    graph.capture_begin(pool)
     run()
     graph.capture_end()
     return graph.replay
@@ -120,8 +128,8 @@ def race(case: Case) -> Result:
         if times[name] * len(sets) < ROUND_MICROSECONDS:
             # The first replay of a graph also uploads it.
             times[name] = timed(one_pass)() / len(sets)
-        calls = math.ceil(ROUND_MICROSECONDS / times[name] / len(sets)) * len(sets)
-        run = repeated(candidate, sets, calls, in_graph) if calls > len(sets) else one_pass
+        calls = case.calls or math.ceil(ROUND_MICROSECONDS / times[name] / len(sets)) * len(sets)
+        run = repeated(candidate, sets, calls, in_graph) if calls != len(sets) else one_pass
         rounds[name] = (run, calls)
 
     def best_peer() -> float:
@@ -131,7 +139,8 @@ def race(case: Case) -> Result:
     timers: dict[str, list[Callable[[], float]]] = {name: [] for name in names}
     for i in range(ROUNDS + 1):
         for name in names[i % len(names) :] + names[: i % len(names)]:
-            timers[name].append(timed(rounds[name][0]))
+            with case.load():
+                timers[name].append(timed(rounds[name][0]))
     for name in names:
         times[name] = statistics.median(timer() for timer in timers[name][1:]) / rounds[name][1]
     ours = times[OURS]

@@ -18,7 +18,7 @@ CSRC = Path("csrc")
 DEFAULT_ARCHITECTURES = "8.0+PTX;9.0"
 OLDEST_CUDA = (12, 5)
 # Sources that need the CUDA toolkit, besides the .cu files.
-CUDA_HOST_SOURCES = re.compile(r"cuda\.cpp$|/cublas\w*\.cpp$|/hopper/")
+CUDA_HOST_SOURCES = re.compile(r"cuda\.cpp$|/(cublas\w*|route)\.cpp$|/hopper/")
 
 
 def why_no_cuda() -> str | None:
@@ -86,6 +86,7 @@ def make_extension(gencode: list[str]) -> Extension:
     cxx = ["-std=c++20", "-O3", "-g0", "-fopenmp", "-fvisibility=hidden"]
     cxx += os.environ.get("TORCH_EXT_CXXFLAGS", "").split()
     nvcc = ["-std=c++20", "-O3", "--expt-relaxed-constexpr", "-Xfatbin=-compress-all", *gencode]
+    nvcc += os.environ.get("TORCH_EXT_NVCCFLAGS", "").split()
     sources = files("*.cu", "*.cpp")
     if gencode:
         cxx.append("-DTORCH_EXT_CUDA")

@@ -57,6 +57,15 @@ def products() -> None:
         x = values(300, 16, 16, dtype=dtype)
         with forced(Plan(64, 32, pingpong=True)):
             tx.gemm(x, x, x)
+    # With few SMs, workers draw claims, pass them through the cluster, and lap the ring of tiles.
+    torch._C._set_sm_carveout_experimental(
+        torch.cuda.get_device_properties().multi_processor_count - 4
+    )
+    for dtype, cluster_cols in [(torch.bfloat16, 1), (torch.bfloat16, 2), (torch.float32, 2)]:
+        x = values(50, 64, 40, dtype=dtype)
+        with forced(Plan(64, 32, pingpong=True, cluster_cols=cluster_cols)):
+            tx.gemm(x, x.mT)
+    torch._C._set_sm_carveout_experimental(None)
     for dtype in FLOATS:
         tx.gemm(values(9, 14, dtype=dtype)[:, ::2], values(7, 9, dtype=dtype))
 

@@ -12,6 +12,7 @@ from support import ROOT
 
 import torch_ext
 from build_support import extension
+from checks import ptxas
 
 
 @pytest.fixture
@@ -76,3 +77,19 @@ def test_the_build_stops_on_an_old_toolkit(tmp_path, monkeypatch):
     monkeypatch.setattr(extension, "why_no_cuda", lambda: None)
     with pytest.raises(SystemExit, match=r"needs CUDA 12\.5 or later, .* is release 12\.4"):
         extension.setup_arguments()
+
+
+def ptxas_output(name, spilled):
+    return f"""ptxas info    : Function properties for _ZN9torch_ext4gemm6hopper11{name}IfEEv
+    {spilled} bytes stack frame, {spilled} bytes spill stores, {spilled} bytes spill loads
+"""
+
+
+def test_the_ptxas_check_finds_spills_and_serialised_wgmmas():
+    clean = ptxas_output("gemm_kernel", 0) + ptxas_output("other_kernel", 8)
+    serialised = "ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions "
+    serialised += "are serialized due to insufficient register resources for the function 'f'"
+    assert not ptxas.faults(clean)
+    assert "40 bytes spill stores" in ptxas.faults(clean + ptxas_output("gemm_kernel", 40))[0]
+    assert ptxas.faults(clean + serialised) == [serialised]
+    assert ptxas.faults("ninja: no work to do.")

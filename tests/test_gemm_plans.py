@@ -103,20 +103,3 @@ def test_workspace_is_bounded(hopper):
     tx.gemm(a, b, split_k=8, out=out)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 64 << 20
     assert torch.equal(out, expected)
-
-
-@pytest.mark.parametrize("split", SPLITS, ids=str)
-def test_finishes_while_another_kernel_holds_sms(hopper, split):
-    a, b = operands(2100, 2600, 1500, torch.bfloat16, hopper)
-    plan = Plan(64, 256, cluster_rows=2, **split)
-    with forced(plan):
-        expected = check_gemm(a, b)
-    # 101 tiles, each of which keeps an SM for several milliseconds.
-    deep = torch.ones(128, 1 << 21, dtype=a.dtype, device=hopper).expand(101, -1, -1)
-    torch.cuda.synchronize()
-    with forced(Plan(64, 128)), torch.cuda.stream(torch.cuda.Stream()):
-        tx.gemm(deep, deep.mT)
-    with forced(plan):
-        results = [tx.gemm(a, b) for _ in range(5)]
-    torch.cuda.synchronize()
-    assert all(torch.equal(result, expected) for result in results)

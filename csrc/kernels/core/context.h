@@ -10,6 +10,8 @@
 
 #include "kernels/core/matrix.h"
 
+struct cublasLtContext;
+
 namespace torch_ext {
 
 // What the running code was compiled for. That is not the GPU's own version: PTX of an older target
@@ -39,6 +41,8 @@ class Context {
 
   // Uninitialised, aligned to 256 bytes, and valid for launches made while the context lives.
   virtual void* allocate(size_t bytes) = 0;
+
+  virtual cublasLtContext* cublas_handle() = 0;
 
   template <class T>
   T* allocate_array(int64_t count) {

@@ -23,6 +23,18 @@ TX_DEVICE auto make_fragment(Element element) {
   return result;
 }
 
+// Registers cannot be indexed at run time, so a tree of branches turns an index into a constant.
+template <int kFirst, int kEnd, class Visit>
+TX_DEVICE void with_constant(int index, Visit visit) {
+  if constexpr (kEnd - kFirst == 1) {
+    visit(std::integral_constant<int, kFirst>{});
+  } else if (index < (kFirst + kEnd) / 2) {
+    with_constant<kFirst, (kFirst + kEnd) / 2>(index, visit);
+  } else {
+    with_constant<(kFirst + kEnd) / 2, kEnd>(index, visit);
+  }
+}
+
 template <class To, class From, int kSize>
 TX_DEVICE Fragment<To, kSize> convert_each(const Fragment<From, kSize>& x) {
   return make_fragment<kSize>([&](int i) { return convert<To>(x[i]); });

@@ -1,4 +1,4 @@
-// alpha * accumulated + beta * source, for the GEMM epilogue and the split-K reduction.
+// alpha * accumulated + beta * source.
 #pragma once
 
 #include "kernels/core/output.h"
@@ -11,7 +11,6 @@ namespace torch_ext {
 template <class Compute>
 class LinearScaling {
  public:
-  LinearScaling() = default;
   TX_DEVICE explicit LinearScaling(const Output& output)
       : alpha_(read(output.alpha)), beta_(output.c ? read(output.beta) : kLeftOut) {}
 
@@ -46,8 +45,8 @@ class LinearScaling {
     return factor != 0 ? factor : scale.always_multiplies ? Compute{0} : kLeftOut;
   }
 
-  Compute alpha_ = 1;
-  Compute beta_ = kLeftOut;
+  Compute alpha_;
+  Compute beta_;
 };
 
 }  // namespace torch_ext

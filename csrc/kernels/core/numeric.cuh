@@ -13,6 +13,13 @@ namespace torch_ext {
 template <class T>
 concept Float16 = std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>;
 
+// The type that a floating DType names.
+template <DType kType>
+using TypeOf = std::conditional_t<
+    kType == DType::Half, __half,
+    std::conditional_t<kType == DType::BFloat16, __nv_bfloat16,
+                       std::conditional_t<kType == DType::Float, float, double>>>;
+
 template <class To, class From>
 TX_DEVICE To convert(From value) {
   if constexpr (std::is_same_v<To, From>) {

@@ -27,6 +27,7 @@ constexpr bool is_smooth(Activation activation) {
   return activation != Activation::None && activation != Activation::Relu;
 }
 
+// The tensors and scalars of an epilogue. The linear one computes
 // out = activation(alpha * accumulated + beta * c + bias). All views but `out` may be absent.
 struct Output {
   MatrixView out;

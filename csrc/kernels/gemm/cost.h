@@ -1,10 +1,11 @@
 #pragma once
 
+#include "kernels/gemm/cost_constants.h"
 #include "kernels/gemm/plan.h"
 
 namespace torch_ext::gemm {
 
 // An estimate, in microseconds, good for ranking the plans of one shape.
-double estimate_time(const Shape& shape, const Plan& plan);
+double estimate_time(const Shape& shape, const Plan& plan, const CostConstants& cost = {});
 
 }  // namespace torch_ext::gemm

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/gemm/compiled_epilogue.h"
 #include "kernels/gemm/pack.h"
-#include "kernels/reduce/splitk.h"
 
 namespace torch_ext::gemm {
 namespace {
@@ -33,7 +33,7 @@ bool is_usable(const MatrixView& matrix, const Coord& size, int alignment) {
          is_aligned(matrix.data, alignment);
 }
 
-// output(from), element by element.
+// The linear epilogue of `from`, which copies and converts it.
 void pass_through(const Coord& size, const MatrixView& from, const Output& output,
                   Context& context) {
   reduce::splitk_reduce(size, {from, 1, 0}, output, context);
@@ -46,7 +46,8 @@ bool cublas_can_round(const Problem& problem) {
   const auto is_no_wider = [&](const MatrixView& view) {
     return !view || size_of(view.dtype) <= size_of(output.out.dtype);
   };
-  return output.alpha.pointer == nullptr && (!output.c || output.beta.pointer == nullptr) &&
+  return problem.epilogue->is_linear && output.alpha.pointer == nullptr &&
+         (!output.c || output.beta.pointer == nullptr) &&
          (!is_smooth(output.activation) || size_of(output.out.dtype) > 2) &&
          is_no_wider(problem.a.view) && is_no_wider(output.c) && is_no_wider(output.bias) &&
          output.bias.stride.row == 0;
@@ -68,8 +69,7 @@ MatrixView copy_of(const MatrixView& matrix, const Coord& size, DType dtype, Con
 }
 
 // Returns false, having left the result alone, if cuBLAS cannot do it.
-bool run_with_cublas_epilogue(Problem problem, Alignments alignments, cublasLtHandle_t handle,
-                              Context& context) {
+bool run_with_cublas_epilogue(Problem problem, Alignments alignments, Context& context) {
   const Coord& size = problem.size;
   const Output wanted = problem.output;
   const DType dtype = wanted.out.dtype;
@@ -91,7 +91,7 @@ bool run_with_cublas_epilogue(Problem problem, Alignments alignments, cublasLtHa
     output.bias = copy_of(output.bias, row, dtype, context);
   }
   if (bias_goes_as_c) output = {.out = output.out, .c = output.bias, .alpha = output.alpha};
-  if (!multiply_by_cublas(problem, alignments, handle, context)) return false;
+  if (!multiply_by_cublas(problem, alignments, context)) return false;
   // cuBLAS's own ReLU would turn a NaN into 0.
   if (is_staged || wanted.activation != Activation::None) {
     pass_through(size, output.out,
@@ -109,9 +109,9 @@ MatrixView allocate_product(const Problem& problem, const Coord& size, Context& 
 }
 
 void multiply_into(const MatrixView& product, Problem problem, const Alignments& alignments,
-                   cublasLtHandle_t handle, Context& context) {
+                   Context& context) {
   problem.output = {.out = product};
-  if (!multiply_by_cublas(problem, alignments, handle, context)) {
+  if (!multiply_by_cublas(problem, alignments, context)) {
     throw std::runtime_error("torch_ext: cuBLAS has no kernel for this product on this GPU");
   }
 }
@@ -134,37 +134,41 @@ bool cublas_packs(const Problem& problem, const Operand& operand) {
   return !is_usable(operand.storage(), operand.storage_size(), alignment_for(problem, operand));
 }
 
-void run_cublas(Problem problem, cublasLtHandle_t handle, Context& context) {
+void run_cublas(Problem problem, Context& context) {
   const Alignments alignments{alignment_for(problem, problem.a), alignment_for(problem, problem.b)};
   pack_operands(problem, cublas_packs(problem, problem.a), cublas_packs(problem, problem.b),
                 context);
-  if (cublas_can_round(problem) && run_with_cublas_epilogue(problem, alignments, handle, context)) {
+  if (cublas_can_round(problem) && run_with_cublas_epilogue(problem, alignments, context)) {
     return;
   }
   const MatrixView product = allocate_product(problem, problem.size, context);
-  multiply_into(product, problem, alignments, handle, context);
-  pass_through(problem.size, product, problem.output, context);
+  multiply_into(product, problem, alignments, context);
+  problem.epilogue->apply(problem.size, {product, 1, 0}, problem.output, context);
 }
 
-void run_cublas_batch_invariant(Problem problem, cublasLtHandle_t handle, Context& context) {
+void run_cublas_batch_invariant(Problem problem, Context& context) {
   constexpr int64_t kBlockRows = 256;
   pack_operands(problem, false, !problem.b.is_aligned(), context);
-  const auto& [size, a, b, output, allow_tf32] = problem;
+  const auto& [size, a, b, output, epilogue, allow_tf32] = problem;
   const auto with_rows = [](Coord coord, int64_t rows) {
     coord.row = rows;
     return coord;
   };
   const MatrixView block =
       allocate_matrix(with_rows(a.size, kBlockRows), a.view.dtype, kVectorBytes, context);
-  const Problem fixed{
-      with_rows(size, kBlockRows), {block, size, kBlockRows, problem.k()}, b, {}, allow_tf32};
+  const Problem fixed{with_rows(size, kBlockRows),
+                      {block, size, kBlockRows, problem.k()},
+                      b,
+                      {},
+                      epilogue,
+                      allow_tf32};
   const MatrixView product = allocate_product(problem, fixed.size, context);
   for (int64_t row = 0; row < size.row; row += kBlockRows) {
     // Past the last row the block holds leftovers, whose products are not used.
     const int64_t rows = std::min(kBlockRows, size.row - row);
     pass_through(with_rows(a.size, rows), from_row(a.view, row), {.out = block}, context);
-    multiply_into(product, fixed, {}, handle, context);
-    pass_through(with_rows(size, rows), product, from_row(output, row), context);
+    multiply_into(product, fixed, {}, context);
+    epilogue->apply(with_rows(size, rows), {product, 1, 0}, from_row(output, row), context);
   }
 }
 

@@ -6,13 +6,13 @@
 namespace torch_ext::gemm {
 
 // Takes k > 0. cuBLAS does as much of the epilogue as it can with one rounding, and we do the rest.
-void run_cublas(Problem problem, cublasLtHandle_t handle, Context& context);
+void run_cublas(Problem problem, Context& context);
 
 // Whether run_cublas first copies the operand.
 bool cublas_packs(const Problem& problem, const Operand& operand);
 
 // Slower, but a row's bits do not depend on the others: cuBLAS picks its kernel by shape and
 // layout, so it is given the rows in blocks of one fixed shape and layout.
-void run_cublas_batch_invariant(Problem problem, cublasLtHandle_t handle, Context& context);
+void run_cublas_batch_invariant(Problem problem, Context& context);
 
 }  // namespace torch_ext::gemm

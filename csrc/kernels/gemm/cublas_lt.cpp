@@ -1,6 +1,8 @@
 // cuBLAS is column-major, so it is asked for the transposed result, b * a^T.
 #include "kernels/gemm/cublas_lt.h"
 
+#include <cublasLt.h>
+
 #include <algorithm>
 
 namespace torch_ext::gemm {
@@ -90,12 +92,12 @@ struct HostScalar {
 
 }  // namespace
 
-bool multiply_by_cublas(const Problem& problem, const Alignments& alignments,
-                        cublasLtHandle_t handle, Context& context) {
-  const auto& [size, a, b, output, allow_tf32] = problem;
+bool multiply_by_cublas(const Problem& problem, const Alignments& alignments, Context& context) {
+  const auto& [size, a, b, output, epilogue, allow_tf32] = problem;
   const MatrixView& c = output.c ? output.c : output.out;
   const HostScalar alpha{output.alpha.value};
   const HostScalar beta{output.c ? output.beta.value : 0};
+  cublasLtHandle_t handle = context.cublas_handle();
   auto operation = describe_operation(problem, context);
   auto limits = describe_limits(alignments);
   cublasLtMatmulHeuristicResult_t chosen{};

@@ -1,8 +1,6 @@
 // One product by cuBLASLt.
 #pragma once
 
-#include <cublasLt.h>
-
 #include "kernels/core/context.h"
 #include "kernels/gemm/problem.h"
 
@@ -20,6 +18,6 @@ struct Alignments {
 // c may repeat one. The bias is an aligned vector, and it and c have the type of `out`. Returns
 // false, having written nothing, if this GPU has no kernel for the problem.
 [[nodiscard]] bool multiply_by_cublas(const Problem& problem, const Alignments& alignments,
-                                      cublasLtHandle_t handle, Context& context);
+                                      Context& context);
 
 }  // namespace torch_ext::gemm

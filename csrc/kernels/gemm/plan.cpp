@@ -19,7 +19,7 @@ bool is_oversized(const Shape& shape, const Plan& plan) {
   const int rows = plan.tile_rows();
   const int cols = plan.tile_cols();
   const auto is_narrower_cover = [&](const ConsumerShape& other) {
-    return other.suits(shape.math) && shape.n <= other.cols && other.cols < cols;
+    return shape.has_kernel(other) && shape.n <= other.cols && other.cols < cols;
   };
   return shape.m <= plan.cluster_rows / 2 * int64_t{rows} ||
          shape.n <= plan.cluster_cols / 2 * int64_t{cols} ||
@@ -100,7 +100,7 @@ std::vector<Plan> candidate_plans(const Shape& given) {
       for (const bool pingpong : {false, true}) {
         for (const auto& [cluster_rows, cluster_cols] : kClusterShapes) {
           Plan plan{consumer, pingpong, cluster_rows, cluster_cols, swapped};
-          if (!plan.suits(shape.math) || !plan.can_multicast() || is_oversized(shape, plan))
+          if (!shape.has_kernel(consumer) || !plan.can_multicast() || is_oversized(shape, plan))
             continue;
           add_splits(shape, plan, plans);
           plan.compact = true;

@@ -3,45 +3,43 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <vector>
 
 #include "kernels/core/matrix.h"
+#include "kernels/gemm/math.h"
 
 namespace torch_ext::gemm {
 
-// How the tensor cores multiply: fp16 or bf16 as they are, fp32 rounded to tf32, or fp32 in full,
-// from three bf16 pieces of each value.
-enum class Math : uint8_t { Half, Tf32, Fp32 };
-
-// A k block is one 128-byte swizzle row.
-inline constexpr int kBlockKBytes = 128;
-TX_HOST_DEVICE constexpr int block_k(Math math) { return math == Math::Half ? 64 : 32; }
+// In the order of torch_ext._plan.
+enum class Path : uint8_t { EpilogueOnly, Cublas, Hopper };
 
 inline constexpr int kMmaRows = 64;
 inline constexpr int kConsumers = 2;
 // What is left of an SM's shared memory beside the epilogue's staging and the barriers.
 inline constexpr int kPipelineBytes = 192 * 1024;
 inline constexpr int kCompactPipelineBytes = 78 * 1024;
-inline constexpr int kMaxStages = 24;
+inline constexpr int kMaxStages = 19;
 // Split tiles run in rounds whose fp32 partials fit in this much.
 inline constexpr int64_t kMaxWorkspaceBytes = int64_t{64} << 20;
 
-// The accumulators of one consumer warpgroup: the only compile-time choice of the kernel.
+// The accumulators of one consumer warpgroup: the only part of a plan that is compiled in.
 struct ConsumerShape {
   int rows;
   int cols;
 
   // Few enough registers for two blocks on an SM.
-  constexpr bool is_narrow() const { return rows * cols <= 64 * 64; }
+  constexpr bool may_be_compact(Math math) const {
+    return rows * cols <= 64 * 64 && !traits_of(math).converts;
+  }
   constexpr bool fills_registers() const { return rows * cols > 128 * 160; }
   constexpr bool is_medium() const { return rows * cols >= 64 * 128 && !fills_registers(); }
 
-  // Converting 32-bit operands takes registers, and fp32 needs two sets of accumulators. Leaving
-  // out the rarer widths keeps the build short.
+  // Where operands are converted, leaving out the rarer widths keeps the build short.
   constexpr bool suits(Math math) const {
-    if (math == Math::Half) return true;
     const bool is_common = cols >= 32 && (cols % 64 == 0 || (cols < 128 && rows == kMmaRows));
-    return is_common && rows * cols <= (math == Math::Tf32 ? 64 * 256 : 64 * 128);
+    return (is_common || !traits_of(math).converts) &&
+           rows * cols <= traits_of(math).max_accumulators;
   }
   bool operator==(const ConsumerShape&) const = default;
 };
@@ -61,6 +59,10 @@ inline constexpr auto kConsumerShapes = std::to_array<ConsumerShape>({
     {128, 128},
     {128, 96},
 });
+
+// Which tiles an epilogue is compiled for, of those that suit the math.
+using TileFilter = bool (*)(Math, ConsumerShape);
+constexpr bool every_tile(Math /*math*/, ConsumerShape /*shape*/) { return true; }
 
 // Rows and columns of blocks.
 inline constexpr auto kClusterShapes =
@@ -87,12 +89,14 @@ struct Shape {
   // 0 leaves it to the planner.
   int split_k = 0;
   int sm_count = 0;
-  Math math = Math::Half;
+  Math math = Math::Bf16;
   // One that costs more than a comparison.
   bool smooth_activation = false;
   // The GPU has more SMs than sm_count, which are to stay free.
   bool leaves_sms = false;
+  TileFilter has_tile = every_tile;
 
+  bool has_kernel(ConsumerShape shape) const { return shape.suits(math) && has_tile(math, shape); }
   int64_t k_blocks() const { return ceil_div(k, block_k(math)); }
 
   Shape swapped() const {
@@ -108,7 +112,7 @@ struct Plan {
   ConsumerShape consumer = kConsumerShapes[0];
   // The consumers take whole tiles in turn, rather than half of each tile.
   bool pingpong = false;
-  // The blocks in a cluster's column share their loads of b; those in a row, their loads of a.
+  // The blocks in a cluster's column load their b together; those in a row, their a.
   int cluster_rows = 1;
   int cluster_cols = 1;
   // The kernel computes the transposed result, which puts n on the tensor cores' 64 rows.
@@ -117,7 +121,7 @@ struct Plan {
   int split_k = 1;
   // The k blocks of the last, partial wave of tiles are dealt evenly to all SMs.
   bool stream_k = false;
-  // A block takes half an SM (narrow consumers only). Two blocks then hide each other's latency, or
+  // A block takes half an SM. Two blocks then hide each other's latency, or
   // the next kernel sets up beside this one.
   bool compact = false;
 
@@ -128,7 +132,7 @@ struct Plan {
   // Each block loads whole groups of 8 swizzled rows.
   bool can_multicast() const { return consumer.cols % (8 * cluster_rows) == 0; }
   bool suits(Math math) const {
-    return consumer.suits(math) && (!compact || (math == Math::Half && consumer.is_narrow()));
+    return consumer.suits(math) && (!compact || consumer.may_be_compact(math));
   }
 
   int workers(int sm_count) const {
@@ -143,6 +147,12 @@ struct Plan {
   }
 };
 
+// Set by tests and benchmarks, to reach a path or a plan that would not be chosen.
+struct Forced {
+  bool cublas = false;
+  std::optional<Plan> plan;
+};
+
 // Shared memory for one k block of an operand. An m- or n-major one comes in square boxes.
 constexpr int operand_stage_bytes(int rows, bool k_major, Math math) {
   return (k_major ? rows : round_up(rows, block_k(math))) * kBlockKBytes;
@@ -150,12 +160,12 @@ constexpr int operand_stage_bytes(int rows, bool k_major, Math math) {
 
 // The bf16 pieces of b take half as much again as its fp32 values.
 constexpr int stage_bytes(int a_bytes, int b_bytes, Math math) {
-  return a_bytes + b_bytes + (math == Math::Fp32 ? b_bytes / 2 : 0);
+  return a_bytes + b_bytes + (traits_of(math).pieces > 1 ? b_bytes / 2 : 0);
 }
 
 // The six products of fp32 are added in an order that is not symmetric in a and b.
 constexpr bool may_swap(Math math, bool batch_invariant) {
-  return math != Math::Fp32 || !batch_invariant;
+  return traits_of(math).pieces == 1 || !batch_invariant;
 }
 
 // Cluster tiles, for a shape that is already swapped if the plan is.

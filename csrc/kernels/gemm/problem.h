@@ -38,18 +38,23 @@ struct Operand {
   }
 };
 
-// output(a * b^T) for a result of `size`.
+struct CompiledEpilogue;
+
+// epilogue(a * b^T) for a result of `size`.
 struct Problem {
   Coord size;
   Operand a;
   Operand b;
   Output output;
+  const CompiledEpilogue* epilogue;
   bool allow_tf32 = false;
 
   int64_t k() const { return a.size.col; }
 
   // The same result, computed as b * a^T.
-  Problem swapped() const { return {size.transposed(), b, a, output.transposed(), allow_tf32}; }
+  Problem swapped() const {
+    return {size.transposed(), b, a, output.transposed(), epilogue, allow_tf32};
+  }
 };
 
 }  // namespace torch_ext::gemm

@@ -18,8 +18,7 @@ TileOrder make_order(const Plan& plan, int rows, int cols, int inner_batch, int 
   const int band_rows = std::clamp(square, 1, rows);
   return {.tile_rows = plan.tile_rows(),
           .tile_cols = plan.tile_cols(),
-          .cluster_rows = plan.cluster_rows,
-          .cluster_cols = plan.cluster_cols,
+          .cluster = {plan.cluster_rows, plan.cluster_cols},
           .cols = cols,
           .full_bands = rows / band_rows,
           .per_matrix = Divisor(rows * cols),
@@ -29,13 +28,30 @@ TileOrder make_order(const Plan& plan, int rows, int cols, int inner_batch, int 
           .inner_batch = Divisor(inner_batch)};
 }
 
-Schedule without_idle_workers(Schedule schedule) {
-  const int shares = ceil_div(schedule.line_length(), schedule.share_length.value());
-  schedule.workers = std::min(schedule.workers, std::max(schedule.whole_tiles, shares));
+// A claim should outlast the drawing of the next, and the stages that a loader runs ahead: about
+// 4 microseconds. Small tiles are bound by latency, and an item's start and end cost two k blocks.
+int claim_length(const Schedule& schedule) {
+  constexpr int64_t kClaimWork = 12 * int64_t{128} * 128;
+  const int k_blocks = schedule.whole_tiles > 0 ? schedule.k_blocks : schedule.share_length.value();
+  const int64_t work = (k_blocks + 2) * std::max(schedule.partial_floats(), int64_t{128} * 64);
+  return static_cast<int>(ceil_div(kClaimWork, work));
+}
+
+Schedule dealt_out(Schedule schedule, int workers) {
+  const int shares = ceil_div(schedule.tape_length(), schedule.share_length.value());
+  schedule.items = schedule.whole_tiles + shares;
+  schedule.workers = Divisor(std::min(workers, schedule.items));
+  schedule.set_claim_length(claim_length(schedule));
   return schedule;
 }
 
 }  // namespace
+
+void Schedule::set_claim_length(int length) {
+  const int count = workers.value();
+  claim_reach = std::min(length, ceil_div(items, count)) * count;
+  claims = items / claim_reach * count + std::min(items % claim_reach, count);
+}
 
 std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int k_blocks,
                                      int sm_count) {
@@ -50,28 +66,26 @@ std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int k_
   const int workers = plan.workers(sm_count);
   Schedule schedule{.order = make_order(plan, static_cast<int>(rows), static_cast<int>(cols),
                                         static_cast<int>(size.inner), workers),
-                    .workers = workers,
+                    .rows = static_cast<int>(size.row),
+                    .cols = static_cast<int>(size.col),
                     .k_blocks = k_blocks,
-                    .whole_tiles = tiles,
-                    .first_split_tile = 0,
-                    .split_tiles = 0,
-                    .pitch = Divisor(),
-                    .share_length = Divisor()};
+                    .whole_tiles = tiles};
 
   if (plan.stream_k && tiles % workers != 0) {
     schedule.split_tiles = tiles % workers;
     schedule.whole_tiles = schedule.first_split_tile = tiles - schedule.split_tiles;
     schedule.pitch = Divisor(k_blocks);
-    schedule.share_length = Divisor(ceil_div(schedule.line_length(), workers));
+    schedule.share_length = Divisor(ceil_div(schedule.tape_length(), workers));
   }
   const int slice_length = ceil_div(k_blocks, plan.split_k);
-  if (slice_length == k_blocks) return {without_idle_workers(schedule)};
+  if (slice_length == k_blocks) return {dealt_out(schedule, workers)};
 
   const int slices = ceil_div(k_blocks, slice_length);
   schedule.whole_tiles = 0;
   schedule.pitch = Divisor(slices * slice_length);
   schedule.share_length = Divisor(slice_length);
-  const int64_t tile_bytes = schedule.partial_offset(slices + 1, 0) * int64_t{sizeof(float)};
+  const int64_t tile_bytes =
+      schedule.partial(slices + 1, 0) * schedule.partial_floats() * int64_t{sizeof(float)};
   const int64_t fitting =
       std::min(kMaxWorkspaceBytes / tile_bytes, kMaxTiles / schedule.pitch.value());
   const int tiles_per_round = static_cast<int>(std::max<int64_t>(fitting, 1));
@@ -79,7 +93,7 @@ std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int k_
   for (int first = 0; first < tiles; first += tiles_per_round) {
     schedule.first_split_tile = first;
     schedule.split_tiles = std::min(tiles_per_round, tiles - first);
-    rounds.push_back(without_idle_workers(schedule));
+    rounds.push_back(dealt_out(schedule, workers));
   }
   return rounds;
 }

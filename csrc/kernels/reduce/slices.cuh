@@ -1,12 +1,12 @@
-// The kernel behind every split-K reduction: adds slices in a fixed order, then applies an Output.
+// The kernel behind every split-K reduction: adds slices in a fixed order, then runs an epilogue.
 // A Locator says where the slices of each vector of the result lie.
 #pragma once
 
 #include <bit>
 
-#include "kernels/core/activation.cuh"
+#include "kernels/core/epilogue.cuh"
 #include "kernels/core/launch.cuh"
-#include "kernels/core/linear_scaling.cuh"
+#include "kernels/core/stream.cuh"
 
 namespace torch_ext::reduce {
 
@@ -49,7 +49,40 @@ TX_DEVICE auto add_slices(const Slices<T>& slices, int lane, int lanes, Load loa
   return sum;
 }
 
-template <class T, class Compute, class Locator>
+// Neighbouring columns of the result, as an epilogue's Values.
+template <class Compute, int kSize>
+struct ResultVector {
+  Fragment<Compute, kSize> sum;
+  const Output& output;
+  const Coord& position;
+  int cols;
+
+  template <class Step>
+  TX_DEVICE void map(Step step) {
+    sum = step(sum);
+  }
+
+  template <class Step>
+  TX_DEVICE void combine_bias(Step step) {
+    sum = step(sum, load_as<Compute, kSize>(output.bias, position, cols));
+  }
+
+  template <class Step>
+  TX_DEVICE void combine_c(Step step) {
+    sum = step(sum, load_as<Compute, kSize>(output.c, position, cols));
+  }
+
+  template <class Step>
+  TX_DEVICE void store(bool maps, Step step) {
+    if (maps) {
+      if (output.pre_activation) store_as(output.pre_activation, position, cols, sum);
+      sum = step(sum);
+    }
+    store_as(output.out, position, cols, sum);
+  }
+};
+
+template <class T, class Compute, Epilogue E, class Locator>
 __global__ void __launch_bounds__(kSliceThreads, sizeof(Compute) == 4 ? 4 : 2)
     sum_slices_kernel(const __grid_constant__ SliceParams<Locator> params) {
   constexpr int kSize = kVectorSize<T>;
@@ -83,19 +116,9 @@ __global__ void __launch_bounds__(kSliceThreads, sizeof(Compute) == 4 ? 4 : 2)
   }
   if (!writes) return;
 
-  const auto load_term = [&](const MatrixView& term) {
-    return load_as<Compute, kSize>(term, slices.position, slices.cols);
-  };
-  // In the order of the GEMM epilogue.
-  const LinearScaling<Compute> scaling(output);
-  sum = scaling.scale(sum);
-  if (output.bias) sum = add(sum, load_term(output.bias));
-  if (scaling.needs_source()) sum = scaling.add_source(sum, load_term(output.c));
-  if (output.activation != Activation::None) {
-    if (output.pre_activation) store_as(output.pre_activation, slices.position, slices.cols, sum);
-    sum = activate(output.activation, sum);
-  }
-  store_as(output.out, slices.position, slices.cols, sum);
+  ResultVector<Compute, kSize> values{sum, output, slices.position, slices.cols};
+  const E epilogue(output);
+  epilogue(values);
 }
 
 // Threads that share an item's slices, so that each needs one round of loads.
@@ -105,11 +128,12 @@ inline int lanes_for(int64_t slices, int max_lanes) {
 }
 
 // The order of addition depends on `lanes`, a power of two, and on nothing else.
-template <class T, class Compute, class Locator>
+template <class T, class Compute, template <class> class E, class Locator>
 void sum_slices(const Locator& locator, int64_t items, int lanes, const Output& output,
                 const Context& context) {
   const unsigned items_per_block = kSliceThreads / lanes;
-  launch(sum_slices_kernel<T, Compute, Locator>, {ceil_div(items, items_per_block), kSliceThreads},
+  launch(sum_slices_kernel<T, Compute, E<Compute>, Locator>,
+         {ceil_div(items, items_per_block), kSliceThreads},
          SliceParams<Locator>{locator, output, std::countr_zero(items_per_block)}, context);
 }
 

@@ -12,7 +12,10 @@ struct Partials {
   int64_t stride = 0;
 };
 
-// Applies `output` to the sum of the partials. With one partial this is a stand-alone epilogue.
+using SplitKReduce = void(const Coord& size, const Partials& partials, const Output& output,
+                          Context& context);
+
+// Runs the linear epilogue on the sum of the partials. With one partial, that is all it does.
 void splitk_reduce(const Coord& size, const Partials& partials, const Output& output,
                    Context& context);
 

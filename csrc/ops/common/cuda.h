@@ -25,6 +25,8 @@ class CudaContext final : public Context {
     return scratch_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
   }
 
+  cublasLtHandle_t cublas_handle() override { return at::cuda::getCurrentCUDABlasLtHandle(); }
+
  private:
   c10::cuda::CUDAGuard guard_;
   c10::SmallVector<c10::DataPtr, 4> scratch_;

@@ -222,10 +222,12 @@ variable_list apply_function(const GemmArgs& args, const Tensor& a, const Tensor
 }
 
 Tensor gemm_autograd(const GemmArgs& args) {
+  if (!tracks_gradient(args)) {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    return run_gemm(args);
+  }
   if (has_tangent(args)) return call_flat(args, GemmOperator::call_with_tangents);
-  if (tracks_gradient(args)) return run_gemm_with_gradients_for(args, args.a, args.b);
-  const at::AutoDispatchBelowADInplaceOrView below;
-  return run_gemm(args);
+  return run_gemm_with_gradients_for(args, args.a, args.b);
 }
 
 std::tuple<Tensor, Tensor> gemm_with_pre_activation_autograd(const GemmArgs& args) {

@@ -1,10 +1,9 @@
-// gemm on CUDA: describes the tensors to the kernels and picks the path.
+// gemm on CUDA: describes the tensors to the kernels.
 #include "ops/common/cuda.h"
 
-#include "kernels/gemm/cublas.h"
+#include "kernels/gemm/compiled_epilogue.h"
 #include "kernels/gemm/epilogue_backward.h"
-#include "kernels/gemm/hopper/run.h"
-#include "kernels/reduce/splitk.h"
+#include "kernels/gemm/route.h"
 #include "ops/gemm/epilogue_backward.h"
 #include "ops/gemm/operator.h"
 #include "ops/gemm/path.h"
@@ -12,14 +11,6 @@
 
 namespace torch_ext::ops {
 namespace {
-
-// The H20's tensor cores are so slow that six bf16 products lose to plain fp32.
-constexpr bool is_h20(std::string_view name) {
-  const size_t at = name.find("H20");
-  return at != std::string_view::npos && name.substr(at + 3, 1) != "0";
-}
-static_assert(is_h20("NVIDIA H20") && is_h20("NVIDIA H20-3e") && !is_h20("NVIDIA H200") &&
-              !is_h20("NVIDIA GH200 480GB") && !is_h20("NVIDIA H100 PCIe"));
 
 bool allows_tf32(at::ScalarType dtype) {
   return dtype == at::kFloat &&
@@ -36,48 +27,9 @@ int spare_sms(c10::Device device) {
   return spare;
 }
 
-Path choose_path(DType operands, bool allow_tf32, const Context& context) {
-  const bool is_slow = operands == DType::Float && !allow_tf32 && is_h20(context.device_name());
-  const bool own = context.target() == Target::Wgmma && operands != DType::Double && !is_slow &&
-                   !gemm_override().cublas;
-  return own ? Path::Hopper : Path::Cublas;
-}
-
-struct Route {
-  Path path;
-  gemm::Plan plan;
-};
-
-// May swap the problem's operands.
-Route choose_route(gemm::Problem& problem, std::optional<int64_t> split_k, const Context& context) {
-  if (problem.k() == 0 || problem.output.alpha.is_number(0)) return {Path::EpilogueOnly, {}};
-  const bool own = choose_path(problem.a.view.dtype, problem.allow_tf32, context) == Path::Hopper;
-  const gemm::Math math = gemm::hopper::math_of(problem);
-  // Both paths store rows fastest, but cuBLAS is batch invariant only along the rows it is given.
-  const bool may_swap = own ? gemm::may_swap(math, split_k.has_value()) : !split_k;
-  if (problem.output.out.stride.row == 1 && problem.size.col > 1 && may_swap) {
-    problem = problem.swapped();
-  }
-  if (!own) return {Path::Cublas, {}};
-  if (const auto forced = gemm_override().plan) {
-    TORCH_CHECK(forced->suits(math), "gemm: the forced plan has no kernel for this type");
-    return {Path::Hopper, *forced};
-  }
-  const int slices = static_cast<int>(split_k.value_or(0));
-  return {Path::Hopper, gemm::choose_plan(gemm::hopper::shape_of(problem, slices, context))};
-}
-
-void run(gemm::Problem problem, std::optional<int64_t> split_k, Context& context) {
-  const auto [path, plan] = choose_route(problem, split_k, context);
-  if (path == Path::EpilogueOnly) {
-    const MatrixView nothing{.dtype = problem.a.view.dtype};
-    reduce::splitk_reduce(problem.size, {nothing, 0, 0}, problem.output, context);
-  } else if (path == Path::Hopper) {
-    gemm::hopper::run(problem, plan, context);
-  } else {
-    const auto run_cublas = split_k ? gemm::run_cublas_batch_invariant : gemm::run_cublas;
-    run_cublas(problem, at::cuda::getCurrentCUDABlasLtHandle(), context);
-  }
+gemm::Options options_of(const GemmArgs& args) {
+  return {args.split_k ? std::optional(static_cast<int>(*args.split_k)) : std::nullopt,
+          forced_route()};
 }
 
 // Calls visit(problem, context): once, unless more than two batch dimensions remain after merging.
@@ -120,6 +72,7 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
                                               {views[kB], size, size.col, k},
                                               {views[kOut], views[kC], views[kBias], alpha, beta,
                                                args.activation, views[kPreActivation]},
+                                              &gemm::kLinearEpilogue,
                                               allow_tf32},
                                 context);
                         });
@@ -127,7 +80,7 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
 
 void gemm_cuda(const GemmArgs& args, const Tensor& out) {
   for_each_problem(args, out, [&](const gemm::Problem& problem, Context& context) {
-    run(problem, args.split_k, context);
+    gemm::run(problem, options_of(args), context);
   });
 }
 
@@ -182,12 +135,7 @@ std::vector<int64_t> explain(const Tensor& a, const Tensor& b, const OptionalTen
   std::vector<int64_t> fields{static_cast<int64_t>(Path::EpilogueOnly), 0};
   if (result.numel() == 0) return fields;
   for_each_problem(args, result, [&](gemm::Problem problem, const Context& context) {
-    const auto [path, plan] = choose_route(problem, split_k, context);
-    const auto is_packed = [&, path = path](const gemm::Operand& operand) {
-      if (path == Path::Cublas && !split_k) return gemm::cublas_packs(problem, operand);
-      return path != Path::EpilogueOnly && !operand.is_aligned();
-    };
-    const bool packs = is_packed(problem.a) || is_packed(problem.b);
+    const auto [path, packs, plan] = gemm::choose_route(problem, options_of(args), context);
     fields = to_fields(plan);
     fields.insert(fields.begin(), {static_cast<int64_t>(path), packs ? 1 : 0});
   });
@@ -197,7 +145,8 @@ std::vector<int64_t> explain(const Tensor& a, const Tensor& b, const OptionalTen
 }  // namespace
 
 Path cuda_path(c10::Device device, c10::ScalarType operands) {
-  return choose_path(to_dtype(operands), allows_tf32(operands), CudaContext(device, 0));
+  return gemm::path_for(to_dtype(operands), allows_tf32(operands), forced_route(),
+                        CudaContext(device, 0));
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {

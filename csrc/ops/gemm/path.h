@@ -4,10 +4,11 @@
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
 
+#include "kernels/gemm/plan.h"
+
 namespace torch_ext::ops {
 
-// In the order of torch_ext._plan.
-enum class Path : uint8_t { EpilogueOnly, Cublas, Hopper };
+using gemm::Path;
 
 // For a product that is not empty. Only a build with CUDA defines it.
 Path cuda_path(c10::Device device, c10::ScalarType operands);

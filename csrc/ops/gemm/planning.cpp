@@ -1,10 +1,12 @@
 // Private operators that show the planner and the scheduler to Python. They need no GPU.
 #include "ops/gemm/planning.h"
 
+#include <ATen/core/Tensor.h>
 #include <c10/util/Synchronized.h>
 #include <torch/library.h>
 
 #include <atomic>
+#include <bit>
 
 #include "kernels/gemm/cost.h"
 #include "kernels/gemm/scheduler.h"
@@ -14,9 +16,9 @@ namespace {
 
 using Row = std::vector<int64_t>;
 
-c10::Synchronized<GemmOverride> current_override;
+c10::Synchronized<gemm::Forced> current_forced;
 // Spares ordinary calls the lock.
-std::atomic<bool> is_overridden = false;
+std::atomic<bool> is_forced = false;
 
 gemm::Plan to_plan(c10::IntArrayRef fields) {
   TORCH_CHECK(fields.size() == 9, "expected a plan of 9 fields, got ", fields);
@@ -27,21 +29,21 @@ gemm::Plan to_plan(c10::IntArrayRef fields) {
                   std::ranges::count(gemm::kClusterShapes,
                                      std::array{plan.cluster_rows, plan.cluster_cols}) == 1 &&
                   plan.can_multicast() && plan.split_k >= 1 &&
-                  !(plan.stream_k && plan.split_k > 1) && plan.suits(gemm::Math::Half),
+                  !(plan.stream_k && plan.split_k > 1) && plan.suits(gemm::Math::Bf16),
               "no kernel runs the plan ", fields);
   return plan;
 }
 
 void set_override(bool cublas, c10::OptionalArrayRef<int64_t> plan) {
-  const GemmOverride value{cublas, plan ? std::optional(to_plan(*plan)) : std::nullopt};
-  current_override.withLock([&](GemmOverride& current) {
+  const gemm::Forced value{cublas, plan ? std::optional(to_plan(*plan)) : std::nullopt};
+  current_forced.withLock([&](gemm::Forced& current) {
     current = value;
-    is_overridden = cublas || plan;
+    is_forced = cublas || plan;
   });
 }
 
 gemm::Math to_math(std::string_view name) {
-  if (name == "half") return gemm::Math::Half;
+  if (name == "half") return gemm::Math::Bf16;
   TORCH_CHECK(name == "tf32" || name == "fp32", "expected half, tf32 or fp32, got ", name);
   return name == "tf32" ? gemm::Math::Tf32 : gemm::Math::Fp32;
 }
@@ -54,25 +56,63 @@ std::vector<Row> consumer_shapes(std::string_view math) {
   return shapes;
 }
 
-// The candidates for a dense, aligned product, the chosen one first. `size` is (batch, M, N, K).
-std::vector<Row> ranked_plans(c10::IntArrayRef size, bool a_k_major, bool b_k_major,
-                              int64_t split_k, int64_t sm_count, std::string_view math) {
+// A dense product of (batch, M, N, K), whose operands are packed if their rows need it.
+gemm::Shape dense_shape(c10::IntArrayRef size, bool a_k_major, bool b_k_major, gemm::Math math,
+                        int64_t sm_count, int64_t out_bytes) {
   TORCH_CHECK(size.size() == 4 && std::ranges::min(size) > 0, "expected 4 positive sizes, got ",
               size);
+  const int bytes = gemm::traits_of(math).bytes();
   const auto traits = [&](bool k_major, int64_t rows) {
-    return gemm::OperandTraits{k_major,
-                               (k_major ? size[3] : rows) % gemm::block_k(to_math(math)) == 0};
+    const int64_t cols = k_major ? size[3] : rows;
+    const int64_t pitch =
+        cols * bytes % kVectorBytes == 0 ? cols : packed_row_elements(cols, bytes);
+    return gemm::OperandTraits{k_major, pitch * bytes % kLineBytes == 0};
   };
-  const gemm::Shape shape{.batch = size[0],
-                          .m = size[1],
-                          .n = size[2],
-                          .k = size[3],
-                          .a = traits(a_k_major, size[1]),
-                          .b = traits(b_k_major, size[2]),
-                          .out_bytes = math == "half" ? 2 : 4,
-                          .split_k = static_cast<int>(split_k),
-                          .sm_count = static_cast<int>(sm_count),
-                          .math = to_math(math)};
+  return {.batch = size[0],
+          .m = size[1],
+          .n = size[2],
+          .k = size[3],
+          .a = traits(a_k_major, size[1]),
+          .b = traits(b_k_major, size[2]),
+          .out_by_vector = size[2] * out_bytes % kVectorBytes == 0,
+          .out_bytes = static_cast<int>(out_bytes),
+          .sm_count = static_cast<int>(sm_count),
+          .math = math};
+}
+
+// The cost model with other constants. A row is (batch, M, N, K, whether a and b are K-major,
+// half, tf32 or fp32 as 0 to 2, SMs, the bytes of the result and of c, whether it has GELU, plan).
+at::Tensor estimate_times(const at::Tensor& rows, c10::ArrayRef<double> constants) {
+  constexpr int64_t kShapeFields = 11;
+  constexpr std::array kMaths{gemm::Math::Bf16, gemm::Math::Tf32, gemm::Math::Fp32};
+  std::array<double, sizeof(gemm::CostConstants) / sizeof(double)> values{};
+  TORCH_CHECK(constants.size() == values.size(), "expected the ", values.size(),
+              " constants of this build, got ", constants.size());
+  TORCH_CHECK(
+      rows.is_cpu() && rows.dim() == 2 && rows.is_contiguous() && rows.size(1) > kShapeFields,
+      "expected contiguous rows of a shape and a plan, got shape ", rows.sizes());
+  std::ranges::copy(constants, values.begin());
+  const auto cost = std::bit_cast<gemm::CostConstants>(values);
+  at::Tensor times = rows.new_empty({rows.size(0)}, at::kDouble);
+  const auto* first = rows.const_data_ptr<int64_t>();
+  auto* time = times.mutable_data_ptr<double>();
+  for (int64_t i = 0; i < rows.size(0); ++i) {
+    const c10::IntArrayRef row(first + i * rows.size(1), rows.size(1));
+    gemm::Shape shape =
+        dense_shape(row.slice(0, 4), row[4] != 0, row[5] != 0, kMaths.at(row[6]), row[7], row[8]);
+    shape.c_bytes = static_cast<int>(row[9]);
+    shape.smooth_activation = row[10] != 0;
+    time[i] = gemm::estimate_time(shape, to_plan(row.slice(kShapeFields)), cost);
+  }
+  return times;
+}
+
+// The candidates for a plain product, the chosen one first.
+std::vector<Row> ranked_plans(c10::IntArrayRef size, bool a_k_major, bool b_k_major,
+                              int64_t split_k, int64_t sm_count, std::string_view math) {
+  gemm::Shape shape = dense_shape(size, a_k_major, b_k_major, to_math(math), sm_count,
+                                  gemm::traits_of(to_math(math)).bytes());
+  shape.split_k = static_cast<int>(split_k);
   auto plans = gemm::candidate_plans(shape);
   std::ranges::stable_sort(
       plans, {}, [&](const gemm::Plan& plan) { return gemm::estimate_time(shape, plan); });
@@ -89,20 +129,22 @@ std::vector<Row> list_work(c10::IntArrayRef fields, c10::IntArrayRef size, int64
               size);
   const auto schedules =
       gemm::make_schedules(to_plan(fields), {size[0], size[1], size[2], size[3]},
-                           static_cast<int>(ceil_div(size[4], gemm::block_k(gemm::Math::Half))),
+                           static_cast<int>(ceil_div(size[4], gemm::block_k(gemm::Math::Bf16))),
                            static_cast<int>(sm_count));
   std::vector<Row> rows;
   for (int launch = 0; launch < std::ssize(schedules); ++launch) {
     const gemm::Schedule& schedule = schedules[launch];
-    const int cluster_size = schedule.order.cluster_size();
-    for (int block = 0; block < schedule.workers * cluster_size; ++block) {
-      gemm::WorkQueue queue(schedule, block / cluster_size);
-      for (gemm::Work work{}; queue.next(work);) {
-        const auto [outer, inner, row, col] =
-            schedule.order.origin(work.tile, block % cluster_size);
-        const int split_tile = std::max(work.tile - schedule.first_split_tile, 0);
-        rows.push_back({launch, outer, inner, row, col, work.k_begin, work.k_first, work.k_end,
-                        work.slot, schedule.first_slot(split_tile), schedule.end_slot(split_tile)});
+    const int cluster_size = schedule.order.cluster.size();
+    for (int block = 0; block < schedule.claims * cluster_size; ++block) {
+      for (auto claim = gemm::Claim::numbered(schedule, block / cluster_size); !claim.is_done();) {
+        const gemm::WorkTile work = claim.next(schedule, block % cluster_size);
+        const auto [outer, inner, row, col] = work.origin;
+        const int slot = work.partial == gemm::WorkTile::kWhole ? -1 : work.partial / cluster_size;
+        // What the second launch adds up for the tile that owns the slot.
+        int split_tile = 0;
+        while (schedule.end_slot(split_tile) <= slot) ++split_tile;
+        rows.push_back({launch, outer, inner, row, col, work.k_begin, work.k_first, work.k_end(),
+                        slot, schedule.first_slot(split_tile), schedule.end_slot(split_tile)});
       }
     }
   }
@@ -117,9 +159,9 @@ std::vector<int64_t> to_fields(const gemm::Plan& plan) {
           plan.split_k,       plan.stream_k,      plan.compact};
 }
 
-GemmOverride gemm_override() {
-  if (!is_overridden) return {};
-  return current_override.withLock([](const GemmOverride& current) { return current; });
+gemm::Forced forced_route() {
+  if (!is_forced) return {};
+  return current_forced.withLock([](const gemm::Forced& current) { return current; });
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
@@ -130,6 +172,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "math) -> "
       "int[][]",
       TORCH_FN(ranked_plans));
+  library.def("_estimate_gemm_times(Tensor rows, float[] constants) -> Tensor",
+              TORCH_FN(estimate_times));
   library.def("_list_gemm_work(int[] plan, int[] size, int sm_count) -> int[][]",
               TORCH_FN(list_work));
 }

@@ -32,7 +32,6 @@ TX_DEVICE void fence_barrier_init() {
 }
 
 struct Mbarrier {
-  static constexpr int kBytes = 8;
   uint32_t address;
 
   TX_DEVICE void init(int arrivals) const {
@@ -68,5 +67,27 @@ struct Mbarrier {
         : "memory");
   }
 };
+
+// Writes to the twin of `address` in block `rank` of the cluster, and counts the 4 bytes at the
+// twin of `done`.
+TX_DEVICE void store_in_block(int rank, uint32_t address, int value, Mbarrier done) {
+  asm volatile(
+      "{ .reg .b32 to, barrier;"
+      "  mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %3, %0;"
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %2, [barrier]; }" ::
+          "r"(rank),
+      "r"(address), "r"(value), "r"(done.address)
+      : "memory");
+}
+
+// Returns the counter's value, and raises it by one, or to 0 from `last`.
+TX_DEVICE int increment_wrapping(unsigned* counter, int last) {
+  int value;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(value)
+               : "l"(counter), "r"(last)
+               : "memory");
+  return value;
+}
 
 }  // namespace torch_ext::ptx

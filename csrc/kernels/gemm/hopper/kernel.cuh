@@ -3,131 +3,157 @@
 #pragma once
 
 #include <atomic>
-#include <utility>
 
 #include "kernels/core/launch.cuh"
-#include "kernels/gemm/hopper/converter.cuh"
-#include "kernels/gemm/hopper/epilogue.cuh"
-#include "kernels/gemm/hopper/loader.cuh"
+#include "kernels/gemm/hopper/accumulator_tile.cuh"
+#include "kernels/gemm/hopper/policies.cuh"
+#include "kernels/gemm/hopper/tile_ring.cuh"
 
 namespace torch_ext::gemm::hopper {
 
-// Registers for each thread of a role. Together they are all that the block starts with.
-template <Math kMath, int kRows, int kCols>
-struct RegisterBudget {
-  static constexpr int kBlocksPerSm =
-      kMath == Math::Half && ConsumerShape{kRows, kCols}.is_narrow() ? 2 : 1;
-  static constexpr int kProducer = kMath == Math::Tf32                             ? 88
-                                   : kMath == Math::Fp32                           ? 72
-                                   : ConsumerShape{kRows, kCols}.fills_registers() ? 24
-                                                                                   : 40;
-  static constexpr int kConsumer = kBlocksPerSm == 2 ? 96 : (504 - kProducer) / kConsumers;
-};
+template <Scheduler S, Producer P>
+using ParamsFor = KernelParams<typename S::Params, typename P::Params>;
 
-struct BlockId {
-  int worker;
-  int rank;  // Within the cluster.
-};
-
-template <Math kMath>
-TX_DEVICE void produce(const KernelParams& params, Pipeline& pipeline, BlockId block, int warp) {
-  WorkQueue queue(params.schedule, block.worker);
-  bool first = true;
-  for (Work work; queue.next(work);) {
-#pragma unroll 1
-    for (int from = work.k_first, to = work.k_end; from < to; to = from, from = work.k_begin) {
-      const BoxLoader<kMath> loader(params, warp, block.rank, work.tile, from, to);
-      if (first) wait_for_previous_kernel();
-      first = false;
-      loader.load(pipeline);
+// The loader of warp 0 also schedules. The stages pace it, so it takes work no sooner than its
+// block can use it.
+template <Scheduler S, Producer P>
+TX_DEVICE void load_tiles(const ParamsFor<S, P>& params, Pipeline& pipeline, int warp) {
+  const bool schedules = warp == 0;
+  S scheduler(params.scheduler);
+  for (TileRing ring; const WorkTile& tile = ring.wait();) {
+    const P producer(params.producer, params.block, warp, tile);
+    // As late as possible: all of the above then runs beside the previous kernel.
+    if (ring.count() == 0) {
+      wait_for_previous_kernel();
+      if (schedules) scheduler.begin();
     }
+    producer.load(pipeline);
+    ring.release_by_thread();
+    if (schedules) ring.publish(scheduler.next());
   }
-  if (warp == 0 && params.schedule.order.cluster_size() > 1) pipeline.drain();
+  if (schedules && params.block.cluster.size() > 1) pipeline.drain();
 }
 
-template <class T, Math kMath, int kRows, int kCols>
-TX_DEVICE void consume(const KernelParams& params, Pipeline& pipeline, BlockId block, int warp) {
-  // One consumer alone cannot fill the tensor cores with a small tile, or while it converts.
-  constexpr int kLag = kMath == Math::Half && ConsumerShape{kRows, kCols}.is_medium() ? 3 : 0;
-  const Schedule& schedule = params.schedule;
-  const int consumer = warp / kWarpgroupWarps;
-  const int first_row = params.pingpong ? 0 : consumer * kRows;
-  WorkQueue queue(schedule, block.worker);
-  bool first = true;
-  Epilogue<T, kRows, kCols> epilogue(params, warp);
+template <MainLoop L>
+TX_DEVICE void convert_tiles(const BlockParams& block, Pipeline& pipeline, int converter) {
+  const int boxes = block.converted_boxes;
+  if (boxes == 0) return;
+  wait_for_previous_kernel();  // Only to let the next one start.
+  for (TileRing ring;;) {
+    int left = ring.wait().k_blocks;
+    ring.release_by_warp();
+    if (left == 0) return;
+#pragma unroll 1
+    for (; left > 0; --left) {
+      pipeline.wait_until_full();
+      const int b = shared::kStages + pipeline.stage_offset() + block.b_offset;
+      // The warps take boxes in turn, across stages too, so that a small tile still uses both.
+      const int first_box = (converter + pipeline.stage() * boxes) % kConverterWarps;
+#pragma unroll 1
+      for (int box = first_box; box < boxes; box += kConverterWarps) L::convert(block, b, box);
+      ptx::fence_for_tma();
+      __syncwarp();
+      pipeline.mark_converted();
+      pipeline.advance();
+    }
+  }
+}
 
-  Work work;
-  for (unsigned index = 0; queue.next(work); ++index) {
-    const int k_blocks = work.k_end - work.k_begin;
-    if (params.pingpong && index % kConsumers != consumer) {
+template <MainLoop L, Epilogue E>
+TX_DEVICE void consume_tiles(const BlockParams& block, const ResultParams& result,
+                             Pipeline& pipeline, int warp) {
+  constexpr int kRows = L::kShape.rows;
+  constexpr int kCols = L::kShape.cols;
+  using Stored = TypeOf<traits_of(L::kMath).stored>;
+  const int consumer = warp / kWarpgroupWarps;
+  const int first_row = block.pingpong ? 0 : consumer * kRows;
+  ResultMover<Stored, kRows, kCols> mover(result, warp);
+  wait_for_previous_kernel();
+  const E epilogue(result.output);
+
+  for (TileRing ring;; ring.release_by_warp()) {
+    const WorkTile& tile = ring.wait();
+    const int k_blocks = tile.k_blocks;
+    if (k_blocks == 0) break;
+    if (block.pingpong && ring.count() % kConsumers != consumer) {
       pipeline.skip(k_blocks);
       continue;
     }
-    TileOrigin origin = schedule.order.origin(work.tile, block.rank);
-    origin.row += first_row;
-    // As late as possible: all of the above then runs beside the previous kernel.
-    if (first) {
-      wait_for_previous_kernel();
-      epilogue.read_scalars();
-      first = false;
-    }
-    if (work.slot == Work::kWholeTile) epilogue.begin(origin);
+    if (tile.partial == WorkTile::kWhole) mover.prefetch({tile, first_row}, epilogue.reads_c());
 
-    const Turn<kLag> turn(params, pipeline, consumer, k_blocks);
+    const Turn<L::kLag> turn(block, pipeline, consumer, ring.count(), k_blocks);
     Accumulators<kRows, kCols> accumulators;
-    multiply_tile<T, kMath>(accumulators, params, pipeline, first_row, k_blocks, turn);
+    L::multiply(accumulators, block, pipeline, first_row, k_blocks, turn);
 
-    if (work.slot == Work::kWholeTile) {
-      epilogue.store(accumulators, origin);
-    } else {
-      float* partial = params.partials + schedule.partial_offset(work.slot, block.rank);
-      epilogue.store_partial(accumulators, origin, partial + first_row * kCols);
+    const ConsumerTile own(tile, first_row);
+    if (tile.partial != WorkTile::kWhole) {
+      const int64_t floats = (block.pingpong ? 1 : kConsumers) * kRows * kCols;
+      mover.store_partial(accumulators, own,
+                          result.partials + tile.partial * floats + first_row * kCols);
+    } else if (own.col < own.col_end) {
+      AccumulatorTile<Stored, kRows, kCols> values(accumulators, own, mover);
+      epilogue(values);
     }
   }
-  epilogue.end();
+  mover.end();
 }
 
-template <class T, Math kMath, int kRows, int kCols>
-__global__ void __launch_bounds__(kThreads, RegisterBudget<kMath, kRows, kCols>::kBlocksPerSm)
-    gemm_kernel(const __grid_constant__ KernelParams params) {
+template <MainLoop L>
+inline constexpr int kBlocksPerSm = L::kShape.may_be_compact(L::kMath) ? 2 : 1;
+
+template <Scheduler S, Producer P, MainLoop L, Epilogue E>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
+    gemm_kernel(const __grid_constant__ ParamsFor<S, P> params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // The shuffle tells the compiler that the index is the same across the warp.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
-  const TileOrder& order = params.schedule.order;
-  const BlockId block{order.cluster_of(blockIdx.x), order.rank_of(blockIdx.x)};
+  const BlockParams& block = params.block;
+  const ResultParams& result = params.result;
 
-  Pipeline pipeline(params);
-  if (warp < 2) ptx::prefetch_tensor_map(params.operand_maps[warp]);
-  if (warp == 2 && params.out_by_vector) ptx::prefetch_tensor_map(params.out_maps[0]);
-  if (warp == 3 && params.out_by_vector && params.output.pre_activation) {
-    ptx::prefetch_tensor_map(params.out_maps[1]);
+  Pipeline pipeline(block);
+  P::prefetch(params.producer, warp);
+  if (warp == 2 && result.out_by_vector) ptx::prefetch_tensor_map(result.maps[0]);
+  if (warp == 3 && result.out_by_vector && result.output.pre_activation) {
+    ptx::prefetch_tensor_map(result.maps[1]);
   }
-  if (ptx::elect_one()) pipeline.init(warp, kMath);
+  if (ptx::elect_one()) {
+    if (warp == 0) {
+      TileRing::put_first(S(params.scheduler).first());
+    } else {
+      pipeline.set_up(warp - 1, kWarps - 1, traits_of(L::kMath).converts);
+      if (warp >= kWarpgroupWarps) TileRing::set_up(block, warp - kWarpgroupWarps);
+      if (warp == kWarpgroupWarps - 1) S::set_up(params.scheduler);
+      ptx::fence_barrier_init();
+    }
+  }
   __syncthreads();
-  if (order.cluster_size() > 1) ptx::cluster_sync();
+  if (block.cluster.size() > 1) ptx::cluster_sync();
 
   if (warp < kWarpgroupWarps) {
-    ptx::shrink_registers<RegisterBudget<kMath, kRows, kCols>::kProducer>();
-    if constexpr (kMath != Math::Half) {
-      if (warp % 2 == 1) convert_stages<kMath, kCols>(params, pipeline, block.worker, warp / 2);
+    ptx::shrink_registers<L::kProducerRegisters>();
+    if constexpr (traits_of(L::kMath).converts) {
+      if (warp % 2 == 1) convert_tiles<L>(block, pipeline, warp / 2);
     }
-    if (params.jobs[warp].boxes > 0 && ptx::elect_one())
-      produce<kMath>(params, pipeline, block, warp);
+    if (P::takes_part(params.producer, warp) && ptx::elect_one()) {
+      load_tiles<S, P>(params, pipeline, warp);
+    }
     // The next kernel may start only when every warp has said so.
     __syncwarp();
     wait_for_previous_kernel();
   } else {
-    ptx::grow_registers<RegisterBudget<kMath, kRows, kCols>::kConsumer>();
-    consume<T, kMath, kRows, kCols>(params, pipeline, block, warp - kWarpgroupWarps);
+    // Together the roles keep all the registers that the block starts with.
+    constexpr int kOfBlock = 65536 / kBlocksPerSm<L> / kThreads / 8 * 8 * (1 + kConsumers);
+    ptx::grow_registers<(kOfBlock - L::kProducerRegisters) / kConsumers / 8 * 8>();
+    consume_tiles<L, E>(block, result, pipeline, warp - kWarpgroupWarps);
   }
 #else
   __trap();
 #endif
 }
 
-template <class T, Math kMath, int kRows, int kCols>
-void launch_shape(const KernelParams& params, const Context& context) {
-  const auto kernel = gemm_kernel<T, kMath, kRows, kCols>;
+template <Scheduler S, Producer P, MainLoop L, Epilogue E>
+void launch_gemm(const ParamsFor<S, P>& params, int workers, const Context& context) {
+  const auto kernel = gemm_kernel<S, P, L, E>;
   static std::atomic<uint64_t> prepared_devices = 0;
   const uint64_t device_bit = context.device() < 64 ? uint64_t{1} << context.device() : 0;
   if ((prepared_devices & device_bit) == 0) {
@@ -135,24 +161,11 @@ void launch_shape(const KernelParams& params, const Context& context) {
                                     shared::kMaxBytes));
     prepared_devices |= device_bit;
   }
-  const int cluster_size = params.schedule.order.cluster_size();
+  const BlockParams& block = params.block;
   launch(kernel,
-         {params.schedule.workers * cluster_size, kThreads,
-          shared::kStages + params.stages.value() * params.stage_bytes, cluster_size},
+         {workers * block.cluster.size(), kThreads,
+          shared::kStages + block.stages.value() * block.stage_bytes, block.cluster.size()},
          params, context);
-}
-
-template <class T, Math kMath, size_t kIndex = 0>
-void launch_kernel(ConsumerShape shape, const KernelParams& params, const Context& context) {
-  constexpr ConsumerShape kShape = kConsumerShapes[kIndex];
-  if constexpr (kShape.suits(kMath)) {
-    if (shape == kShape) return launch_shape<T, kMath, kShape.rows, kShape.cols>(params, context);
-  }
-  if constexpr (kIndex + 1 < kConsumerShapes.size()) {
-    launch_kernel<T, kMath, kIndex + 1>(shape, params, context);
-  } else {
-    throw std::logic_error("gemm: no kernel has this tile");
-  }
 }
 
 }  // namespace torch_ext::gemm::hopper

@@ -2,17 +2,18 @@
 #pragma once
 
 #include "kernels/core/fragment.cuh"
+#include "kernels/gemm/math.h"
 
 namespace torch_ext::gemm::hopper {
 
-inline constexpr int kPieces = 3;
+inline constexpr int kPieces = traits_of(Math::Fp32).pieces;
 
-// Splits two values; each piece of the result holds both, as wgmma reads them.
+// Each piece of the result holds both values, as wgmma reads them.
 //
 // Truncation gives all pieces the value's sign, so products that overflow never cancel to NaN.
 // Saturation leaves an infinity in the last piece alone. That piece meets only the other operand's
 // first, which is zero only if the whole value is.
-TX_DEVICE Fragment<uint32_t, kPieces> split_pair(float low, float high) {
+TX_DEVICE Fragment<uint32_t, kPieces> pieces_of_pair(float low, float high) {
   Fragment<uint32_t, kPieces> pieces;
 #pragma unroll
   for (int i = 0; i < kPieces - 1; ++i) {

@@ -36,31 +36,30 @@ class Pipeline {
  public:
   // Called by whole warps. The shuffle keeps the address in a register: the compiler would rather
   // derive it from a slow special register in every turn of the main loop.
-  TX_DEVICE explicit Pipeline(const KernelParams& params)
-      : params_(params),
+  TX_DEVICE explicit Pipeline(const BlockParams& block)
+      : block_(block),
         base_(__shfl_sync(kAllLanes, shared_at(0), 0)),
-        releases_(lane_id() < params.schedule.order.cluster_size()) {}
+        releases_(lane_id() < block.cluster.size()) {}
 
-  // Called by one thread of each warp, since a warp sets up only one barrier at a time.
-  TX_DEVICE void init(int warp, Math math) const {
-    const int readers = params_.pingpong ? 1 : kConsumers;
+  // Called by one thread in each of `count` warps, since a warp sets up one barrier at a time.
+  TX_DEVICE void set_up(int index, int count, bool converts) const {
+    const int readers = block_.pingpong ? kWarpgroupWarps : kConsumerWarps;
 #pragma unroll 1
-    for (int stage = warp; stage < params_.stages.value(); stage += kThreads / kWarpSize) {
-      full(stage).init(params_.active_jobs);
-      if (math != Math::Half) converted(stage).init(kConverterWarps);
-      empty(stage).init(readers * kWarpgroupWarps * params_.schedule.order.cluster_size());
+    for (int stage = index; stage < block_.stages.value(); stage += count) {
+      full(stage).init(block_.loaders);
+      if (converts) converted(stage).init(kConverterWarps);
+      empty(stage).init(readers * block_.cluster.size());
     }
-    if (warp < kConsumers) turn(warp).init(kWarpgroupWarps);
-    ptx::fence_barrier_init();
+    if (index < kConsumers) turn(index).init(kWarpgroupWarps);
   }
 
   TX_DEVICE int stage() const { return stage_; }
   TX_DEVICE uint32_t stages_address() const { return base_ + shared::kStages; }
-  TX_DEVICE int stage_offset() const { return stage_ * params_.stage_bytes; }
+  TX_DEVICE int stage_offset() const { return stage_ * block_.stage_bytes; }
   TX_DEVICE uint32_t stage_address() const { return stages_address() + stage_offset(); }
 
   TX_DEVICE void advance() {
-    if (++stage_ == params_.stages.value()) {
+    if (++stage_ == block_.stages.value()) {
       stage_ = 0;
       parity_ ^= 1;
     }
@@ -69,9 +68,9 @@ class Pipeline {
   // Passes the stages that the other ping-pong consumer reads.
   TX_DEVICE void skip(int count) {
     stage_ += count;
-    const int laps = stage_ / params_.stages;
+    const int laps = stage_ / block_.stages;
     parity_ ^= laps & 1;
-    stage_ -= laps * params_.stages.value();
+    stage_ -= laps * block_.stages.value();
   }
 
   // Waits until the stage is free in every block of the cluster; returns the barrier to fill.
@@ -85,7 +84,7 @@ class Pipeline {
   // that they have landed; the end of each stage's last phase is.
   TX_DEVICE void drain() {
 #pragma unroll 1
-    for (int i = 0; i < params_.stages.value(); ++i, advance()) empty(stage_).wait(parity_ ^ 1);
+    for (int i = 0; i < block_.stages.value(); ++i, advance()) empty(stage_).wait(parity_ ^ 1);
   }
 
   TX_DEVICE void wait_until_full() const { full(stage_).wait(parity_); }
@@ -104,11 +103,13 @@ class Pipeline {
 
   // Ping-pong consumers enter the main loop in turn. Without that order, one could wait on a
   // stage two laps ahead, whose parity looks like the current one.
-  TX_DEVICE void take_turn(int consumer) {
+  TX_DEVICE void take_turn(int consumer, unsigned turns_taken) const {
     // Consumer 0 starts on parity 1, which a fresh barrier lets through.
-    turn(consumer).wait(turn_parity_ ^ consumer);
-    turn_parity_ ^= 1;
+    turn(consumer).wait((turns_taken + consumer + 1) % 2);
   }
+
+  // The second of two cooperative consumers waits for the first on some tiles only.
+  TX_DEVICE void follow_first_consumer() { take_turn(1, times_followed_++); }
 
   TX_DEVICE void pass_turn(int consumer) const {
     if (lane_id() == 0) turn(1 - consumer).arrive();
@@ -116,19 +117,19 @@ class Pipeline {
 
  private:
   TX_DEVICE ptx::Mbarrier barrier(int index) const {
-    return {base_ + shared::kBarriers + index * ptx::Mbarrier::kBytes};
+    return {base_ + shared::kStageBarriers + index * shared::kBarrierBytes};
   }
   TX_DEVICE ptx::Mbarrier full(int stage) const { return barrier(stage); }
   TX_DEVICE ptx::Mbarrier empty(int stage) const { return barrier(kMaxStages + stage); }
   TX_DEVICE ptx::Mbarrier converted(int stage) const { return barrier(2 * kMaxStages + stage); }
   TX_DEVICE ptx::Mbarrier turn(int consumer) const { return barrier(3 * kMaxStages + consumer); }
 
-  const KernelParams& params_;
+  const BlockParams& block_;
   uint32_t base_;
   bool releases_;
   int stage_ = 0;
   int parity_ = 0;
-  int turn_parity_ = 1;
+  unsigned times_followed_ = 0;
 };
 
 }  // namespace torch_ext::gemm::hopper

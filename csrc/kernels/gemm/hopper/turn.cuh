@@ -6,25 +6,26 @@
 
 namespace torch_ext::gemm::hopper {
 
-// A consumer's turn over one piece of work. Ping-pong consumers run their main loops one after the
+// A consumer's turn over one tile. Ping-pong consumers run their main loops one after the
 // other. Of cooperative ones, the second holds back up to kLag k blocks until the first is done.
 template <int kLag>
 class Turn {
  public:
-  TX_DEVICE Turn(const KernelParams& params, Pipeline& pipeline, int consumer, int k_blocks)
-      : pipeline_(pipeline), consumer_(consumer), passes_(params.pingpong) {
+  TX_DEVICE Turn(const BlockParams& block, Pipeline& pipeline, int consumer, unsigned tiles_before,
+                 int k_blocks)
+      : pipeline_(pipeline), consumer_(consumer), passes_(block.pingpong) {
     // Over less than a lap of the stages, the first could pass two turns before one is taken.
-    if (params.pingpong) {
-      pipeline.take_turn(consumer);
-    } else if (kLag > 0 && k_blocks > params.stages.value()) {
+    if (block.pingpong) {
+      pipeline.take_turn(consumer, tiles_before / kConsumers);
+    } else if (kLag > 0 && k_blocks > block.stages.value()) {
       passes_ = consumer == 0;
       // The second still holds the stage before, and the first needs all the others.
-      if (consumer == 1) first_held_back_ = k_blocks - min(kLag, params.stages.value() - 1);
+      if (consumer == 1) first_held_back_ = k_blocks - min(kLag, block.stages.value() - 1);
     }
   }
 
   TX_DEVICE void wait_before(int k_block) const {
-    if (kLag > 0 && k_block == first_held_back_) pipeline_.take_turn(consumer_);
+    if (kLag > 0 && k_block == first_held_back_) pipeline_.follow_first_consumer();
   }
 
   // Once the last wgmma is issued.

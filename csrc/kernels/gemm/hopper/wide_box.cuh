@@ -1,9 +1,7 @@
-// The producer warps that rewrite a 32-bit b, in place in its stage, as wgmma needs it:
+// Rewrites a 32-bit b, in place in its stage, as wgmma needs it:
 // K-major, and for fp32 in bf16 pieces.
 #pragma once
 
-#include "kernels/core/launch.cuh"
-#include "kernels/core/ptx/copy.cuh"
 #include "kernels/gemm/hopper/pieces.cuh"
 #include "kernels/gemm/hopper/pipeline.cuh"
 
@@ -35,7 +33,7 @@ class WideBox {
   }
 
   // A lane takes one n.
-  TX_DEVICE void split(bool k_major, int last_pieces) const {
+  TX_DEVICE void break_into_pieces(bool k_major, int last_pieces) const {
     Fragment<float, kSide> row;
     if (k_major) {
 #pragma unroll
@@ -51,7 +49,7 @@ class WideBox {
 #pragma unroll
     for (int chunk = 0; chunk < 4; ++chunk) {
       const auto pairs = make_fragment<4>([&](int pair) {
-        return split_pair(row[first_k_of(chunk, pair)], row[first_k_of(chunk, pair) + 1]);
+        return pieces_of_pair(row[first_k_of(chunk, pair)], row[first_k_of(chunk, pair) + 1]);
       });
       const auto piece = [&](int i) {
         return uint4{pairs[0][i], pairs[1][i], pairs[2][i], pairs[3][i]};
@@ -70,36 +68,5 @@ class WideBox {
 
   int offset_;
 };
-
-template <Math kMath, int kCols>
-TX_DEVICE void convert_stages(const KernelParams& params, Pipeline& pipeline, int worker,
-                              int warp) {
-  const int boxes = params.converted_boxes;
-  if (boxes == 0) return;
-  wait_for_previous_kernel();  // Only to let the next one start.
-  WorkQueue queue(params.schedule, worker);
-  for (Work work; queue.next(work);) {
-#pragma unroll 1
-    for (int left = work.k_end - work.k_begin; left > 0; --left) {
-      pipeline.wait_until_full();
-      const int b = shared::kStages + pipeline.stage_offset() + params.b().stage_offset;
-      // The warps take boxes in turn, across stages too, so that a small tile still uses both.
-      const int first_box = (warp + pipeline.stage() * boxes) % kConverterWarps;
-#pragma unroll 1
-      for (int box = first_box; box < boxes; box += kConverterWarps) {
-        const WideBox square(b + box * WideBox::kBytes);
-        if constexpr (kMath == Math::Fp32) {
-          square.split(params.b().k_major, b + kCols * kBlockKBytes + box * WideBox::kBytes / 2);
-        } else {
-          square.transpose();
-        }
-      }
-      ptx::fence_for_tma();
-      __syncwarp();
-      pipeline.mark_converted();
-      pipeline.advance();
-    }
-  }
-}
 
 }  // namespace torch_ext::gemm::hopper

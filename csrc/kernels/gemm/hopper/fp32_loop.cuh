@@ -1,9 +1,8 @@
-// The consumers' main loop for fp32: six bf16 products, added up outside the tensor cores.
+// The main loop for fp32: six bf16 products, added up outside the tensor cores.
 #pragma once
 
-#include "kernels/core/ptx/wgmma.cuh"
-#include "kernels/gemm/hopper/pieces.cuh"
-#include "kernels/gemm/hopper/turn.cuh"
+#include "kernels/gemm/hopper/k_loop.cuh"
+#include "kernels/gemm/hopper/wide_box.cuh"
 
 namespace torch_ext::gemm::hopper {
 
@@ -28,18 +27,18 @@ TX_DEVICE PiecesOfA load_pieces(int stage, bool k_major, unsigned row) {
       return float2{value(k_of(i)), value(k_of(i) + 1)};
     });
   }
-  return make_fragment<8>([&](int i) { return split_pair(pairs[i].x, pairs[i].y); });
+  return make_fragment<8>([&](int i) { return pieces_of_pair(pairs[i].x, pairs[i].y); });
 }
 
 // Tensor cores truncate at each step. So each k block starts from zero, takes its smallest products
 // first, and is then added to the total with ordinary rounding.
 template <int kSize>
-TX_DEVICE void multiply_split(Fragment<float, kSize>& total, const KernelParams& params,
-                              Pipeline& pipeline, int first_row, int k_blocks,
-                              const Turn<0>& turn) {
+TX_DEVICE void multiply_pieces(Fragment<float, kSize>& total, const BlockParams& block,
+                               Pipeline& pipeline, int first_row, int k_blocks,
+                               const Turn<0>& turn) {
   // The pieces of a and of b. The three other products are below the last place of fp32.
   constexpr int kProducts[][2] = {{2, 0}, {0, 2}, {1, 1}, {1, 0}, {0, 1}, {0, 0}};
-  const uint32_t b = pipeline.stages_address() + params.b().stage_offset;
+  const uint32_t b = pipeline.stages_address() + block.b_offset;
   const uint64_t first_leading = ptx::wgmma_descriptor(b, 0);
   const uint64_t first_last = ptx::wgmma_plain_descriptor(
       b + 2 * kSize * kBlockKBytes, kLastPieceChunkBytes, kLastPieceGroupBytes);
@@ -48,13 +47,13 @@ TX_DEVICE void multiply_split(Fragment<float, kSize>& total, const KernelParams&
 #pragma unroll 1
   do {
     pipeline.wait_until_full();
-    PiecesOfA a = load_pieces(shared::kStages + pipeline.stage_offset(), params.a().k_major, row);
+    PiecesOfA a = load_pieces(shared::kStages + pipeline.stage_offset(), block.a_k_major, row);
 #pragma unroll
     for (int i = 0; i < 8; ++i) ptx::pin_registers(a[i]);
     const uint64_t leading = ptx::advance_descriptor(first_leading, pipeline.stage_offset());
     const uint64_t last = ptx::advance_descriptor(first_last, pipeline.stage_offset());
     pipeline.wait_until_converted();
-    Fragment<float, kSize> block;
+    Fragment<float, kSize> sum;
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 12; ++i) {
@@ -62,8 +61,8 @@ TX_DEVICE void multiply_split(Fragment<float, kSize>& total, const KernelParams&
       const int of_b = kProducts[i / 2][1];
       const int chunk = i % 2 * 2;
       // Descriptors count in units of 16 bytes.
-      ptx::wgmma<__nv_bfloat16>(
-          block, make_fragment<4>([&](int j) { return a[2 * chunk + j][of_a]; }),
+      ptx::wgmma<TypeOf<traits_of(Math::Fp32).multiplied>>(
+          sum, make_fragment<4>([&](int j) { return a[2 * chunk + j][of_a]; }),
           of_b == 2 ? last + chunk * kLastPieceChunkBytes / 16 : leading + 4 * of_b + chunk, i > 0);
     }
     ptx::wgmma_commit();
@@ -71,9 +70,28 @@ TX_DEVICE void multiply_split(Fragment<float, kSize>& total, const KernelParams&
     ptx::wgmma_wait<0>();
     pipeline.release(pipeline.stage());
     pipeline.advance();
-    ptx::pin_registers(block);
-    total = add(total, block);
+    ptx::pin_registers(sum);
+    total = add(total, sum);
   } while (--k_blocks > 0);
 }
+
+template <int kRows, int kCols>
+struct Fp32Loop {
+  static constexpr Math kMath = Math::Fp32;
+  static constexpr ConsumerShape kShape{kRows, kCols};
+  static constexpr int kProducerRegisters = 72;
+  static constexpr int kLag = 0;
+
+  TX_DEVICE static void convert(const BlockParams& block, int b, int box) {
+    const int last_pieces = b + kCols * kBlockKBytes + box * WideBox::kBytes / 2;
+    WideBox(b + box * WideBox::kBytes).break_into_pieces(block.b_k_major, last_pieces);
+  }
+
+  template <class... Args>
+  TX_DEVICE static void multiply(Accumulators<kRows, kCols>& accumulators, Args&&... args) {
+    static_assert(kRows == kMmaRows);
+    multiply_pieces(accumulators[0], args...);
+  }
+};
 
 }  // namespace torch_ext::gemm::hopper

@@ -1,0 +1,38 @@
+// What becomes of a sum on its way to memory. An epilogue is written once, against `Values`, and
+// runs in the Hopper GEMM, after split-K and after cuBLAS.
+#pragma once
+
+#include <concepts>
+
+#include "kernels/core/fragment.cuh"
+#include "kernels/core/output.h"
+
+namespace torch_ext {
+
+// Stands for an epilogue's own functions, which take fragments of any size and return one.
+struct AnyStep {
+  template <class Fragment, class... Others>
+  TX_DEVICE Fragment operator()(const Fragment& x, const Others&...) const {
+    return x;
+  }
+};
+
+// A thread's part of the result, in registers. It does all loading, staging and storing.
+template <class V>
+concept Values = requires(V& values, AnyStep step) {
+  values.map(step);           // x = step(x)
+  values.combine_bias(step);  // x = step(x, bias), if there is a bias
+  values.combine_c(step);     // x = step(x, c), once, and only if the epilogue reads c
+  // Last of all: out = step(x) and pre_activation = x. With `false`, just out = x.
+  values.store(true, step);
+};
+
+// Besides, `operator()(Values auto&) const` runs it. It is constructed once the previous kernel has
+// ended, so it may read device scalars.
+template <class E>
+concept Epilogue = std::constructible_from<E, const Output&> && requires(const E& epilogue) {
+  // Asked before the main loop, which then hides the loading of c.
+  { epilogue.reads_c() } -> std::same_as<bool>;
+};
+
+}  // namespace torch_ext

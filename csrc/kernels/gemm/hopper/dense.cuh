@@ -1,0 +1,35 @@
+// The kernel for a dense product: which policies it takes, for each math and tile.
+#pragma once
+
+#include "kernels/gemm/hopper/dense_scheduler.cuh"
+#include "kernels/gemm/hopper/fp32_loop.cuh"
+#include "kernels/gemm/hopper/half_loop.cuh"
+#include "kernels/gemm/hopper/kernel.cuh"
+#include "kernels/gemm/hopper/tf32_loop.cuh"
+#include "kernels/gemm/hopper/tma_producer.cuh"
+
+namespace torch_ext::gemm::hopper {
+
+template <Math kMath, int kRows, int kCols>
+using LoopFor = std::conditional_t<
+    kMath == Math::Fp32, Fp32Loop<kRows, kCols>,
+    std::conditional_t<kMath == Math::Tf32, Tf32Loop<kRows, kCols>, HalfLoop<kMath, kRows, kCols>>>;
+
+template <template <class> class E, Math kMath, TileFilter kHasTile = every_tile, size_t kIndex = 0>
+void launch_dense(ConsumerShape shape, const DenseParams& params, const Context& context) {
+  constexpr ConsumerShape kShape = kConsumerShapes[kIndex];
+  if constexpr (kShape.suits(kMath) && kHasTile(kMath, kShape)) {
+    using Loop = LoopFor<kMath, kShape.rows, kShape.cols>;
+    if (shape == kShape) {
+      return launch_gemm<DenseScheduler, TmaProducer<kMath>, Loop, E<float>>(
+          params, params.scheduler.workers.value(), context);
+    }
+  }
+  if constexpr (kIndex + 1 < kConsumerShapes.size()) {
+    launch_dense<E, kMath, kHasTile, kIndex + 1>(shape, params, context);
+  } else {
+    throw std::logic_error("gemm: no kernel has this tile");
+  }
+}
+
+}  // namespace torch_ext::gemm::hopper

@@ -1,0 +1,91 @@
+// The scheduler of a dense product, split or not. A worker starts on a claim of its own, and takes
+// further ones from a counter. One that starts late, as when NCCL holds its SM, finds none left.
+#pragma once
+
+#include "kernels/gemm/hopper/pipeline.cuh"
+
+namespace torch_ext::gemm::hopper {
+
+class DenseScheduler {
+ public:
+  using Params = Schedule;
+
+  TX_DEVICE explicit DenseScheduler(const Schedule& schedule) : schedule_(schedule) {}
+
+  TX_DEVICE static void set_up(const Schedule& schedule) {
+    const int others = schedule.order.cluster.size() - 1;
+    if (others == 0) return;
+    delivered().init(1);
+    collected().init(others);
+  }
+
+  TX_DEVICE WorkTile first() const {
+    return take_from(Claim::own(schedule_, cluster().index_of(blockIdx.x)));
+  }
+
+  // Draws the next claim's number. Its latency passes while the present claim is loaded. Each claim
+  // draws once, so the launch's last draw wraps the counter to 0 for the next launch.
+  TX_DEVICE void begin() {
+    if (schedule_.counter == nullptr || rank() != 0) return;
+    drawn_ = ptx::increment_wrapping(schedule_.counter, schedule_.claims - 1);
+  }
+
+  TX_DEVICE WorkTile next() {
+    Claim claim = shared_value<Claim>(kClaim);
+    if (claim.is_done()) {
+      if (schedule_.counter == nullptr) return {};
+      const int number = agree_on_claim();
+      if (number >= schedule_.claims) return {};
+      claim = Claim::numbered(schedule_, number);
+      begin();
+    }
+    return take_from(claim);
+  }
+
+ private:
+  // The cluster's first block draws for all, and posts the number into the others' mailboxes.
+  static constexpr int kMailbox = shared::kScheduler + 2 * shared::kBarrierBytes;
+  // Kept here, since a loader has few registers.
+  static constexpr int kClaim = kMailbox + sizeof(int);
+  static_assert(kClaim + sizeof(Claim) <= shared::kStageBarriers);
+
+  TX_DEVICE static ptx::Mbarrier delivered() { return {shared_at(shared::kScheduler)}; }
+  TX_DEVICE static ptx::Mbarrier collected() {
+    return {shared_at(shared::kScheduler + shared::kBarrierBytes)};
+  }
+
+  TX_DEVICE const Cluster& cluster() const { return schedule_.order.cluster; }
+  TX_DEVICE int rank() const { return cluster().rank_of(blockIdx.x); }
+
+  TX_DEVICE WorkTile take_from(Claim claim) const {
+    const WorkTile tile = claim.next(schedule_, rank());
+    shared_value<Claim>(kClaim) = claim;
+    return tile;
+  }
+
+  TX_DEVICE int agree_on_claim() {
+    int claim = schedule_.workers.value() + drawn_;
+    if (cluster().size() == 1) return claim;
+    if (rank() == 0) {
+      collected().wait(parity_ ^ 1);
+#pragma unroll 1
+      for (int other = 1; other < cluster().size(); ++other) {
+        ptx::store_in_block(other, shared_at(kMailbox), claim, delivered());
+      }
+    } else {
+      delivered().arrive_expecting(sizeof(claim));
+      delivered().wait(parity_);
+      claim = shared_value<int>(kMailbox);
+      // After the last number, the first block may be gone.
+      if (claim < schedule_.claims) collected().arrive_in_block(0);
+    }
+    parity_ ^= 1;
+    return claim;
+  }
+
+  const Schedule& schedule_;
+  int drawn_ = 0;
+  int parity_ = 0;
+};
+
+}  // namespace torch_ext::gemm::hopper

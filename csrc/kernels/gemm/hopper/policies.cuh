@@ -1,0 +1,52 @@
+// The parts of the kernel that can be exchanged. The fourth, Epilogue, is in core/epilogue.cuh.
+#pragma once
+
+#include "kernels/core/epilogue.cuh"
+#include "kernels/gemm/hopper/k_loop.cuh"
+
+namespace torch_ext::gemm::hopper {
+
+// Decides which tile is next. One thread of each block runs it, between its loads.
+template <class S>
+concept Scheduler = requires(S scheduler, const typename S::Params& params) {
+  S(params);
+  // These two run side by side before the block's first barrier. What they leave for the others
+  // goes into shared::kScheduler.
+  S::set_up(params);
+  { scheduler.first() } -> std::same_as<WorkTile>;
+  // Once the previous kernel has ended.
+  scheduler.begin();
+  // Until it has given a tile without work.
+  { scheduler.next() } -> std::same_as<WorkTile>;
+};
+
+// Brings a tile's operands into the stages. One thread of each producer warp may take part, and
+// that of warp 0 must.
+template <class P>
+concept Producer = requires(const P producer, const typename P::Params& params,
+                            const BlockParams& block, const WorkTile& tile, Pipeline& pipeline,
+                            int warp) {
+  P::prefetch(params, warp);
+  { P::takes_part(params, warp) } -> std::same_as<bool>;
+  // For the first tile, this runs while the previous kernel still does.
+  P(params, block, warp, tile);
+  // Acquires and fills one stage for each k block.
+  producer.load(pipeline);
+};
+
+// Multiplies one consumer's part of a tile out of the stages.
+template <class L>
+concept MainLoop = requires(Accumulators<L::kShape.rows, L::kShape.cols>& accumulators,
+                            const BlockParams& block, Pipeline& pipeline, int number,
+                            const Turn<L::kLag>& turn) {
+  { traits_of(L::kMath) } -> std::same_as<MathTraits>;
+  // Each producer thread keeps so many, and the consumers get the rest.
+  {int{L::kProducerRegisters}};
+  // Takes the consumer's first row and the count of k blocks. It releases each stage.
+  L::multiply(accumulators, block, pipeline, number, number, turn);
+}
+// By a converter warp: takes the offset of b in shared memory, and the box to rewrite.
+&&(!traits_of(L::kMath).converts ||
+   requires(const BlockParams& block, int number) { L::convert(block, number, number); });
+
+}  // namespace torch_ext::gemm::hopper

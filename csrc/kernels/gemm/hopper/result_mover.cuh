@@ -1,0 +1,276 @@
+// All traffic between a consumer's accumulators and global memory: bias and c come in, and results
+// and partials go out. Each warp moves its own rows, through its two staging buffers.
+#pragma once
+
+#include "kernels/gemm/hopper/strip_cursor.cuh"
+
+namespace torch_ext::gemm::hopper {
+
+// The tensors are of the operands' type T, or fp32.
+template <class T, int kRows, int kCols>
+class ResultMover {
+  static constexpr int kBands = kRows / kMmaRows;
+  static constexpr int kBiasPerThread = ceil_div(kCols, kWarpgroupSize);
+  // Whether registers are left to hold the bias during the main loop.
+  static constexpr bool kHoldsBias = !ConsumerShape{kRows, kCols}.fills_registers();
+  using Registers = Accumulators<kRows, kCols>;
+  template <class Element>
+  using Cursor = StripCursor<Element, kRows, kCols>;
+
+ public:
+  TX_DEVICE ResultMover(const ResultParams& params, int consumer_warp)
+      : params_(params), warp_(consumer_warp) {}
+
+  // Before the main loop, which then hides the latency of bias and c.
+  TX_DEVICE void prefetch(const ConsumerTile& tile, bool reads_c) {
+    if (params_.output.bias && kHoldsBias) {
+      load_bias(tile);
+    } else if (params_.output.bias) {
+#pragma unroll
+      for (int i = 0; i < kBiasPerThread; ++i) prefetch_to_l2(bias_address(tile, i));
+    }
+    if (__builtin_expect(!reads_c || tile.col >= tile.col_end, 1)) return;
+    wait_for_stores<0>();
+    // An asynchronous c is no faster for a prefetch, which only crowds the operands out of L2.
+    if (!params_.c_by_vector) return prefetch_c(tile);
+    with_type(params_.output.c, [&]<class Source>(Type<Source>) {
+      auto cursor = first_strip<Source>(tile);
+#pragma unroll 1
+      for (unsigned strip = 0; strip < 2; ++strip) fetch_c(cursor, strip);
+    });
+  }
+
+  template <class Step>
+  TX_DEVICE void combine_bias(Registers& registers, const ConsumerTile& tile, Step step) {
+    if (!kHoldsBias) load_bias(tile);
+    const float* bias = spread_bias();
+    const auto combine_each = [&](auto position) {
+#pragma unroll
+      for (int i = 0; i < kCols / 2; ++i) {
+#pragma unroll
+        for (int band = 0; band < kBands; ++band) {
+          float& x = registers[band][i];
+          x = step(Fragment<float, 1>{x}, Fragment<float, 1>{bias[position(band, i)]})[0];
+        }
+      }
+    };
+    if (bias_along_rows()) {
+      combine_each([&](int band, int i) { return first_row(band) + accumulator_row(i); });
+    } else {
+      combine_each([&](int, int i) { return accumulator_col(i); });
+    }
+  }
+
+  // If c comes by vectors, its first two strips are already on their way.
+  template <class Step>
+  TX_DEVICE void combine_c(Registers& registers, const ConsumerTile& tile, Step step) const {
+    with_type(params_.output.c, [&]<class Source>(Type<Source>) {
+      auto cursor = first_strip<Source>(tile);
+      auto ahead = cursor;
+      ahead.advance();
+      ahead.advance();
+#pragma unroll 1
+      for (unsigned sequence = 0; cursor; ++sequence, cursor.advance()) {
+        const Strip<Source> strip(warp_, sequence);
+        if (!params_.c_by_vector) strip.fetch(cursor.window(params_.output.c, false));
+        ptx::wait_for_copies<1>();
+        __syncwarp();
+        cursor.for_each_square(
+            registers, [&](int i, Square& square) { square = step(square, strip.read(i)); });
+        __syncwarp();
+        if (params_.c_by_vector) fetch_c(ahead, sequence);
+      }
+    });
+  }
+
+  // With a pre-activation each strip goes out twice, first to that.
+  template <class Step>
+  TX_DEVICE void store(Registers& registers, const ConsumerTile& tile, bool maps, Step step) {
+    const Output& output = params_.output;
+    with_type(output.out, [&]<class Out>(Type<Out>) {
+      bool is_result = !output.pre_activation;
+#pragma unroll 1
+      for (auto cursor = first_strip<Out>(tile); cursor;) {
+        const Strip<Out> strip(warp_, stores_);
+        wait_for_stores<1>();
+        // The hints keep a tiny product's instructions together, as it fetches each just once.
+        if (__builtin_expect(is_result && maps, 0)) {
+          write_mapped(registers, cursor, strip, step);
+        } else {
+          cursor.for_each_square(registers,
+                                 [&](int i, const Square& square) { strip.write(i, square); });
+        }
+        send(strip, cursor, is_result);
+        if (is_result) cursor.advance();
+        if (output.pre_activation) is_result = !is_result;
+      }
+    });
+  }
+
+  // `partial` is this consumer's rows of a dense fp32 tile.
+  TX_DEVICE void store_partial(const Registers& registers, const ConsumerTile& tile,
+                               float* partial) const {
+    const int cols = tile.col_end - tile.col;
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+#pragma unroll
+      for (int i = 0; i < kCols / 2; i += 2) {
+        const int row = first_row(band) + accumulator_row(i);
+        if (tile.row + row < tile.row_end && i / 4 * 8 < cols) {
+          // Not store_vector: as integer words the accumulators would be copied in the main loop.
+          *reinterpret_cast<float2*>(partial + row * kCols + accumulator_col(i)) =
+              make_float2(registers[band][i], registers[band][i + 1]);
+        }
+      }
+    }
+  }
+
+  // Shared memory must outlive the stores that read it.
+  TX_DEVICE void end() const { wait_for_stores<0>(); }
+
+ private:
+  template <class Visit>
+  TX_DEVICE static void with_type(const MatrixView& matrix, Visit visit) {
+    if (Float16<T> && matrix.dtype != DType::Float) {
+      visit(Type<T>{});
+    } else {
+      visit(Type<float>{});
+    }
+  }
+
+  template <int kPending>
+  TX_DEVICE static void wait_for_stores() {
+    ptx::tma_wait_for_reads<kPending>();
+    __syncwarp();
+  }
+
+  TX_DEVICE int first_row(int band) const {
+    return band * kMmaRows + warp_ % kWarpgroupWarps * kStripRows;
+  }
+
+  template <class Element>
+  TX_DEVICE Cursor<Element> first_strip(const ConsumerTile& tile) const {
+    return {tile, tile.row + first_row(0)};
+  }
+
+  // Goes through a copy of a few registers at a time, so that the step's code is there once.
+  template <class Out, class Step>
+  TX_DEVICE static void write_mapped(Registers& registers, const Cursor<Out>& cursor,
+                                     const Strip<Out>& strip, Step step) {
+    // The more at a time, the less the special-function units wait between them.
+    constexpr bool kWholeStrips = kCols % 64 == 0 && ConsumerShape{kRows, kCols}.is_medium();
+    constexpr int kSquares = kWholeStrips ? Strip<Out>::kSquares : std::min(kCols / kSquareCols, 2);
+    constexpr int kSize = kSquares * kSquareSize;
+    constexpr int kPerBand = kCols / 2 / kSize;
+    int part = cursor.strip * (Strip<Out>::kSquares / kSquares);
+#pragma unroll 1
+    for (int square = 0; square < Strip<Out>::kSquares && part < kPerBand;
+         square += kSquares, ++part) {
+      Fragment<float, kSize> values;
+      with_constant<0, kBands * kPerBand>(cursor.band * kPerBand + part, [&](auto index) {
+        values = make_fragment<kSize>(
+            [&](int i) { return registers[index / kPerBand][index % kPerBand * kSize + i]; });
+        ptx::pin_registers(values);
+      });
+      values = step(values);
+#pragma unroll
+      for (int i = 0; i < kSquares; ++i) {
+        strip.write(square + i,
+                    make_fragment<kSquareSize>([&](int j) { return values[i * kSquareSize + j]; }));
+      }
+    }
+  }
+
+  // From the staging buffer to the result, or to the pre-activation.
+  template <class Out>
+  TX_DEVICE void send(const Strip<Out>& strip, const Cursor<Out>& cursor, bool is_result) {
+    if (__builtin_expect(params_.out_by_vector && cursor.suits_tma(), 1)) {
+      ptx::fence_for_tma();
+      __syncwarp();
+      if (ptx::elect_one()) {
+        ptx::tma_store(params_.maps[is_result ? 0 : 1],
+                       {cursor.col(), cursor.row, cursor.tile.inner, cursor.tile.outer},
+                       strip.address());
+      }
+      ++stores_;
+    } else {
+      __syncwarp();
+      MatrixView view = params_.output.out;
+      if (!is_result) view.data = params_.output.pre_activation.data;
+      strip.flush(cursor.window(view, params_.out_by_vector));
+    }
+  }
+
+  // Starts to load the cursor's strip, if there is one, and moves on.
+  template <class Source>
+  TX_DEVICE void fetch_c(Cursor<Source>& cursor, unsigned sequence) const {
+    if (cursor) {
+      Strip<Source>(warp_, sequence).fetch_async(cursor.window(params_.output.c, true));
+      cursor.advance();
+    }
+    ptx::commit_copies();
+  }
+
+  TX_DEVICE void prefetch_c(const ConsumerTile& tile) const {
+    const MatrixView& c = params_.output.c;
+    const int line = c.dtype == DType::Float ? 32 : 64;
+    const int end = min(tile.col + kCols, tile.col_end);
+    for (int band = 0; band < kBands; ++band) {
+      const int row = tile.row + first_row(band) + lane_id() % kStripRows;
+      if (row >= tile.row_end) return;
+#pragma unroll 1
+      for (int col = tile.col + lane_id() / kStripRows * line; col < end; col += 2 * line) {
+        prefetch_to_l2(c.address({tile.outer, tile.inner, row, col}));
+      }
+    }
+  }
+
+  // The bias runs along the rows when the operands are swapped.
+  TX_DEVICE bool bias_along_rows() const { return params_.output.bias.stride.row != 0; }
+
+  // Of this thread's value i.
+  TX_DEVICE const char* bias_address(const ConsumerTile& tile, int i) const {
+    const MatrixView& bias = params_.output.bias;
+    const int first = (bias_along_rows() ? tile.row : tile.col) + threadIdx.x % kWarpgroupSize;
+    const int last = (bias_along_rows() ? tile.row_end : tile.col_end) - 1;
+    const int64_t offset =
+        min(first + i * kWarpgroupSize, last) * (bias.stride.row + bias.stride.col);
+    return static_cast<const char*>(bias.data) + offset * (bias.dtype == DType::Float ? 4 : 2);
+  }
+
+  // Keeps raw bits: converting them now would wait for the load.
+  TX_DEVICE void load_bias(const ConsumerTile& tile) {
+#pragma unroll
+    for (int i = 0; i < kBiasPerThread; ++i) {
+      const char* address = bias_address(tile, i);
+      bias_bits_[i] = params_.output.bias.dtype == DType::Float
+                          ? *reinterpret_cast<const uint32_t*>(address)
+                          : *reinterpret_cast<const uint16_t*>(address);
+    }
+  }
+
+  // Puts the tile's bias, which the consumer's threads have loaded together, where all can read it.
+  TX_DEVICE const float* spread_bias() const {
+    const int consumer = warp_ / kWarpgroupWarps;
+    float* bias = &shared_value<float>(shared::kBias + consumer * shared::kBiasPerConsumer);
+    ptx::warpgroup_sync(1 + consumer);  // The other warps may still read the last tile's.
+#pragma unroll
+    for (int i = 0; i < kBiasPerThread; ++i) {
+      T narrow;
+      memcpy(&narrow, &bias_bits_[i], sizeof(narrow));
+      bias[threadIdx.x % kWarpgroupSize + i * kWarpgroupSize] =
+          params_.output.bias.dtype == DType::Float ? __uint_as_float(bias_bits_[i])
+                                                    : convert<float>(narrow);
+    }
+    ptx::warpgroup_sync(1 + consumer);
+    return bias;
+  }
+
+  const ResultParams& params_;
+  int warp_;
+  // Counts this warp's TMA stores, across tiles. The last one may still be reading its buffer.
+  unsigned stores_ = 0;
+  uint32_t bias_bits_[kBiasPerThread] = {};
+};
+
+}  // namespace torch_ext::gemm::hopper

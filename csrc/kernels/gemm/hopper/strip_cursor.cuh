@@ -1,0 +1,76 @@
+// Where a consumer's accumulators lie in the result, strip by strip.
+#pragma once
+
+#include "kernels/gemm/hopper/k_loop.cuh"
+#include "kernels/gemm/hopper/staging.cuh"
+
+namespace torch_ext::gemm::hopper {
+
+// One consumer's part of a tile.
+struct ConsumerTile : TileOrigin {
+  int row_end, col_end;
+
+  TX_DEVICE ConsumerTile(const WorkTile& tile, int first_row)
+      : TileOrigin(tile.origin), row_end(tile.row_end), col_end(tile.col_end) {
+    row += first_row;
+  }
+};
+
+// Walks over those of a warp's strips that touch the result. The loops over it are not
+// unrolled, which keeps the code small: only the use of the registers is spelled out.
+template <class Element, int kRows, int kCols>
+struct StripCursor {
+  static constexpr int kBands = kRows / kMmaRows;
+  static constexpr int kWidth = Strip<Element>::kCols;
+  static constexpr int kPerBand = ceil_div(kCols, kWidth);
+  const ConsumerTile& tile;
+  int row;
+  int band = 0;
+  int strip = 0;
+
+  TX_DEVICE explicit operator bool() const { return band < kBands && row < tile.row_end; }
+  TX_DEVICE int col() const { return tile.col + strip * kWidth; }
+
+  TX_DEVICE void advance() {
+    if (++strip < kPerBand && col() < tile.col_end) return;
+    strip = 0;
+    row += kMmaRows;
+    ++band;
+  }
+
+  // TMA clips a strip at the result's edge, but not at the tile's.
+  TX_DEVICE bool suits_tma() const {
+    return (strip + 1) * kWidth <= kCols || tile.col + kCols >= tile.col_end;
+  }
+
+  TX_DEVICE Window<Element> window(const MatrixView& matrix, bool by_vector) const {
+    const Coord corner{tile.outer, tile.inner, row, col()};
+    return {static_cast<Element*>(matrix.data) + corner.dot(matrix.stride),
+            matrix.stride.row,
+            matrix.stride.col,
+            min(tile.row_end - row, kStripRows),
+            min(min(tile.col_end, tile.col + kCols) - col(), kWidth),
+            by_vector};
+  }
+
+  // Calls visit(square of the strip, its accumulators), and keeps the changes to those.
+  template <class Visit>
+  TX_DEVICE void for_each_square(Accumulators<kRows, kCols>& accumulators, Visit visit) const {
+    with_constant<0, kBands * kPerBand>(band * kPerBand + strip, [&](auto index) {
+      constexpr int kFirst = index % kPerBand * kWidth / 2;
+      auto& registers = accumulators[index / kPerBand];
+#pragma unroll
+      for (int first = kFirst; first < std::min(kFirst + kWidth / 2, kCols / 2);
+           first += kSquareSize) {
+        Square square = make_fragment<kSquareSize>([&](int i) { return registers[first + i]; });
+        visit((first - kFirst) / kSquareSize, square);
+#pragma unroll
+        for (int i = 0; i < kSquareSize; ++i) registers[first + i] = square[i];
+      }
+      // Keeps the branches apart: merged, they would copy the registers first.
+      asm volatile("// strip %0" ::"n"(int{index}));
+    });
+  }
+};
+
+}  // namespace torch_ext::gemm::hopper

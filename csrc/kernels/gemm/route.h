@@ -1,0 +1,33 @@
+// The entrance to the GEMM kernels: picks a path and a plan, and runs them.
+#pragma once
+
+#include <optional>
+
+#include "kernels/core/context.h"
+#include "kernels/gemm/plan.h"
+#include "kernels/gemm/problem.h"
+
+namespace torch_ext::gemm {
+
+struct Options {
+  // With a number, a row of the result does not depend on the others.
+  std::optional<int> split_k;
+  Forced forced;
+};
+
+struct Route {
+  Path path;
+  // Whether an operand is first copied.
+  bool packs = false;
+  Plan plan;
+};
+
+// For a product that is not empty, and an epilogue that has every tile.
+Path path_for(DType operands, bool allow_tf32, const Forced& forced, const Context& context);
+
+// May swap the problem's operands.
+Route choose_route(Problem& problem, const Options& options, const Context& context);
+
+void run(Problem problem, const Options& options, Context& context);
+
+}  // namespace torch_ext::gemm

@@ -1,0 +1,44 @@
+// What a scheduler tells the rest of the kernel.
+#pragma once
+
+#include "kernels/core/common.h"
+
+namespace torch_ext::gemm {
+
+// The blocks that share their loads. A block's rank counts down the cluster's rows first.
+struct Cluster {
+  int rows, cols;
+
+  TX_HOST_DEVICE int size() const { return rows * cols; }
+
+  // Clusters and their sides hold 1, 2 or 4 blocks, and half of such a number is its logarithm.
+  TX_HOST_DEVICE int index_of(int block) const { return block >> size() / 2; }
+  TX_HOST_DEVICE int rank_of(int block) const { return block & (size() - 1); }
+  TX_HOST_DEVICE int row_of(int rank) const { return rank & (rows - 1); }
+  TX_HOST_DEVICE int col_of(int rank) const { return rank >> rows / 2; }
+};
+
+// A tile's matrix in the two batch dimensions, and its first row and column.
+struct TileOrigin {
+  int outer, inner, row, col;
+};
+
+// What one block multiplies next. The blocks of a cluster get the same k blocks.
+struct alignas(8) WorkTile {
+  static constexpr int kWhole = -1;
+
+  TileOrigin origin;
+  // Nothing is stored from here on.
+  int row_end, col_end;
+  // Which partial in the workspace takes the sums, or kWhole if they go through the epilogue.
+  int partial;
+  // The block has no more work if this is 0.
+  int k_blocks;
+  // The k blocks are taken from `k_first` to the end, and then from `k_begin`.
+  int k_begin, k_first;
+
+  TX_HOST_DEVICE explicit operator bool() const { return k_blocks > 0; }
+  TX_HOST_DEVICE int k_end() const { return k_begin + k_blocks; }
+};
+
+}  // namespace torch_ext::gemm

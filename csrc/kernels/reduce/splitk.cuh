@@ -1,0 +1,85 @@
+// Split-K reduction of strided partials, with any epilogue.
+#pragma once
+
+#include "kernels/core/linear_epilogue.cuh"
+#include "kernels/reduce/slices.cuh"
+#include "kernels/reduce/splitk.h"
+
+namespace torch_ext::reduce {
+
+// Removes the lowest digit, in base `size`, from `index` and returns it.
+TX_DEVICE int64_t pop_digit(int64_t& index, int64_t size) {
+  const int64_t rest = index < size ? 0 : index / size;
+  const int64_t digit = index - rest * size;
+  index = rest;
+  return digit;
+}
+
+// Cuts the partials into `chunks` runs. Chunk i lands at outer index i * size.outer.
+template <class T>
+struct StridedLocator {
+  Coord size;
+  Partials partials;
+  int64_t chunks;
+  int64_t chunk_length;
+
+  TX_DEVICE Slices<T> operator()(int64_t item) const {
+    Coord at;
+    at.col = pop_digit(item, ceil_div(size.col, kVectorSize<T>)) * kVectorSize<T>;
+    at.row = pop_digit(item, size.row);
+    at.inner = pop_digit(item, size.inner);
+    at.outer = pop_digit(item, size.outer);
+    if (item >= chunks) return {};
+    const int64_t begin = item * chunk_length;
+    const T* first = static_cast<const T*>(partials.first.data) + at.dot(partials.first.stride);
+    at.outer += item * size.outer;
+    return {first + begin * partials.stride,
+            min(chunk_length, partials.count - begin),
+            partials.stride,
+            partials.first.stride.col,
+            static_cast<int>(min(size.col - at.col, int64_t{kVectorSize<T>})),
+            at};
+  }
+};
+
+template <class T, class Compute, template <class> class E>
+void sum_partials(const Coord& size, const Partials& partials, const Output& output,
+                  Context& context) {
+  // More lanes would leave a block less than 64 contiguous bytes of each slice.
+  constexpr int kMaxLanes = 64;
+  const int64_t items = size.volume() / size.col * ceil_div(size.col, kVectorSize<T>);
+  const int64_t resident_threads = int64_t{context.sm_count()} * 1024;
+  const int useful_lanes = lanes_for(partials.count, kMaxLanes);
+  const int lanes =
+      std::min<int64_t>(useful_lanes, std::bit_ceil<uint64_t>(ceil_div(resident_threads, items)));
+
+  // A small result cannot fill the device by itself, so a first pass shortens a long stack.
+  const int64_t rounds = ceil_div(partials.count, lanes * kSlicesInFlight);
+  const int64_t chunks = std::min(rounds, resident_threads / (items * lanes));
+  if (rounds <= 4 || chunks < 2) {
+    const StridedLocator<T> whole{size, partials, 1, partials.count};
+    return sum_slices<T, Compute, E>(whole, items, lanes, output, context);
+  }
+  const MatrixView sums =
+      allocate_matrix({chunks * size.outer, size.inner, size.row, size.col},
+                      sizeof(Compute) == 8 ? DType::Double : DType::Float, kVectorBytes, context);
+  const StridedLocator<T> chunked{size, partials, chunks, ceil_div(partials.count, chunks)};
+  sum_slices<T, Compute, LinearEpilogue>(chunked, chunks * items, lanes, Output{.out = sums},
+                                         context);
+  sum_partials<Compute, Compute, E>(size, {sums, chunks, size.outer * sums.stride.outer}, output,
+                                    context);
+}
+
+template <template <class> class E>
+void splitk_reduce_with(const Coord& size, const Partials& partials, const Output& output,
+                        Context& context) {
+  const bool wide = output.out.dtype == DType::Double || output.c.dtype == DType::Double;
+  visit_floating(partials.first.dtype, [&]<class T>(Type<T>) {
+    if constexpr (!std::is_same_v<T, double>) {
+      if (!wide) return sum_partials<T, float, E>(size, partials, output, context);
+    }
+    sum_partials<T, double, E>(size, partials, output, context);
+  });
+}
+
+}  // namespace torch_ext::reduce
