@@ -30,6 +30,7 @@ def make_calls() -> list[Call]:
 
     x, w, deep, odd = normal(1536, 512), normal(2048, 512), normal(48, 32768), normal(301, 203)
     wide, gate, rows = normal(520, 264, dtype=torch.float32), normal(), normal(60000, 8)
+    tall = normal(4096, 512)
     bounds = torch.randint(60000, (3000,), device="cuda").sort().values
 
     def weight_gradient() -> Tensor:
@@ -40,6 +41,7 @@ def make_calls() -> list[Call]:
     return [
         lambda: tx.linear(x, w, w[:, 0], activation="gelu"),
         lambda: tx.linear(x[:3], w),
+        lambda: tx.linear(tall, w),
         lambda: tx.gemm(deep, deep.T),
         lambda: tx.gemm(odd.T, odd, alpha=gate),
         lambda: tx.gemm(wide.T, wide, wide[:264], beta=gate),

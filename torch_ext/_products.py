@@ -22,6 +22,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 #: What a selective checkpointing policy sees in place of ``aten.mm`` and ``aten.addmm``.
 MATMUL_OPS = (ops._gemm.default, ops._gemm_with_pre_activation.default)
 
+_NUMBERS = (int, float)
 # The private operators take each factor as a tensor and a number, which spares overload resolution.
 _gemm, _linear, _splitk_reduce = (
     ops._gemm_autocast.default,
@@ -38,6 +39,9 @@ def product_flops(a: Sequence[int], b: Sequence[int]) -> int:
 def _factors(
     alpha: float | Tensor, beta: float | Tensor
 ) -> tuple[Tensor | None, Tensor | None, float, float]:
+    # Asking for Tensor goes through its metaclass, which costs the host more.
+    if isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS):
+        return None, None, alpha, beta
     alpha_tensor, alpha = (alpha, 1.0) if isinstance(alpha, Tensor) else (None, alpha)
     beta_tensor, beta = (beta, 1.0) if isinstance(beta, Tensor) else (None, beta)
     return alpha_tensor, beta_tensor, alpha, beta

@@ -40,6 +40,7 @@ TX_HOST_DEVICE bool is_aligned(const void* pointer, int bytes) {
 
 #ifdef __CUDACC__
 TX_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
+TX_DEVICE int from_lane_0(int value) { return __shfl_sync(kAllLanes, value, 0); }
 #endif
 
 // Names a type in a call to a generic lambda.

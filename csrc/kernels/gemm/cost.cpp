@@ -27,7 +27,6 @@ struct OperandLoad {
   double staged_lines;
   double received_lines;
   double loaded_lines;
-  double boxes;
   double transposed_lines;
 
   OperandLoad(const CostConstants& cost, const OperandTraits& operand, int tile, int64_t size,
@@ -38,8 +37,7 @@ struct OperandLoad {
     const bool straddles = !operand.rows_on_lines || (staged != tile && size > tile);
     staged_lines = staged;
     received_lines = static_cast<double>(std::min<int64_t>(staged, size));
-    loaded_lines = static_cast<double>(inside) * (straddles ? cost.straddle_factor : 1);
-    boxes = operand.k_major ? 1 : staged_lines / block_k(math);
+    loaded_lines = static_cast<double>(inside) * (straddles ? cost.straddling_factor : 1);
     transposed_lines = operand.k_major || !traits_of(math).converts ? 0 : received_lines;
   }
 };
@@ -86,13 +84,14 @@ double multiply_time(const CostConstants& cost, Math math, const Plan& plan, con
   const double rows = plan.tile_rows();
   const double cols = plan.tile_cols();
   if (math == Math::Fp32) {
-    return overlapped(cost.pieces_mma_per_element * rows * cols,
-                      cost.pieces_chain_per_col * cols + cost.pieces_per_line * (rows + cols));
+    // Six products, of half as many values of k.
+    return overlapped(3 * cost.tensor_core_per_value * rows * cols,
+                      cost.piece_chain_per_col * cols + cost.break_per_line * (rows + cols));
   }
-  return overlapped(cost.mma_per_element * rows * cols,
-                    cost.shared_per_line * rows / kMmaRows * (kMmaRows + cols) +
-                        cost.gather_per_line * a.transposed_lines +
-                        cost.transpose_per_line * b.transposed_lines);
+  return overlapped(cost.tensor_core_per_value * rows * cols,
+                    cost.shared_memory_per_line * rows / kMmaRows * (kMmaRows + cols) +
+                        cost.gather_a_per_line * a.transposed_lines +
+                        cost.transpose_b_per_line * b.transposed_lines);
 }
 
 double k_block_time(const CostConstants& cost, const Shape& shape, const Plan& plan,
@@ -101,53 +100,45 @@ double k_block_time(const CostConstants& cost, const Shape& shape, const Plan& p
   const double requested = a.loaded_lines / plan.cluster_cols + b.loaded_lines / plan.cluster_rows;
   const double blocks_loading =
       load.tiles * plan.cluster_size() * load.k_blocks / load.worker_k_blocks;
-  const int stages =
-      plan.stages(stage_bytes(static_cast<int>(a.staged_lines) * kBlockKBytes,
-                              static_cast<int>(b.staged_lines) * kBlockKBytes, shape.math));
-  const double boxes_per_warp =
-      std::ceil(std::max(a.boxes, b.boxes) / traits_of(shape.math).loaders_per_operand());
-  const double latency = cost.load_latency + cost.cluster_latency * (plan.cluster_size() - 1);
-  const double ingest =
-      per_sm * cost.ingest_per_line *
-      (requested + cost.received_line_fraction * (a.loaded_lines + b.loaded_lines));
-  return overlapped(per_sm * multiply_time(cost, shape.math, plan, a, b),
-                    cost.issue + cost.issue_further_box * (boxes_per_warp - 1),
-                    latency / (stages - 1), ingest,
-                    per_sm * cost.receive_per_line * (a.received_lines + b.received_lines),
+  // A line costs an SM about twice as much to take in as to ask for.
+  const double ingest = cost.request_per_line * (requested + 2 * (a.loaded_lines + b.loaded_lines));
+  const double received = cost.receive_per_line * (a.received_lines + b.received_lines);
+  return overlapped(per_sm * multiply_time(cost, shape.math, plan, a, b), cost.loader_turn,
+                    per_sm * ingest, per_sm * received,
                     cost.l2_per_line * requested * blocks_loading);
 }
 
-// What c and the activation add to a strip.
-double fused_strip_time(const CostConstants& cost, const Shape& shape, const Plan& plan) {
-  const double source = cost.source_strip_per_byte * shape.c_bytes;
-  const double activation = shape.smooth_activation ? cost.activation_strip : 0;
-  return (source + activation) * (plan.pingpong ? cost.pingpong_fused_factor : 1) *
-         (plan.consumer.fills_registers() ? cost.full_registers_factor : 1);
+// One consumer's epilogue, and its store of a partial.
+std::pair<double, double> store_times(const CostConstants& cost, const Shape& shape,
+                                      const Plan& plan) {
+  const int64_t bands = ceil_div(std::min<int64_t>(plan.consumer.rows, shape.m), kMmaRows);
+  const int64_t cols = std::min<int64_t>(plan.tile_cols(), shape.n);
+  const auto strips = static_cast<double>(bands * ceil_div(cols * shape.out_bytes, kLineBytes));
+  const double squares = static_cast<double>(bands * round_up(cols, 32)) / kMmaRows;
+  const double extras = (shape.out_by_vector && !plan.swapped ? 0 : cost.store_by_element) +
+                        cost.load_c_per_byte * shape.c_bytes +
+                        (shape.smooth_activation ? cost.smooth_activation : 0);
+  const double factor = plan.consumer.fills_registers() ? cost.full_registers_factor : 1;
+  const bool has_narrow_strip = shape.n > cols && cols * shape.out_bytes % kLineBytes != 0;
+  const double narrow = has_narrow_strip ? cost.narrow_strip * static_cast<double>(bands) : 0;
+  return {strips * cost.strip + narrow + squares * extras * factor, squares * cost.store_partial};
 }
 
 double worker_time(const CostConstants& cost, const Shape& shape, const Plan& plan,
                    const Load& load, double k_block) {
-  const auto strips_over = [](int tile, int64_t size) {
-    return static_cast<double>(ceil_div(std::min<int64_t>(tile, size), kMmaRows));
-  };
-  const double strips =
-      strips_over(plan.consumer.rows, shape.m) * strips_over(plan.tile_cols(), shape.n);
-  const bool has_narrow_strip = plan.tile_cols() % kMmaRows != 0 && shape.n > plan.tile_cols();
-  const double elementwise =
-      shape.out_bytes == 2 ? cost.elementwise_strip_factor : cost.elementwise_fp32_strip_factor;
-  const double store = strips * cost.strip * shape.out_bytes / 2 *
-                           (shape.out_by_vector && !plan.swapped ? 1 : elementwise) +
-                       (has_narrow_strip ? cost.narrow_strip * plan.consumer.rows / kMmaRows : 0) +
-                       strips * fused_strip_time(cost, shape, plan);
+  const auto [own_store, store_partial] = store_times(cost, shape, plan);
+  const auto tile_values = static_cast<double>(std::min<int64_t>(plan.tile_rows(), shape.m) *
+                                               std::min<int64_t>(plan.tile_cols(), shape.n));
+  const double store = overlapped(
+      own_store, cost.l2_write_per_byte * load.active_blocks * tile_values * shape.out_bytes);
   const double items = load.whole_tiles + load.partials;
   const double loops = load.worker_k_blocks * k_block;
-  const double rest =
-      load.whole_tiles * store + load.partials * strips * cost.partial_strip + items * cost.tile;
+  const double rest = load.whole_tiles * store + load.partials * store_partial + items * cost.tile;
   // Ping-pong hides all but the last epilogue, unless the consumers themselves are the limit.
   const double time =
       plan.pingpong ? std::max(loops + rest / items, (loops + rest) * std::ceil(items / 2) / items)
                     : loops + rest;
-  return time * (1 + (plan.compact ? cost.crowding_fraction *
+  return time * (1 + (plan.compact ? cost.doubling_up_fraction *
                                          std::min(load.active_blocks / shape.sm_count, 1.0)
                                    : 0));
 }
@@ -157,20 +148,17 @@ double memory_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   const int64_t rows = std::min<int64_t>(plan.tile_rows(), shape.m) * plan.cluster_rows;
   const int64_t cols = std::min<int64_t>(plan.tile_cols(), shape.n) * plan.cluster_cols;
   const double unique = operand_bytes(shape, shape.m + shape.n);
-  const double reused =
-      operand_bytes(shape, (shape.n > cols ? shape.m : 0) + (shape.m > rows ? shape.n : 0));
   const double loaded =
       load.tiles * load.k_blocks * kBlockKBytes * static_cast<double>(rows + cols);
   const double reread_fraction =
       (unique > kL2Bytes ? cost.reread_fraction : 0) +
-      (unique > kL2Bytes / 2 ? cost.stream_k_reread_fraction * load.streamed_fraction : 0);
-  const double read = unique + (unique > kL2Bytes / 4 ? cost.second_copy_fraction * reused : 0) +
-                      reread_fraction * std::max(loaded - unique, 0.0);
+      (unique > kL2Bytes / 2 ? cost.reread_fraction * load.streamed_fraction : 0);
+  const double read = unique + reread_fraction * std::max(loaded - unique, 0.0);
   const double written = (shape.out_bytes + shape.c_bytes) * static_cast<double>(shape.batch) *
                          static_cast<double>(shape.m * shape.n);
   const bool is_bunched = plan.cluster_size() > 1 && 2 * load.active_blocks <= shape.sm_count;
   return (cost.read_per_byte * read + cost.write_per_byte * written) *
-         (1 + (is_bunched ? cost.bunched_fraction : 0));
+         (1 + (is_bunched ? cost.bunching_fraction : 0));
 }
 
 double finish_time(const CostConstants& cost, const Shape& shape, const Plan& plan,
@@ -181,8 +169,9 @@ double finish_time(const CostConstants& cost, const Shape& shape, const Plan& pl
                           std::min<int64_t>(plan.tile_cols(), shape.n));
   const bool scatters = plan.swapped && shape.n > kMmaRows;
   const double split_tiles = load.tiles * (plan.stream_k ? load.streamed_fraction : 1);
-  return cost.finish_launch + elements * (cost.finish_per_partial * load.partial_tiles +
-                                          (scatters ? cost.finish_per_scattered * split_tiles : 0));
+  return cost.finish_launch +
+         elements * (cost.finish_per_partial_value * load.partial_tiles +
+                     (scatters ? cost.finish_per_scattered_value * split_tiles : 0));
 }
 
 }  // namespace
@@ -196,8 +185,9 @@ double estimate_time(const Shape& given, const Plan& plan, const CostConstants& 
       worker_time(cost, shape, plan, load, k_block_time(cost, shape, plan, load, a, b));
 
   const bool overlaps = plan.compact || 2 * load.active_blocks <= shape.sm_count;
-  const double start = cost.launch + (overlaps ? 0 : cost.launch_without_overlap) +
-                       cost.fill_per_line * (a.staged_lines + b.staged_lines);
+  const double start = cost.launch + (overlaps ? 0 : cost.exposed_setup) +
+                       (plan.cluster_size() > 1 ? cost.cluster_setup : 0) +
+                       cost.first_fill_per_line * (a.staged_lines + b.staged_lines);
   return start + overlapped(worker, memory_time(cost, shape, plan, load)) +
          finish_time(cost, shape, plan, load);
 }

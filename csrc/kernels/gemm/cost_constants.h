@@ -3,74 +3,66 @@
 
 namespace torch_ext::gemm {
 
-// In microseconds, but for factors and fractions.
+// In microseconds, but for factors and fractions. A line is 128 bytes.
 struct CostConstants {
   // Each launch.
-  double launch = 1.15;
-  // No room to set up beside the previous kernel.
-  double launch_without_overlap = 0.195;
+  double launch = 0.467;
+  // If there is no room to set up beside the previous kernel.
+  double exposed_setup = 0.631;
+  double cluster_setup = 0.0189;
   // Until the first stage is full.
-  double fill_per_line = 0.000831;
-  double finish_launch = 1.33;
-  double finish_per_partial = 1.61e-06;
-  // An element of a large swapped result.
-  double finish_per_scattered = 4.37e-06;
+  double first_fill_per_line = 0.00114;
+  double finish_launch = 2.09;
+  double finish_per_partial_value = 3.41e-06;
+  // Where the result is swapped, and so stored against its rows.
+  double finish_per_scattered_value = 6.71e-06;
 
-  // Each k block. A line is 128 bytes of an operand.
-  double mma_per_element = 2.04e-05;
+  // Each k block.
+  double loader_turn = 0.111;
+  double tensor_core_per_value = 2.05e-05;
   // Read by wgmma.
-  double shared_per_line = 0.000646;
-  double issue = 0.135;
-  double issue_further_box = 0.0321;
-  // Spread over the stages in flight.
-  double load_latency = 0.135;
-  // For each further block of the cluster.
-  double cluster_latency = 0.0474;
-  // The link into one SM, multicast or not.
-  double receive_per_line = 0.000949;
-  // Requested by one SM.
-  double ingest_per_line = 0.000313;
-  // On top, for every line that arrives.
-  double received_line_fraction = 1.84;
-  // Requested by all SMs together.
-  double l2_per_line = 1.36e-05;
-  // For rows that do not start on a cache line.
-  double straddle_factor = 1.39;
+  double shared_memory_per_line = 0.000786;
+  // Into one SM, multicast or not.
+  double receive_per_line = 0.00108;
+  // Of those that one SM asks L2 for itself.
+  double request_per_line = 0.000388;
+  // Of those that all SMs ask for together.
+  double l2_per_line = 1.54e-05;
+  // For rows that do not start on a line.
+  double straddling_factor = 1.45;
 
-  // Each k block of 32-bit operands. An fp32 consumer loads, splits, multiplies and adds in a
-  // chain. Of an M-major tf32 a.
-  double gather_per_line = 0.00102;
-  double transpose_per_line = 0.00268;
-  double pieces_mma_per_element = 6.71e-05;
-  double pieces_chain_per_col = 0.00512;
-  double pieces_per_line = 0.00151;
+  // Each k block of 32-bit operands. An fp32 consumer loads, breaks, multiplies and adds in a
+  // chain.
+  double gather_a_per_line = 0.00105;
+  double transpose_b_per_line = 0.00269;
+  double piece_chain_per_col = 0.00355;
+  double break_per_line = 0.00294;
 
-  // Each tile. A strip is 64 columns of 64 rows of 16-bit values.
-  double tile = 0.39;
-  double strip = 0.164;
-  double elementwise_strip_factor = 2.76;
-  double elementwise_fp32_strip_factor = 1.65;
-  // Stored without TMA.
-  double narrow_strip = 0.211;
-  double source_strip_per_byte = 0.232;
-  double activation_strip = 0.79;
-  double pingpong_fused_factor = 1.14;
-  // None are left to overlap latencies.
-  double full_registers_factor = 1.39;
-  double partial_strip = 0.367;
+  // Each tile.
+  double tile = 0.562;
+  // A consumer's trip through its staging buffers.
+  double strip = 0.413;
+  // On top, for one that is narrower than a line, which TMA cannot store.
+  double narrow_strip = 0.21;
+  // Each 64 x 64 values of it.
+  double store_by_element = 0.97;
+  double store_partial = 0.168;
+  double load_c_per_byte = 0.312;
+  double smooth_activation = 0.907;
+  // For those, when no registers are left to overlap latencies.
+  double full_registers_factor = 1.47;
+  // Of the tiles that all SMs store at the same moment.
+  double l2_write_per_byte = 2.35e-07;
   // Compact blocks may land two to an SM.
-  double crowding_fraction = 0.253;
+  double doubling_up_fraction = 0.362;
 
-  // Memory. Operands that outsize L2 have a fraction of their repeated loads come from there.
-  double read_per_byte = 3.7e-07;
-  double write_per_byte = 3.04e-07;
-  double reread_fraction = 0.053;
-  // Its blocks are not all at the same k.
-  double stream_k_reread_fraction = 0.0657;
-  // Each half of L2 holds a shared operand.
-  double second_copy_fraction = 0.117;
-  // A few clusters spread less evenly than blocks.
-  double bunched_fraction = 0.0318;
+  // Device memory.
+  double read_per_byte = 3.3e-07;
+  double write_per_byte = 2.39e-07;
+  // Of the repeated loads of operands that outsize L2.
+  double reread_fraction = 0.0842;
+  // A few clusters spread less evenly over the chip than blocks.
+  double bunching_fraction = 0.0168;
 };
 
 }  // namespace torch_ext::gemm

@@ -24,7 +24,6 @@ struct MathTraits {
 
   TX_HOST_DEVICE constexpr int bytes() const { return size_of(stored); }
   TX_HOST_DEVICE constexpr int block_k() const { return kBlockKBytes / bytes(); }
-  TX_HOST_DEVICE constexpr int loaders_per_operand() const { return converts ? 1 : 2; }
 };
 
 TX_HOST_DEVICE constexpr MathTraits traits_of(Math math) {

@@ -24,7 +24,7 @@ struct TileOrigin {
 };
 
 // What one block multiplies next. The blocks of a cluster get the same k blocks.
-struct alignas(8) WorkTile {
+struct alignas(16) WorkTile {
   static constexpr int kWhole = -1;
 
   TileOrigin origin;
@@ -36,6 +36,10 @@ struct alignas(8) WorkTile {
   int k_blocks;
   // The k blocks are taken from `k_first` to the end, and then from `k_begin`.
   int k_begin, k_first;
+  // Not 0 if no tile follows, which lets the readers leave without waiting for an empty one.
+  int is_last = 0;
+  // Not 0 if the scheduler wants to hear when this tile's loads start.
+  int reports_start = 0;
 
   TX_HOST_DEVICE explicit operator bool() const { return k_blocks > 0; }
   TX_HOST_DEVICE int k_end() const { return k_begin + k_blocks; }

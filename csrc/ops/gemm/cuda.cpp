@@ -21,6 +21,7 @@ bool allows_tf32(at::ScalarType dtype) {
 // The SMs that PyTorch's carve-out keeps free of products.
 int spare_sms(c10::Device device) {
   const int spare = at::globalContext()._SMCarveout_EXPERIMENTAL().value_or(0);
+  if (spare == 0) return 0;
   const int sms = at::cuda::getDeviceProperties(device.index())->multiProcessorCount;
   TORCH_CHECK(0 <= spare && spare < sms, "gemm: expected an SM carve-out from 0 to ", sms - 1,
               ", got ", spare);

@@ -107,8 +107,9 @@ Tensor linear_of(GemmArgs args, Uncast uncast) {
   }
   check_linear(args);
   normalise_bias(args);
-  args.b = args.b.t();
-  if (uncast.b.defined()) uncast.b = uncast.b.t();
+  // Not t(), which only dispatches once more.
+  args.b = args.b.transpose(0, 1);
+  if (uncast.b.defined()) uncast.b = uncast.b.transpose(0, 1);
   if (args.a.dim() > 1) return gemm_of(args, uncast);
   args.a = args.a.unsqueeze(0);
   return gemm_of(args, {{}, uncast.b}).squeeze(0);

@@ -1,5 +1,6 @@
 // Serves ATen's products on CUDA from our kernel. Whatever that does not take, a malformed call
 // included, goes to PyTorch's own.
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/_addmm_activation_cuda_dispatch.h>
 #include <ATen/ops/addmm_cuda_dispatch.h>
 #include <ATen/ops/baddbmm_cuda_dispatch.h>

@@ -20,26 +20,26 @@ class DenseScheduler {
   }
 
   TX_DEVICE WorkTile first() const {
-    return take_from(Claim::own(schedule_, cluster().index_of(blockIdx.x)));
+    return take_from(Claim::own(schedule_, cluster().index_of(blockIdx.x)), true);
   }
 
-  // Draws the next claim's number. Its latency passes while the present claim is loaded. Each claim
-  // draws once, so the launch's last draw wraps the counter to 0 for the next launch.
-  TX_DEVICE void begin() {
-    if (schedule_.counter == nullptr || rank() != 0) return;
+  // Draws the next claim's number: no sooner, or a worker would hoard, and no later, so that the
+  // latency is hidden. Each claim draws once, so the launch's last draw wraps the counter to 0 for
+  // the next launch.
+  TX_DEVICE void on_start() {
+    if (rank() != 0) return;
     drawn_ = ptx::increment_wrapping(schedule_.counter, schedule_.claims - 1);
   }
 
   TX_DEVICE WorkTile next() {
     Claim claim = shared_value<Claim>(kClaim);
-    if (claim.is_done()) {
-      if (schedule_.counter == nullptr) return {};
+    const bool is_new = claim.is_done();
+    if (is_new) {
       const int number = agree_on_claim();
-      if (number >= schedule_.claims) return {};
+      if (number >= schedule_.claims) return {.is_last = 1};
       claim = Claim::numbered(schedule_, number);
-      begin();
     }
-    return take_from(claim);
+    return take_from(claim, is_new);
   }
 
  private:
@@ -57,8 +57,11 @@ class DenseScheduler {
   TX_DEVICE const Cluster& cluster() const { return schedule_.order.cluster; }
   TX_DEVICE int rank() const { return cluster().rank_of(blockIdx.x); }
 
-  TX_DEVICE WorkTile take_from(Claim claim) const {
-    const WorkTile tile = claim.next(schedule_, rank());
+  TX_DEVICE WorkTile take_from(Claim claim, bool is_new) const {
+    WorkTile tile = claim.next(schedule_, rank());
+    const bool draws = schedule_.counter != nullptr;
+    tile.is_last = !draws && claim.is_done();
+    tile.reports_start = draws && is_new;
     shared_value<Claim>(kClaim) = claim;
     return tile;
   }

@@ -14,24 +14,44 @@ namespace torch_ext::gemm::hopper {
 template <Scheduler S, Producer P>
 using ParamsFor = KernelParams<typename S::Params, typename P::Params>;
 
-// The loader of warp 0 also schedules. The stages pace it, so it takes work no sooner than its
-// block can use it.
-template <Scheduler S, Producer P>
-TX_DEVICE void load_tiles(const ParamsFor<S, P>& params, Pipeline& pipeline, int warp) {
-  const bool schedules = warp == 0;
+template <Scheduler S>
+TX_DEVICE void schedule_tiles(const typename S::Params& params) {
+  S scheduler(params);
+  TileRing ring;
+  int starts = 0;
+  for (WorkTile tile = ring.wait(); !tile.is_last; ring.publish(tile)) {
+    if (tile.reports_start) {
+      wait_for_previous_kernel();
+      TileRing::started().wait(starts++ % 2);
+      scheduler.on_start();
+    }
+    ring.pass();
+    tile = scheduler.next();
+  }
+}
+
+// Where no warp is left for the scheduler, the first loader runs it between its tiles.
+template <Scheduler S, Producer P, Math kMath>
+TX_DEVICE void load_tiles(const ParamsFor<S, P>& params, const Pipeline& pipeline, int warp) {
+  const bool is_first = warp == first_loader(kMath);
+  const bool schedules = first_loader(kMath) == 0 && is_first;
+  const P producer(params.producer, params.block, warp);
+  StageWriter stages(pipeline);
+  if (!ptx::elect_one()) return;
   S scheduler(params.scheduler);
   for (TileRing ring; const WorkTile& tile = ring.wait();) {
-    const P producer(params.producer, params.block, warp, tile);
-    // As late as possible: all of the above then runs beside the previous kernel.
-    if (ring.count() == 0) {
-      wait_for_previous_kernel();
-      if (schedules) scheduler.begin();
-    }
-    producer.load(pipeline);
+    const bool is_last = tile.is_last;
+    const bool reports = is_first && tile.reports_start;
+    producer.load(tile, stages, [&] {
+      // As late as possible: all before it then runs beside the previous kernel.
+      if (ring.count() == 0) wait_for_previous_kernel();
+      if (reports) schedules ? scheduler.on_start() : TileRing::started().arrive();
+    });
+    if (is_last) break;
     ring.release_by_thread();
     if (schedules) ring.publish(scheduler.next());
   }
-  if (schedules && params.block.cluster.size() > 1) pipeline.drain();
+  if (is_first && params.block.cluster.size() > 1) stages.drain();
 }
 
 template <MainLoop L>
@@ -39,12 +59,10 @@ TX_DEVICE void convert_tiles(const BlockParams& block, Pipeline& pipeline, int c
   const int boxes = block.converted_boxes;
   if (boxes == 0) return;
   wait_for_previous_kernel();  // Only to let the next one start.
-  for (TileRing ring;;) {
-    int left = ring.wait().k_blocks;
-    ring.release_by_warp();
-    if (left == 0) return;
+  for (TileRing ring;; ring.release_by_warp()) {
+    const WorkTile tile = ring.wait_by_warp();
 #pragma unroll 1
-    for (; left > 0; --left) {
+    for (int left = from_lane_0(tile.k_blocks); left > 0; --left) {
       pipeline.wait_until_full();
       const int b = shared::kStages + pipeline.stage_offset() + block.b_offset;
       // The warps take boxes in turn, across stages too, so that a small tile still uses both.
@@ -56,6 +74,7 @@ TX_DEVICE void convert_tiles(const BlockParams& block, Pipeline& pipeline, int c
       pipeline.mark_converted();
       pipeline.advance();
     }
+    if (from_lane_0(tile.is_last)) return;
   }
 }
 
@@ -72,28 +91,32 @@ TX_DEVICE void consume_tiles(const BlockParams& block, const ResultParams& resul
   const E epilogue(result.output);
 
   for (TileRing ring;; ring.release_by_warp()) {
-    const WorkTile& tile = ring.wait();
-    const int k_blocks = tile.k_blocks;
+    const WorkTile tile = ring.wait_by_warp();
+    const int k_blocks = from_lane_0(tile.k_blocks);
     if (k_blocks == 0) break;
     if (block.pingpong && ring.count() % kConsumers != consumer) {
+      if (from_lane_0(tile.is_last)) break;
       pipeline.skip(k_blocks);
       continue;
     }
-    if (tile.partial == WorkTile::kWhole) mover.prefetch({tile, first_row}, epilogue.reads_c());
+    ConsumerTile own(tile, first_row);
+    if (own.partial == WorkTile::kWhole) mover.prefetch(own, epilogue.reads_c());
 
     const Turn<L::kLag> turn(block, pipeline, consumer, ring.count(), k_blocks);
     Accumulators<kRows, kCols> accumulators;
     L::multiply(accumulators, block, pipeline, first_row, k_blocks, turn);
 
-    const ConsumerTile own(tile, first_row);
-    if (tile.partial != WorkTile::kWhole) {
+    // Read again, where no registers could hold it meanwhile.
+    if constexpr (L::kShape.fills_registers()) own = ConsumerTile(ring.wait_by_warp(), first_row);
+    if (own.partial != WorkTile::kWhole) {
       const int64_t floats = (block.pingpong ? 1 : kConsumers) * kRows * kCols;
       mover.store_partial(accumulators, own,
-                          result.partials + tile.partial * floats + first_row * kCols);
+                          result.partials + own.partial * floats + first_row * kCols);
     } else if (own.col < own.col_end) {
       AccumulatorTile<Stored, kRows, kCols> values(accumulators, own, mover);
       epilogue(values);
     }
+    if (own.is_last) break;
   }
   mover.end();
 }
@@ -106,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
     gemm_kernel(const __grid_constant__ ParamsFor<S, P> params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // The shuffle tells the compiler that the index is the same across the warp.
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  const int warp = from_lane_0(threadIdx.x / kWarpSize);
   const BlockParams& block = params.block;
   const ResultParams& result = params.result;
 
@@ -134,8 +157,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
     if constexpr (traits_of(L::kMath).converts) {
       if (warp % 2 == 1) convert_tiles<L>(block, pipeline, warp / 2);
     }
-    if (P::takes_part(params.producer, warp) && ptx::elect_one()) {
-      load_tiles<S, P>(params, pipeline, warp);
+    if (warp < first_loader(L::kMath)) {
+      if (ptx::elect_one()) schedule_tiles<S>(params.scheduler);
+    } else if (P::takes_part(params.producer, warp)) {
+      load_tiles<S, P, L::kMath>(params, pipeline, warp);
     }
     // The next kernel may start only when every warp has said so.
     __syncwarp();

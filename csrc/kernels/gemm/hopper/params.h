@@ -14,7 +14,9 @@ inline constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
 inline constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
 inline constexpr int kWarps = kWarpgroupWarps + kConsumerWarps;
 inline constexpr int kThreads = kWarps * kWarpSize;
-// Where operands are converted, the producer's odd warps do so instead of loading.
+// The producer's warp 0 schedules, and the other three load. Where operands are converted, its odd
+// warps do that instead, and warp 0 loads as well.
+TX_HOST_DEVICE constexpr int first_loader(Math math) { return traits_of(math).converts ? 0 : 1; }
 inline constexpr int kConverterWarps = 2;
 // So many tiles may be published and not yet finished.
 inline constexpr int kRingTiles = 8;
@@ -35,7 +37,7 @@ inline constexpr int kStaging = 0;
 inline constexpr int kBias = kStaging + kConsumerWarps * kStagingPerWarp;
 inline constexpr int kRing = kBias + kConsumers * kBiasPerConsumer;
 inline constexpr int kRingBarriers = kRing + kRingTiles * sizeof(WorkTile);
-inline constexpr int kScheduler = kRingBarriers + 2 * kRingTiles * kBarrierBytes;
+inline constexpr int kScheduler = kRingBarriers + (2 * kRingTiles + 1) * kBarrierBytes;
 inline constexpr int kStageBarriers = kScheduler + 32;
 inline constexpr int kStages =
     round_up(kStageBarriers + (3 * kMaxStages + kConsumers) * kBarrierBytes, 1024);
@@ -62,10 +64,14 @@ struct BlockParams {
 // about 100 cycles to issue a box, so a single loader would hold up all but the largest tiles.
 struct LoadJob {
   int boxes;  // 0 for a warp with nothing to do.
+  int is_of_b;
   // Where several blocks of the cluster need these boxes, each loads this many rows of each, for
   // all.
   int multicast_rows;
-  int k_major;
+  // A byte for each rank: the mask of those blocks, and above it, which part of the rows it loads.
+  unsigned multicast_by_rank;
+  // How a k block moves the box's corner.
+  int x_step, y_step;
   // 0 along a broadcast batch dimension, else 1.
   int outer_step, inner_step;
   int first_row;  // Within the tile.
@@ -75,7 +81,6 @@ struct LoadJob {
 
 struct TmaParams {
   CUtensorMap maps[2];
-  // Two for a, then two for b.
   LoadJob jobs[kWarpgroupWarps];
 };
 

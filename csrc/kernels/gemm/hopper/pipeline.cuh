@@ -31,14 +31,14 @@ TX_DEVICE int first_row_of_thread() {
   return threadIdx.x % kWarpgroupSize / kWarpSize * 16 + lane_id() / 4;
 }
 
-// One thread's position in the ring.
+// A reader's position in the ring.
 class Pipeline {
  public:
   // Called by whole warps. The shuffle keeps the address in a register: the compiler would rather
   // derive it from a slow special register in every turn of the main loop.
   TX_DEVICE explicit Pipeline(const BlockParams& block)
       : block_(block),
-        base_(__shfl_sync(kAllLanes, shared_at(0), 0)),
+        base_(from_lane_0(shared_at(0))),
         releases_(lane_id() < block.cluster.size()) {}
 
   // Called by one thread in each of `count` warps, since a warp sets up one barrier at a time.
@@ -73,20 +73,6 @@ class Pipeline {
     stage_ -= laps * block_.stages.value();
   }
 
-  // Waits until the stage is free in every block of the cluster; returns the barrier to fill.
-  TX_DEVICE ptx::Mbarrier acquire(int bytes) const {
-    empty(stage_).wait(parity_ ^ 1);
-    full(stage_).arrive_expecting(bytes);
-    return full(stage_);
-  }
-
-  // A block must outlive the other blocks' arrivals at its barriers. A cluster barrier is no proof
-  // that they have landed; the end of each stage's last phase is.
-  TX_DEVICE void drain() {
-#pragma unroll 1
-    for (int i = 0; i < block_.stages.value(); ++i, advance()) empty(stage_).wait(parity_ ^ 1);
-  }
-
   TX_DEVICE void wait_until_full() const { full(stage_).wait(parity_); }
 
   // Called by each converter warp.
@@ -116,6 +102,8 @@ class Pipeline {
   }
 
  private:
+  friend class StageWriter;
+
   TX_DEVICE ptx::Mbarrier barrier(int index) const {
     return {base_ + shared::kStageBarriers + index * shared::kBarrierBytes};
   }
@@ -130,6 +118,55 @@ class Pipeline {
   int stage_ = 0;
   int parity_ = 0;
   unsigned times_followed_ = 0;
+};
+
+// A loader's position in the ring. Its loop limits every small tile, so it only ever adds.
+class StageWriter {
+ public:
+  TX_DEVICE explicit StageWriter(const Pipeline& pipeline) : pipeline_(pipeline) { start_lap(); }
+
+  TX_DEVICE uint32_t address() const { return address_; }
+
+  // Waits until the stage is free in every block of the cluster; returns the barrier to fill.
+  TX_DEVICE ptx::Mbarrier acquire(int bytes) const {
+    wait_until_empty();
+    full_.arrive_expecting(bytes);
+    return full_;
+  }
+
+  TX_DEVICE void advance() {
+    full_.address += shared::kBarrierBytes;
+    address_ += pipeline_.block_.stage_bytes;
+    if (--left_in_lap_ > 0) return;
+    parity_ ^= 1;
+    start_lap();
+  }
+
+  // A block must outlive the other blocks' arrivals at its barriers. A cluster barrier is no proof
+  // that they have landed; the end of each stage's last phase is.
+  TX_DEVICE void drain() {
+#pragma unroll 1
+    for (int i = 0; i < pipeline_.block_.stages.value(); ++i, advance()) wait_until_empty();
+  }
+
+ private:
+  TX_DEVICE void start_lap() {
+    full_ = pipeline_.full(0);
+    address_ = pipeline_.stages_address();
+    left_in_lap_ = pipeline_.block_.stages.value();
+  }
+
+  TX_DEVICE void wait_until_empty() const {
+    const uint32_t distance = pipeline_.empty(0).address - pipeline_.full(0).address;
+    ptx::Mbarrier{full_.address + distance}.wait(parity_);
+  }
+
+  const Pipeline& pipeline_;
+  ptx::Mbarrier full_;
+  uint32_t address_;
+  int left_in_lap_;
+  // A fresh barrier lets the first lap through.
+  int parity_ = 1;
 };
 
 }  // namespace torch_ext::gemm::hopper

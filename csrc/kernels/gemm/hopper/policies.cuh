@@ -6,7 +6,7 @@
 
 namespace torch_ext::gemm::hopper {
 
-// Decides which tile is next. One thread of each block runs it, between its loads.
+// Decides which tile is next. One thread of each block runs it.
 template <class S>
 concept Scheduler = requires(S scheduler, const typename S::Params& params) {
   S(params);
@@ -14,24 +14,25 @@ concept Scheduler = requires(S scheduler, const typename S::Params& params) {
   // goes into shared::kScheduler.
   S::set_up(params);
   { scheduler.first() } -> std::same_as<WorkTile>;
-  // Once the previous kernel has ended.
-  scheduler.begin();
-  // Until it has given a tile without work.
+  // When the loads start of a tile that reports it. The previous kernel has ended by then.
+  scheduler.on_start();
+  // Until it has given a last tile, which may be empty.
   { scheduler.next() } -> std::same_as<WorkTile>;
 };
 
 // Brings a tile's operands into the stages. One thread of each producer warp may take part, and
-// that of warp 0 must.
+// that of the first loader must.
 template <class P>
 concept Producer = requires(const P producer, const typename P::Params& params,
-                            const BlockParams& block, const WorkTile& tile, Pipeline& pipeline,
-                            int warp) {
+                            const BlockParams& block, const WorkTile& tile, StageWriter& stages,
+                            int warp, void (*before_loading)()) {
+  // By all warps, before the block's first barrier.
   P::prefetch(params, warp);
   { P::takes_part(params, warp) } -> std::same_as<bool>;
-  // For the first tile, this runs while the previous kernel still does.
-  P(params, block, warp, tile);
-  // Acquires and fills one stage for each k block.
-  producer.load(pipeline);
+  // By the whole warp.
+  P(params, block, warp);
+  // Acquires and fills one stage for each k block. It calls back before it reads global memory.
+  producer.load(tile, stages, before_loading);
 };
 
 // Multiplies one consumer's part of a tile out of the stages.

@@ -110,15 +110,19 @@ class ResultMover {
   // `partial` is this consumer's rows of a dense fp32 tile.
   TX_DEVICE void store_partial(const Registers& registers, const ConsumerTile& tile,
                                float* partial) const {
+    const int rows = tile.row_end - tile.row - first_row(0) - accumulator_row(0);
     const int cols = tile.col_end - tile.col;
+    // From here, each store is at a constant offset.
+    float* own = advance(partial, (first_row(0) + accumulator_row(0)) * kCols + accumulator_col(0));
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
 #pragma unroll
       for (int i = 0; i < kCols / 2; i += 2) {
-        const int row = first_row(band) + accumulator_row(i);
-        if (tile.row + row < tile.row_end && i / 4 * 8 < cols) {
+        const int row = band * kMmaRows + i / 2 % 2 * 8;
+        const int col = i / 4 * 8;
+        if (row < rows && col < cols) {
           // Not store_vector: as integer words the accumulators would be copied in the main loop.
-          *reinterpret_cast<float2*>(partial + row * kCols + accumulator_col(i)) =
+          *reinterpret_cast<float2*>(own + row * kCols + col) =
               make_float2(registers[band][i], registers[band][i + 1]);
         }
       }

@@ -11,18 +11,35 @@
 namespace torch_ext::gemm::hopper {
 namespace {
 
-// Fills the operand's tensor map and its jobs; returns its bytes in a stage.
-int describe_operand(const Operand& operand, size_t index, int tile_rows, int receivers,
-                     int stage_offset, Math math, DenseParams& params, const Context& context) {
+// The blocks in a row of the cluster need the same a, and those in a column the same b.
+unsigned multicast_by_rank(const Cluster& cluster, bool is_b) {
+  const auto group_of = [&](int rank) {
+    return is_b ? cluster.col_of(rank) : cluster.row_of(rank);
+  };
+  unsigned bytes = 0;
+  for (int rank = 0; rank < cluster.size(); ++rank) {
+    unsigned byte = (is_b ? cluster.row_of(rank) : cluster.col_of(rank)) << 4;
+    for (int other = 0; other < cluster.size(); ++other) {
+      if (group_of(other) == group_of(rank)) byte |= 1 << other;
+    }
+    bytes |= byte << 8 * rank;
+  }
+  return bytes;
+}
+
+// Makes the operand's tensor map, and one job that loads all of its boxes.
+LoadJob describe_operand(const Operand& operand, bool is_b, int tile_rows, Math math,
+                         DenseParams& params, const Context& context) {
   const MathTraits traits = traits_of(math);
+  const Cluster& cluster = params.block.cluster;
+  const int receivers = is_b ? cluster.rows : cluster.cols;
   const bool k_major = operand.k_major();
-  const int bytes = operand_stage_bytes(tile_rows, k_major, math);
-  const int side = block_k(math);
+  const int side = traits.block_k();
   const int squares =
       static_cast<int>(ceil_div(std::min<int64_t>(tile_rows, operand.size.row), side));
   const int boxes = k_major ? 1 : squares;
   // The consumers convert a themselves, in registers.
-  if (index == 1 && traits.converts && (traits.pieces > 1 || !k_major)) {
+  if (is_b && traits.converts && (traits.pieces > 1 || !k_major)) {
     params.block.converted_boxes = squares;
   }
   // TMA fills rows past the edge more slowly than it loads real ones, so a box stops at the edge
@@ -31,33 +48,40 @@ int describe_operand(const Operand& operand, size_t index, int tile_rows, int re
   const int loaded_rows =
       k_major ? static_cast<int>(std::min<int64_t>(tile_rows, needed_rows)) : side;
   const int box_rows = loaded_rows / receivers;
-  params.producer.maps[index] = make_tensor_map(operand.storage(), operand.storage_size(), box_rows,
-                                                context, math == Math::Tf32);
-  for (int job = 0, first_box = 0; first_box < boxes; ++job) {
-    const int count = std::min(ceil_div(boxes, traits.loaders_per_operand()), boxes - first_box);
-    params.producer.jobs[2 * index + job] = {
-        .boxes = count,
-        .multicast_rows = receivers > 1 ? box_rows : 0,
-        .k_major = k_major ? 1 : 0,
-        .outer_step = operand.size.outer > 1 ? 1 : 0,
-        .inner_step = operand.size.inner > 1 ? 1 : 0,
-        .first_row = first_box * side,
-        .stage_offset = stage_offset + first_box * side * kBlockKBytes,
-        .bytes = count * loaded_rows * kBlockKBytes};
-    ++params.block.loaders;
-    first_box += count;
-  }
-  return bytes;
+  params.producer.maps[is_b ? 1 : 0] = make_tensor_map(operand.storage(), operand.storage_size(),
+                                                       box_rows, context, math == Math::Tf32);
+  return {.boxes = boxes,
+          .is_of_b = is_b ? 1 : 0,
+          .multicast_rows = receivers > 1 ? box_rows : 0,
+          .multicast_by_rank = multicast_by_rank(cluster, is_b),
+          .x_step = k_major ? side : 0,
+          .y_step = k_major ? 0 : side,
+          .outer_step = operand.size.outer > 1 ? 1 : 0,
+          .inner_step = operand.size.inner > 1 ? 1 : 0,
+          .first_row = 0,
+          .stage_offset = is_b ? params.block.b_offset : 0,
+          .bytes = boxes * loaded_rows * kBlockKBytes};
+}
+
+// Takes the later half of a job's square boxes away from it.
+LoadJob take_half(LoadJob& job) {
+  const int box_bytes = job.bytes / job.boxes;
+  LoadJob half = job;
+  half.boxes /= 2;
+  half.bytes = half.boxes * box_bytes;
+  job.boxes -= half.boxes;
+  job.bytes -= half.bytes;
+  half.first_row = job.boxes * job.y_step;
+  half.stage_offset += job.bytes;
+  return half;
 }
 
 DenseParams make_params(const Problem& problem, const Plan& plan, const Context& context) {
   const auto& [size, a, b, output, epilogue, allow_tf32] = problem;
   const Math math = math_of(problem);
   DenseParams params{};
-  const int a_bytes =
-      describe_operand(a, 0, plan.tile_rows(), plan.cluster_cols, 0, math, params, context);
-  const int b_bytes =
-      describe_operand(b, 1, plan.tile_cols(), plan.cluster_rows, a_bytes, math, params, context);
+  const int a_bytes = operand_stage_bytes(plan.tile_rows(), a.k_major(), math);
+  const int b_bytes = operand_stage_bytes(plan.tile_cols(), b.k_major(), math);
   BlockParams& block = params.block;
   block.cluster = {plan.cluster_rows, plan.cluster_cols};
   block.stage_bytes = stage_bytes(a_bytes, b_bytes, math);
@@ -66,6 +90,15 @@ DenseParams make_params(const Problem& problem, const Plan& plan, const Context&
   block.a_k_major = a.k_major();
   block.b_k_major = b.k_major();
   block.pingpong = plan.pingpong;
+
+  LoadJob& of_a = params.producer.jobs[first_loader(math)];
+  LoadJob& of_b = params.producer.jobs[2];
+  of_a = describe_operand(a, false, plan.tile_rows(), math, params, context);
+  of_b = describe_operand(b, true, plan.tile_cols(), math, params, context);
+  LoadJob& longer = of_a.boxes > of_b.boxes ? of_a : of_b;
+  block.loaders = longer.boxes > 1 && !traits_of(math).converts ? 3 : 2;
+  if (block.loaders == 3) params.producer.jobs[3] = take_half(longer);
+
   ResultParams& result = params.result;
   result.output = output;
   result.c_by_vector = output.c.has_whole_vectors(size.col);

@@ -8,12 +8,16 @@ namespace torch_ext::gemm::hopper {
 
 // One consumer's part of a tile.
 struct ConsumerTile : TileOrigin {
-  int row_end, col_end;
+  int row_end, col_end, partial, is_last;
 
+  // From the copy that lane 0 holds.
   TX_DEVICE ConsumerTile(const WorkTile& tile, int first_row)
-      : TileOrigin(tile.origin), row_end(tile.row_end), col_end(tile.col_end) {
-    row += first_row;
-  }
+      : TileOrigin{from_lane_0(tile.origin.outer), from_lane_0(tile.origin.inner),
+                   from_lane_0(tile.origin.row) + first_row, from_lane_0(tile.origin.col)},
+        row_end(from_lane_0(tile.row_end)),
+        col_end(from_lane_0(tile.col_end)),
+        partial(from_lane_0(tile.partial)),
+        is_last(from_lane_0(tile.is_last)) {}
 };
 
 // Walks over those of a warp's strips that touch the result. The loops over it are not

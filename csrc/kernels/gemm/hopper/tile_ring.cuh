@@ -14,13 +14,13 @@ class TileRing {
     const int converters = block.converted_boxes > 0 ? kConverterWarps : 0;
     published(consumer_warp).init(1);
     if (consumer_warp == 0) published(0).arrive();
+    if (consumer_warp == 1) started().init(1);
     released(consumer_warp).init(kConsumerWarps + converters + block.loaders);
   }
 
   // The block's first barrier publishes it.
   TX_DEVICE static void put_first(const WorkTile& tile) { TileRing().current() = tile; }
 
-  // The tile that this thread then waits for, as any reader does.
   TX_DEVICE void publish(const WorkTile& tile) const {
     released(slot()).wait(parity() ^ 1);
     current() = tile;
@@ -33,16 +33,33 @@ class TileRing {
     return current();
   }
 
+  // For a whole warp. Only the lane that releases the tile reads it, and the others get the fields
+  // that they use from `from_lane_0`.
+  TX_DEVICE WorkTile wait_by_warp() const {
+    const WorkTile& tile = wait();
+    WorkTile copy{};
+    if (lane_id() == 0) {
+      asm volatile("" ::: "memory");
+      copy = tile;
+    }
+    return copy;
+  }
+
   TX_DEVICE void release_by_thread() {
     released(slot()).arrive();
     ++count_;
   }
 
   TX_DEVICE void release_by_warp() {
-    __syncwarp();
-    if (ptx::elect_one()) released(slot()).arrive();
+    if (lane_id() == 0) released(slot()).arrive();
     ++count_;
   }
+
+  // For a thread that publishes and does not read.
+  TX_DEVICE void pass() { ++count_; }
+
+  // The first loader arrives here for a tile that asks for it.
+  TX_DEVICE static ptx::Mbarrier started() { return published(2 * kRingTiles); }
 
   // Of the tiles so far.
   TX_DEVICE unsigned count() const { return count_; }
