@@ -51,7 +51,7 @@ HEADLINES = {
     "models-converted": "GPT-2 and Llama steps, converted",
     "models-compiled": "GPT-2 step, our compile backend",
     "train": "bf16, training shapes",
-    "crowded": "bf16, while NCCL would hold 16 SMs",
+    "crowded": "bf16, with 16 SMs held as by NCCL",
     "decode": "bf16, a few rows",
     "sweep-aligned": "bf16, random aligned shapes",
     "sweep-unaligned": "bf16, random unaligned shapes",

@@ -1,0 +1,42 @@
+"""Times forced plans on this GPU, and rewrites the planner's constants. Rebuild afterwards."""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+
+from benchmarks.refit import constants
+from benchmarks.refit.fit import Timings, fit
+from benchmarks.refit.measure import measure
+from benchmarks.refit.products import common_products, random_products
+
+KEPT = Path("build/plan-timings.json")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.refit", description=__doc__)
+    parser.add_argument("--timings", type=Path, help=f"fits an earlier run's {KEPT}, without a GPU")
+    parser.add_argument("--products", type=int, default=1200, help="how many random ones to time")
+    args = parser.parse_args()
+    if args.timings is None:
+        if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+            parser.error("expected a Hopper GPU, or --timings")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            products = [*common_products(), *random_products(args.products)]
+            records = [measure(product) for product in products]
+        KEPT.parent.mkdir(parents=True, exist_ok=True)
+        KEPT.write_text(json.dumps(records))
+
+    records, present = json.loads((args.timings or KEPT).read_text()), constants.read()
+    held_out = Timings(records[::4])
+    trial = fit(Timings([r for i, r in enumerate(records) if i % 4]), present)
+    print("On a quarter of the products, which this fit has not seen:")
+    print(f"  present constants: {held_out.describe(present)}")
+    print(f"  fitted constants:  {held_out.describe(trial)}")
+    constants.write(fit(Timings(records), present))
+    print(f"Wrote a fit to all {len(records)} products into {constants.HEADER}")
+
+
+if __name__ == "__main__":
+    main()
