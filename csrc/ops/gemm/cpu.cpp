@@ -80,13 +80,17 @@ void gemm_cpu(const GemmArgs& args, const Tensor& out) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::AutoDispatchBelowADInplaceOrView below;
   if (run_as_layer(args, out)) return;
-  Tensor sum = apply_scaling_cpu(wide_product(args, out), args.scaling);
+  const Tensor sum = apply_scaling_cpu(wide_product(args, out), args.scaling);
   if (given(args.bias)) sum.add_(*args.bias);
   if (args.pre_activation.defined()) args.pre_activation.copy_(sum);
-  // ATen's vector code rounds unlike the scalar code for its tail. A stride makes it all scalar.
-  if (args.split_k && args.activation != Activation::None)
-    sum = at::stack({sum, sum}, -1).select(-1, 0);
-  out.copy_(activate(args.activation, sum));
+  if (!args.split_k || args.activation == Activation::None) {
+    out.copy_(activate(args.activation, sum));
+    return;
+  }
+  // ATen's vector code rounds unlike the scalar code for its tail. A stride makes it all scalar, if
+  // there are at least two elements.
+  const Tensor strided = at::stack({sum, sum, sum, sum}, -1).slice(-1, 0, 4, 2);
+  out.copy_(activate(args.activation, strided).select(-1, 0));
 }
 
 }  // namespace
