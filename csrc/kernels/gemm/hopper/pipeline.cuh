@@ -56,7 +56,6 @@ class Pipeline {
   TX_DEVICE int stage() const { return stage_; }
   TX_DEVICE uint32_t stages_address() const { return base_ + shared::kStages; }
   TX_DEVICE int stage_offset() const { return stage_ * block_.stage_bytes; }
-  TX_DEVICE uint32_t stage_address() const { return stages_address() + stage_offset(); }
 
   TX_DEVICE void advance() {
     if (++stage_ == block_.stages.value()) {
