@@ -44,11 +44,6 @@ TX_DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
 TX_DEVICE double multiply(double a, double b) { return __dmul_rn(a, b); }
 
 template <class T, int kSize>
-TX_DEVICE Fragment<T, kSize> multiply(T a, const Fragment<T, kSize>& b) {
-  return make_fragment<kSize>([&](int i) { return multiply(a, b[i]); });
-}
-
-template <class T, int kSize>
 TX_DEVICE Fragment<T, kSize> multiply_add(T a, const Fragment<T, kSize>& b,
                                           const Fragment<T, kSize>& c) {
   return make_fragment<kSize>([&](int i) { return fma(a, b[i], c[i]); });

@@ -1,29 +1,35 @@
 // alpha * accumulated + beta * source.
 #pragma once
 
+#include <cmath>
+
 #include "kernels/core/output.h"
 #include "kernels/core/stream.cuh"
 
 namespace torch_ext {
 
-// A term whose factor is 0 is left out, not multiplied, so a NaN in it goes nowhere. Here a
-// factor of -0 stands for that, and +0 for one that multiplies all the same.
+// A term whose factor is 0 is left out, not multiplied, so a NaN in it goes nowhere.
 template <class Compute>
 class LinearScaling {
  public:
+  // It only loads the factors, so that nothing waits for them before they are used.
   TX_DEVICE explicit LinearScaling(const Output& output)
-      : alpha_(read(output.alpha)), beta_(output.c ? read(output.beta) : kLeftOut) {}
+      : output_(output),
+        alpha_(read(output.alpha)),
+        beta_(output.c ? read(output.beta) : 0),
+        idle_beta_(output.c && output.beta.always_multiplies ? NAN : 0) {}
 
-  TX_DEVICE bool needs_source() const { return !is_left_out(beta_); }
+  TX_DEVICE bool needs_source() const { return beta_ != idle_beta_; }
 
   TX_DEVICE bool changes_accumulated() const { return alpha_ != 1; }
 
   template <int kSize>
   TX_DEVICE Fragment<Compute, kSize> scale(const Fragment<Compute, kSize>& accumulated) const {
-    const auto unless_left_out = [&](int i) {
-      return is_left_out(alpha_) ? kLeftOut : accumulated[i];
-    };
-    return multiply(alpha_, make_fragment<kSize>(unless_left_out));
+    // Choosing between the results instead would make a branch, for which ptxas copies a whole
+    // tile.
+    const bool is_left_out = alpha_ == 0 && !output_.alpha.always_multiplies;
+    return make_fragment<kSize>(
+        [&](int i) { return multiply(alpha_, is_left_out ? alpha_ : accumulated[i]); });
   }
 
   // Only if the source is needed.
@@ -34,19 +40,16 @@ class LinearScaling {
   }
 
  private:
-  static constexpr Compute kLeftOut = -0.0;
-
-  TX_DEVICE static bool is_left_out(float factor) { return __float_as_int(factor) == INT32_MIN; }
-  TX_DEVICE static bool is_left_out(double factor) { return factor == 0 && signbit(factor); }
-
   TX_DEVICE static Compute read(const Scale& scale) {
-    const Compute factor = scale.pointer ? load_scalar<Compute>(scale.pointer, scale.dtype)
-                                         : static_cast<Compute>(scale.value);
-    return factor != 0 ? factor : scale.always_multiplies ? Compute{0} : kLeftOut;
+    return scale.pointer ? load_scalar<Compute>(scale.pointer, scale.dtype)
+                         : static_cast<Compute>(scale.value);
   }
 
+  const Output& output_;
   Compute alpha_;
   Compute beta_;
+  // The one that leaves c out, or NaN for none. A small tile has time for just one comparison.
+  Compute idle_beta_;
 };
 
 }  // namespace torch_ext

@@ -96,6 +96,8 @@ __global__ void __launch_bounds__(kSliceThreads, sizeof(Compute) == 4 ? 4 : 2)
 
   wait_for_previous_kernel();
   if (writes && output.c) prefetch_to_l2(output.c.address(slices.position));
+  // Here the slices hide the latency of its scalars.
+  const E epilogue(output);
 
   Fragment<Compute, kSize> sum;
   if (is_whole_vector<kSize>(slices.first, slices.col_stride, slices.cols) &&
@@ -117,7 +119,6 @@ __global__ void __launch_bounds__(kSliceThreads, sizeof(Compute) == 4 ? 4 : 2)
   if (!writes) return;
 
   ResultVector<Compute, kSize> values{sum, output, slices.position, slices.cols};
-  const E epilogue(output);
   epilogue(values);
 }
 

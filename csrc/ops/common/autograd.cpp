@@ -6,31 +6,31 @@
 
 namespace torch_ext::ops {
 
-// Flat lists, which compiled autograd can trace: ranks (-1 if absent) with dtypes, and sizes.
+// Plain values, which compiled autograd can trace: a list of the sizes, and a string, which costs
+// the host less, of each rank plus 1 (0 if absent) and dtype.
 void SavedInputs::save(AutogradContext* context, std::initializer_list<OptionalTensor> inputs) {
-  std::vector<int64_t> kinds;
-  std::vector<c10::SymInt> sizes;
-  kinds.reserve(2 * inputs.size());
-  sizes.reserve(2 * inputs.size());
+  std::string kinds;
+  c10::SmallVector<c10::SymInt, 12> sizes;
   for (const OptionalTensor& input : inputs) {
-    kinds.push_back(given(input) ? input->dim() : -1);
+    kinds.push_back(static_cast<char>(given(input) ? input->dim() + 1 : 0));
     if (!given(input)) continue;
-    kinds.push_back(static_cast<int64_t>(input->scalar_type()));
-    sizes.insert(sizes.end(), input->sym_sizes().begin(), input->sym_sizes().end());
+    kinds.push_back(static_cast<char>(input->scalar_type()));
+    sizes.append(input->sym_sizes().begin(), input->sym_sizes().end());
   }
+  context->saved_data.reserve(4);
   context->saved_data["kinds"] = std::move(kinds);
-  context->saved_data["sizes"] = std::move(sizes);
+  context->saved_data["sizes"] = c10::SymIntArrayRef(sizes);
 }
 
 SavedInputs::SavedInputs(AutogradContext* context) {
-  const auto kinds = context->saved_data["kinds"].toIntVector();
+  const std::string kinds = context->saved_data["kinds"].toStringRef();
   const auto sizes = context->saved_data["sizes"].toSymIntVector();
   auto size = sizes.begin();
   // Autograd numbers only the tensors that were given.
   size_t edge = 0;
   for (auto kind = kinds.begin(); kind != kinds.end();) {
     Input& input = inputs_.emplace_back();
-    const int64_t rank = *kind++;
+    const int64_t rank = static_cast<unsigned char>(*kind++) - 1;
     if (rank < 0) continue;
     input = {context->needs_input_grad(edge++), static_cast<at::ScalarType>(*kind++),
              c10::SymDimVector(size, size + rank)};
