@@ -20,7 +20,7 @@ build: $(SETUP)
 
 # ptxas reports only on what is compiled.
 check-ptxas: $(SETUP)
-	@rm -f build/temp*/csrc/kernels/gemm/*/*.o
+	@rm -f build/temp*/csrc/kernels/gemm/*/*.o build/temp*/csrc/kernels/blocks/*.o
 	@TORCH_EXT_NVCCFLAGS=-Xptxas=-v $(MAKE) --silent build | $(PYTHON) -m checks.ptxas
 
 demo: build

@@ -26,6 +26,7 @@ from checks import variants
 FAT_BINARY = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 # An entry starts with its kind, version, header size and length.
 ENTRY, ELF_KIND, ARCHITECTURE_OFFSET = struct.Struct("<HHIQ"), 2, 28
+HOPPER_ONLY = "hopper|::(loss|target)_kernel"
 
 
 def hide_binaries(library: Path) -> None:
@@ -47,17 +48,20 @@ class CompareWithCpu(TorchDispatchMode):
         if op.namespace == "torch_ext" and any(map(torch.is_tensor, args)):
             cpu_args, cpu_kwargs = tree_map_only(Tensor, Tensor.cpu, (args, kwargs or {}))
             expected = op(*cpu_args, **cpu_kwargs)
+            # A block also rounds between its products, to the type of its input.
+            is_block = re.search("mlp|cross_entropy", op.name())
             for actual, wanted in zip(tree_leaves(result), tree_leaves(expected), strict=True):
-                compare(actual.cpu(), wanted, op)
+                if wanted is not None:
+                    compare(actual.cpu(), wanted, op, args[0].dtype if is_block else wanted.dtype)
         return result
 
 
-def compare(actual: Tensor, wanted: Tensor, op: Any) -> None:
-    """Both sides round once, after sums in different orders."""
+def compare(actual: Tensor, wanted: Tensor, op: Any, rounded_to: torch.dtype) -> None:
+    """Both sides round alike, after sums in different orders."""
     bound = 0.0
     if wanted.is_floating_point():
         is_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        epsilon = 2**-10 if is_tf32 else max(torch.finfo(wanted.dtype).eps, 2**-16)
+        epsilon = 2**-10 if is_tf32 else max(torch.finfo(rounded_to).eps, 2**-16)
         bound = 2 * epsilon * float(wanted.nan_to_num(0, 0, 0).abs().max())
     torch.testing.assert_close(
         actual, wanted, rtol=0, atol=bound, equal_nan=True, msg=lambda text: f"{op}: {text}"
@@ -70,7 +74,7 @@ def run_kernels() -> None:
         sys.exit("the driver did not pick the PTX")
     torch.manual_seed(0)
     with CompareWithCpu():
-        variants.check_coverage(lambda name: "hopper" not in name)
+        variants.check_coverage(lambda name: not re.search(HOPPER_ONLY, name))
 
 
 def main() -> None:

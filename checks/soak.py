@@ -38,7 +38,15 @@ def make_calls() -> list[Call]:
         y = tx.linear(x[:300], weight, alpha=gate, activation="silu")
         return torch.autograd.grad(y, weight, y)[0]
 
+    labels = torch.randint(2048, (1536,), device="cuda")
+
+    def through_blocks() -> Tensor:
+        weight = (w / 32).requires_grad_()
+        loss = tx.linear_cross_entropy(tx.mlp(x, weight, weight.T, gate=weight), weight, labels)
+        return torch.autograd.grad(loss, weight)[0]
+
     return [
+        through_blocks,
         lambda: tx.linear(x, w, w[:, 0], activation="gelu"),
         lambda: tx.linear(x[:3], w),
         lambda: tx.linear(tall, w),

@@ -70,6 +70,43 @@ def products() -> None:
         tx.gemm(values(9, 14, dtype=dtype)[:, ::2], values(7, 9, dtype=dtype))
 
 
+def blocks() -> None:
+    activations = itertools.cycle(ACTIVATIONS)
+
+    def both_passes(function: Callable[..., Tensor], dtype: torch.dtype, *shapes: Any) -> None:
+        leaves = [(values(*shape, dtype=dtype) / 8).requires_grad_() for shape in shapes]
+        function(*leaves).sum().backward()
+
+    def mlps(dtype: torch.dtype) -> None:
+        activation: Any = next(activations)
+        shapes = [(150, 72), (203, 72), (40, 203), (203,), (203, 72)]
+
+        def mlp(x: Tensor, up: Tensor, down: Tensor, bias: Tensor, gate: Any = None) -> Tensor:
+            return tx.mlp(x, up, down, gate=gate, up_bias=bias, activation=activation)
+
+        both_passes(mlp, dtype, *shapes)
+        both_passes(mlp, dtype, *shapes[:-1])
+
+    target = torch.randint(-1, 291, (150,)).cuda()
+
+    def losses(dtype: torch.dtype, **options: Any) -> None:
+        def loss(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+            return tx.linear_cross_entropy(x, weight, target, bias, ignore_index=-1, **options)
+
+        both_passes(loss, dtype, (150, 72), (291, 72), (291,))
+
+    for dtype, (rows, cols) in itertools.product(FLOATS[:2], ops._block_consumer_shapes()):
+        with forced(Plan(rows, cols, pingpong=True, cluster_cols=2)):
+            mlps(dtype)
+            losses(dtype, softcap=30.0)
+        with forced(Plan(rows, cols)):
+            losses(dtype, label_smoothing=0.1)
+    for dtype in FLOATS:
+        # No fused kernel has this tile.
+        with forced(Plan(64, 64)):
+            mlps(dtype)
+
+
 def tamed(x: Tensor, op: str) -> Tensor:
     """Keeps a long product finite."""
     return x.sign() if op == "prod" else x
@@ -113,6 +150,11 @@ def segmented_reductions() -> None:
 
 def launch_all() -> None:
     products()
+    # initcheck does not see TMA's stores, which later kernels of a block read. This mode fills new
+    # tensors with NaN, and leaves it the scratch memory to check.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    blocks()
+    torch.use_deterministic_algorithms(False)
     dense_reductions()
     segmented_reductions()
     torch.cuda.synchronize()

@@ -71,6 +71,17 @@ def assert_rounded(actual, exact, magnitude, compute_dtype):
     )
 
 
+def assert_as_accurate(ours, stock, exact, dtype):
+    """Each tensor is within three times stock's error, plus an ulp: stock's may be 0 by chance."""
+    if not isinstance(exact, dict):
+        ours, stock, exact = (dict(enumerate(each)) for each in (ours, stock, exact))
+    assert ours.keys() == exact.keys()
+    for name, wanted in exact.items():
+        assert (ours[name].dtype, ours[name].shape) == (stock[name].dtype, stock[name].shape), name
+        our_error, stock_error = ((x[name].double() - wanted).norm() for x in (ours, stock))
+        assert our_error <= 3 * stock_error + torch.finfo(dtype).eps * wanted.norm(), name
+
+
 def scaled_reference(accumulated, magnitude, c=None, alpha=1, beta=1, bias=None):
     """alpha * accumulated + beta * c + bias in fp64, and the sum of the terms' magnitudes."""
     alpha, beta = float(alpha), float(beta)

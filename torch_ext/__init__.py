@@ -2,6 +2,7 @@
 
 from torch_ext import _integrations, compat, nn  # noqa: F401
 from torch_ext._blas import addmm, baddbmm, matmul
+from torch_ext._blocks import linear_cross_entropy, mlp
 from torch_ext._override import override_matmul
 from torch_ext._plan import gemm_plan
 from torch_ext._products import MATMUL_OPS, gemm, linear, splitk_reduce
@@ -17,7 +18,9 @@ __all__ = [
     "gemm",
     "gemm_plan",
     "linear",
+    "linear_cross_entropy",
     "matmul",
+    "mlp",
     "nn",
     "override_matmul",
     "reduce",

@@ -19,8 +19,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
 }
 
+GEMM_OPS = (ops._gemm.default, ops._gemm_with_pre_activation.default)
 #: What a selective checkpointing policy sees in place of ``aten.mm`` and ``aten.addmm``.
-MATMUL_OPS = (ops._gemm.default, ops._gemm_with_pre_activation.default)
+MATMUL_OPS = (*GEMM_OPS, ops.mlp.default, ops._mlp_forward.default)
 
 _NUMBERS = (int, float)
 # The private operators take each factor as a tensor and a number, which spares overload resolution.

@@ -41,6 +41,8 @@ TX_HOST_DEVICE bool is_aligned(const void* pointer, int bytes) {
 #ifdef __CUDACC__
 TX_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
 TX_DEVICE int from_lane_0(int value) { return __shfl_sync(kAllLanes, value, 0); }
+// The same value, which the compiler can then neither derive again nor move.
+TX_DEVICE int opaque(int value) { return __shfl_sync(kAllLanes, value, lane_id()); }
 #endif
 
 // Names a type in a call to a generic lambda.

@@ -27,10 +27,16 @@ concept Values = requires(V& values, AnyStep step) {
   values.store(true, step);
 };
 
+// An epilogue that needs more than an Output names its own Params. It runs only on whole tiles of
+// the Hopper kernel, whose Values have further steps (hopper/accumulator_tile.cuh).
+template <class E>
+concept HasOwnParams = std::constructible_from<E, const Output&, const typename E::Params&>;
+
 // Besides, `operator()(Values auto&) const` runs it. It is constructed once the previous kernel has
 // ended, so it may read device scalars.
 template <class E>
-concept Epilogue = std::constructible_from<E, const Output&> && requires(const E& epilogue) {
+concept Epilogue = (std::constructible_from<E, const Output&> ||
+                    HasOwnParams<E>)&&requires(const E& epilogue) {
   // Asked before the main loop, which then hides the loading of c.
   { epilogue.reads_c() } -> std::same_as<bool>;
 };

@@ -3,9 +3,14 @@
 #pragma once
 
 #include <algorithm>
+#include <cassert>
 #include <climits>
 
 #include "kernels/core/context.h"
+
+// Unlike assert, this stays under NDEBUG.
+#define TX_DEVICE_CHECK(condition, message) \
+  ((condition) ? void() : __assert_fail("torch_ext: " message, __FILE__, __LINE__, __func__))
 
 namespace torch_ext {
 

@@ -37,6 +37,18 @@ TX_DEVICE To convert(From value) {
   }
 }
 
+// Two roundings in one instruction.
+template <Float16 T>
+TX_DEVICE uint32_t pack_pair(float low, float high) {
+  uint32_t bits;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  }
+  return bits;
+}
+
 // Calls visitor(Type<T>{}) for the T that a floating `dtype` names.
 #pragma nv_exec_check_disable
 template <class Visitor>

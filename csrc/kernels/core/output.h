@@ -38,6 +38,8 @@ struct Output {
   Activation activation = Activation::None;
   // A second result, for the backward pass. It has the type and the strides of `out`.
   MatrixView pre_activation;
+  // The rows of `out` may be written on to the end of their last vector.
+  bool pads_rows = false;
 
   Output transposed() const {
     Output output = *this;

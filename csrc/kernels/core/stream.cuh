@@ -37,6 +37,34 @@ struct Vector {
   }
 };
 
+// What a kernel computes in.
+template <class T>
+using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// These two take 16-bit values in pairs, which halves the instructions.
+template <class T>
+TX_DEVICE auto widen(const Vector<T>& vector) {
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    uint32_t pairs[4];
+    memcpy(pairs, &vector, sizeof(pairs));
+    return make_fragment<8>([&](int i) {
+      return __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000U);
+    });
+  } else {
+    return convert_each<Wide<T>>(vector.unpack());
+  }
+}
+
+template <class T>
+TX_DEVICE Vector<T> narrow(const Fragment<Wide<T>, kVectorSize<T>>& x) {
+  if constexpr (Float16<T>) {
+    return {{{pack_pair<T>(x[0], x[1]), pack_pair<T>(x[2], x[3]), pack_pair<T>(x[4], x[5]),
+              pack_pair<T>(x[6], x[7])}}};
+  } else {
+    return Vector<T>::of(x);
+  }
+}
+
 template <int kSize, class T>
 TX_DEVICE bool is_whole_vector(const T* first, int64_t stride, int count) {
   return stride == 1 && count >= kSize && is_aligned(first, alignof(Vector<T, kSize>));

@@ -192,4 +192,8 @@ double estimate_time(const Shape& given, const Plan& plan, const CostConstants& 
          finish_time(cost, shape, plan, load);
 }
 
+double estimate_pass(double bytes, const CostConstants& cost) {
+  return cost.finish_launch + cost.read_per_byte * bytes;
+}
+
 }  // namespace torch_ext::gemm

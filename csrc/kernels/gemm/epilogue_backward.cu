@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
 template <class T>
 void run(const EpilogueBackward& job, Context& context) {
-  using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
+  using Compute = Wide<T>;
   constexpr DType kPartialType = std::is_same_v<T, double> ? DType::Double : DType::Float;
   const int64_t vectors = ceil_div(job.cols, kVectorSize<T>);
   const unsigned width = std::min<uint64_t>(std::bit_ceil<uint64_t>(vectors), kMaxVectorsPerStrip);

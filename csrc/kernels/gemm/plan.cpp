@@ -74,6 +74,7 @@ bool is_lopsided(const Shape& shape, const Plan& plan) {
 // A swapped result is stored element by element. A few rows can afford that, and so can a tf32
 // product whose b then needs no transposing.
 bool gains_from_swap(const Shape& shape) {
+  if (shape.keeps_operands) return false;
   return shape.m <= kMmaRows || (shape.math == Math::Tf32 && shape.a.k_major && !shape.b.k_major);
 }
 
@@ -100,6 +101,7 @@ std::vector<Plan> candidate_plans(const Shape& given) {
       for (const bool pingpong : {false, true}) {
         for (const auto& [cluster_rows, cluster_cols] : kClusterShapes) {
           Plan plan{consumer, pingpong, cluster_rows, cluster_cols, swapped};
+          if (shape.long_epilogue && (!pingpong || plan.cluster_size() == 4)) continue;
           if (!shape.has_kernel(consumer) || !plan.can_multicast() || is_oversized(shape, plan))
             continue;
           add_splits(shape, plan, plans);
@@ -120,7 +122,8 @@ Plan choose_plan(const Shape& shape) {
   constexpr size_t kSlotsLog2 = 9;
   thread_local std::vector<std::pair<Shape, Plan>> cache(size_t{1} << kSlotsLog2);
   uint64_t hash = 2 * uint64_t{shape.a.k_major} + uint64_t{shape.b.k_major} +
-                  4 * uint64_t{shape.smooth_activation} + 8 * static_cast<uint64_t>(shape.math);
+                  4 * uint64_t{shape.smooth_activation} + 8 * uint64_t{shape.keeps_operands} +
+                  16 * static_cast<uint64_t>(shape.math);
   for (const int64_t size :
        {shape.batch, shape.m, shape.n, shape.k, int64_t{shape.out_bytes + 8 * shape.c_bytes}}) {
     hash = (hash + size) * 0x9e3779b97f4a7c15;
@@ -131,6 +134,15 @@ Plan choose_plan(const Shape& shape) {
     known = shape;
   }
   return plan;
+}
+
+Plan choose_plan(const Shape& shape, const Forced& forced) {
+  if (!forced.plan) return choose_plan(shape);
+  const Plan& plan = *forced.plan;
+  const bool splits = plan.split_k > 1 || plan.stream_k;
+  const bool fits = shape.has_kernel(plan.consumer) && !(plan.swapped && shape.keeps_operands) &&
+                    !(splits && shape.split_k == 1);
+  return fits ? plan : choose_plan(shape);
 }
 
 }  // namespace torch_ext::gemm

@@ -63,6 +63,10 @@ inline constexpr auto kConsumerShapes = std::to_array<ConsumerShape>({
 // Which tiles an epilogue is compiled for, of those that suit the math.
 using TileFilter = bool (*)(Math, ConsumerShape);
 constexpr bool every_tile(Math /*math*/, ConsumerShape /*shape*/) { return true; }
+// Of the loss and the MLP: the two that ping-pong best, and one for few rows.
+constexpr bool block_tile(Math math, ConsumerShape shape) {
+  return traits_of(math).bytes() == 2 && (shape.cols == 128 || shape == ConsumerShape{128, 192});
+}
 
 // Rows and columns of blocks.
 inline constexpr auto kClusterShapes =
@@ -95,6 +99,10 @@ struct Shape {
   // The GPU has more SMs than sm_count, which are to stay free.
   bool leaves_sms = false;
   TileFilter has_tile = every_tile;
+  // The epilogue or the producer tells a from b.
+  bool keeps_operands = false;
+  // Only ping-pong hides it, and it needs the SMs that clusters of four leave over.
+  bool long_epilogue = false;
 
   bool has_kernel(ConsumerShape shape) const { return shape.suits(math) && has_tile(math, shape); }
   int64_t k_blocks() const { return ceil_div(k, block_k(math)); }
@@ -178,5 +186,8 @@ std::vector<Plan> candidate_plans(const Shape& shape);
 
 // A pure function of the shape: nothing is timed, so the same call always gives the same bits.
 Plan choose_plan(const Shape& shape);
+
+// The forced plan instead, if the shape allows it.
+Plan choose_plan(const Shape& shape, const Forced& forced);
 
 }  // namespace torch_ext::gemm

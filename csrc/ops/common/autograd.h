@@ -1,4 +1,4 @@
-// What the backward passes of gemm and splitk_reduce share.
+// What the backward passes of the products and the blocks share.
 #pragma once
 
 #include <torch/csrc/autograd/custom_function.h>
@@ -17,6 +17,22 @@ inline OptionalTensor as_optional(const Tensor& tensor) {
 inline bool requires_grad(const OptionalTensor& tensor) {
   return given(tensor) && tensor->requires_grad();
 }
+
+inline bool is_by_columns(const Tensor& matrix) {
+  return is_known_one(matrix.sym_stride(-2)) && !is_known_one(matrix.sym_stride(-1));
+}
+
+// Views and products cost the host less when a backward pass has nothing to track.
+class BackwardGuard {
+ public:
+  explicit BackwardGuard(const Tensor& grad) {
+    if (!c10::GradMode::is_enabled() && !has_tangent(grad)) below_.emplace();
+  }
+
+ private:
+  c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+  std::optional<at::AutoDispatchBelowADInplaceOrView> below_;
+};
 
 // Each entry costs the host a little, so the usual 1 is left out.
 inline void save_numbers(AutogradContext* context, const Scaling& scaling) {

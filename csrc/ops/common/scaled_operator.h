@@ -6,11 +6,10 @@
 // tensor), check and check_memory.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
-#include <torch/library.h>
 
 #include "ops/common/forward_mode.h"
+#include "ops/common/packed.h"
 #include "ops/common/scaling.h"
 
 namespace torch_ext::ops {
@@ -92,27 +91,24 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
   template <auto kKernel>
   static void wrap(torch::Library& library, c10::DispatchKey key,
                    const std::string& op = name("")) {
-    library.impl(op.c_str(), torch::dispatch(key, TORCH_FN(packed<kKernel>)));
+    implement_packed<Op::pack, kKernel>(library, op.c_str(), key);
   }
 
   // Checks the arguments too.
   static Tensor allocate_result(const Args& args) {
     const ResultSpec result = Op::check(args, std::nullopt);
-    return at::empty_symint(result.shape, Op::first(args).tensor.options().dtype(result.dtype));
+    const Tensor& first = Op::first(args).tensor;
+    if (first.is_meta()) return at::empty_symint(result.shape, first.options().dtype(result.dtype));
+    // Straight to the backend, which costs the host less.
+    const c10::DispatchKeySet backend(first.options().computeDispatchKey());
+    return at::_ops::empty_memory_format::redispatch(backend, result.shape, result.dtype, {},
+                                                     first.device(), {}, {});
   }
 
  private:
   static std::string name(const char* suffix) { return c10::str("_", Op::kName, suffix); }
 
-  static c10::OperatorHandle find(const char* suffix) {
-    return c10::Dispatcher::singleton().findSchemaOrThrow(("torch_ext::" + name(suffix)).c_str(),
-                                                          "");
-  }
-
-  template <auto kKernel>
-  static auto packed(Flat... flat) {
-    return kKernel(Op::pack(flat...));
-  }
+  static c10::OperatorHandle find(const char* suffix) { return find_operator(name(suffix)); }
 
   template <Compute kCompute>
   static Tensor allocating(Flat... flat) {

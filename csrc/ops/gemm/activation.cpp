@@ -24,6 +24,13 @@ Activation parse_activation(ActivationName name) {
   return static_cast<Activation>(found - kNames.begin());
 }
 
+Activation parse_activation_of(const char* op, std::string_view name) {
+  TORCH_CHECK(std::ranges::find(kNames, name) != kNames.end(), op,
+              ": expected activation to be 'relu', 'gelu', 'gelu_tanh' or 'silu', got '", name,
+              "'");
+  return parse_activation(name);
+}
+
 ActivationName name_of(Activation activation) { return kNames[static_cast<size_t>(activation)]; }
 
 Tensor activate(Activation activation, const Tensor& x) {

@@ -9,6 +9,8 @@ namespace torch_ext::ops {
 using ActivationName = std::optional<std::string_view>;
 
 Activation parse_activation(ActivationName name);
+// For an operator that needs one.
+Activation parse_activation_of(const char* op, std::string_view name);
 ActivationName name_of(Activation activation);
 
 Tensor activate(Activation activation, const Tensor& x);

@@ -53,10 +53,6 @@ Tensor operand_gradient(const Tensor& x, const Tensor& y, const Factor& alpha,
   return product_summed_to(y.mT(), x.mT(), alpha, transposed, dtype).mT();
 }
 
-bool is_by_columns(const Tensor& matrix) {
-  return is_known_one(matrix.sym_stride(-2)) && !is_known_one(matrix.sym_stride(-1));
-}
-
 enum Input : uint8_t { kA, kB, kC, kBias, kAlpha, kBeta, kArgs, kKeepsPreActivation, kInputs };
 // The saved tensors are the inputs' that are needed, and then what the activation is derived from.
 constexpr size_t kActivated = kArgs;
@@ -204,12 +200,9 @@ struct GemmFunction : torch::autograd::Function<GemmFunction> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
-    // Before the guards: unpacking a checkpoint's tensors runs the user's forward pass again.
+    // Before the guard: unpacking a checkpoint's tensors runs the user's forward pass again.
     Backward pass(context);
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    // Views and products cost the host less when nothing has to be tracked.
-    std::optional<at::AutoDispatchBelowADInplaceOrView> below;
-    if (!c10::GradMode::is_enabled() && !has_tangent(grad_outputs[0])) below.emplace();
+    const BackwardGuard guard(grad_outputs[0]);
     return pass.run(grad_outputs);
   }
 };

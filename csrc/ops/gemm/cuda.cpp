@@ -1,5 +1,5 @@
 // gemm on CUDA: describes the tensors to the kernels.
-#include "ops/common/cuda.h"
+#include "ops/gemm/cuda.h"
 
 #include "kernels/gemm/compiled_epilogue.h"
 #include "kernels/gemm/epilogue_backward.h"
@@ -11,22 +11,6 @@
 
 namespace torch_ext::ops {
 namespace {
-
-bool allows_tf32(at::ScalarType dtype) {
-  return dtype == at::kFloat &&
-         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-             at::Float32Precision::TF32;
-}
-
-// The SMs that PyTorch's carve-out keeps free of products.
-int spare_sms(c10::Device device) {
-  const int spare = at::globalContext()._SMCarveout_EXPERIMENTAL().value_or(0);
-  if (spare == 0) return 0;
-  const int sms = at::cuda::getDeviceProperties(device.index())->multiProcessorCount;
-  TORCH_CHECK(0 <= spare && spare < sms, "gemm: expected an SM carve-out from 0 to ", sms - 1,
-              ", got ", spare);
-  return spare;
-}
 
 gemm::Options options_of(const GemmArgs& args) {
   return {args.split_k ? std::optional(static_cast<int>(*args.split_k)) : std::nullopt,
@@ -55,9 +39,7 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
                 {0, stride(b, -1), stride(c, -1), stride(bias, -1), stride(out, -1),
                  stride(args.pre_activation, -1)}};
   const int64_t k = a.size(-1);
-  TORCH_CHECK(std::max({row.size, col.size, k}) <= gemm::kMaxDimension,
-              "gemm: expected M, N and K of at most ", gemm::kMaxDimension, ", got ", row.size,
-              ", ", col.size, " and ", k);
+  check_dimensions(row.size, col.size, k);
 
   const Scale alpha = to_scale(args.scaling.alpha);
   const Scale beta = to_scale(args.scaling.beta);

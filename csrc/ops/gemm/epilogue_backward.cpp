@@ -5,6 +5,7 @@
 #include <ATen/ops/empty_strided.h>
 
 #include "ops/common/autograd.h"
+#include "ops/common/packed.h"
 
 namespace torch_ext::ops {
 namespace {
@@ -114,10 +115,7 @@ EpilogueGradients run_epilogue_backward(const EpilogueBackwardArgs& args) {
   // Decided here: a graph that is traced for any width must get the same strides at each.
   const bool pads_rows =
       args.product_dtype && needs_padding(args.grad.sym_size(-1), *args.product_dtype);
-  using Signature = typename c10::guts::infer_function_traits_t<Backend>::func_type;
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("torch_ext::_epilogue_backward", "")
-                             .typed<Signature>();
+  static const auto op = operator_like<Backend>(kPassName);
   const auto [product, c, bias, beta] =
       op.call(args.grad, args.pre_activation, name_of(args.activation), args.c, args.beta.tensor,
               args.beta.number, args.product_dtype, args.c_dtype, args.bias_dtype, args.beta_dtype,

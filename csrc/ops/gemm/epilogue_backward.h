@@ -8,8 +8,6 @@
 
 namespace torch_ext::ops {
 
-using OptionalDtype = std::optional<at::ScalarType>;
-
 // With g = grad * activation'(pre_activation), each output is computed if its type is given.
 struct EpilogueBackwardArgs {
   Tensor grad;                    // [..., N]

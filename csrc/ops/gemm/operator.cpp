@@ -1,29 +1,15 @@
 // Schemas and checks of gemm, and linear and autocast, which only rearrange its arguments.
 #include "ops/gemm/operator.h"
 
-#include <ATen/autocast_mode.h>
-
 #include "ops/common/overlap.h"
-#include "ops/gemm/path.h"
+#include "ops/gemm/autocast.h"
+#include "ops/gemm/layer_checks.h"
 
 namespace torch_ext::ops {
 namespace {
 
 // Keeps the partials of a single tile within the workspace's bound.
 constexpr int64_t kMaxSplitK = 256;
-
-void check_operand_or_float(const char* op, const char* name, at::ScalarType dtype,
-                            const Tensor& operand) {
-  TORCH_CHECK(dtype == operand.scalar_type() || dtype == at::kFloat, op, ": expected ", name,
-              " to be torch.float32 or the operands' ", dtype_name(operand.scalar_type()), ", got ",
-              dtype_name(dtype));
-}
-
-void check_operands(const char* op, Named first, Named second) {
-  check_floating(op, first.name, first.tensor.scalar_type());
-  check_same_device(op, second, first);
-  check_same_dtype(op, second, first);
-}
 
 c10::SymDimVector product_shape(const Tensor& a, const Tensor& b) {
   TORCH_CHECK(a.dim() >= 2, "gemm: expected a of shape [..., M, K], got ", a.sym_sizes());
@@ -48,25 +34,11 @@ c10::SymDimVector product_shape(const Tensor& a, const Tensor& b) {
 void check_linear(const GemmArgs& args) {
   const Tensor& input = args.a;
   const Tensor& weight = args.b;
-  check_operands("linear", {"input", input}, {"weight", weight});
-  TORCH_CHECK(weight.dim() == 2,
-              "linear: expected weight of shape [out_features, in_features], got ",
-              weight.sym_sizes());
-  TORCH_CHECK(input.dim() > 0 && expect_equal(input.sym_size(-1), weight.sym_size(1)),
-              "linear: expected input of shape [..., ", weight.sym_size(1),
-              "] for weight of shape ", weight.sym_sizes(), ", got ", input.sym_sizes());
-  if (given(args.scaling.c)) {
-    const Named residual{"residual", *args.scaling.c};
-    c10::SymDimVector shape(input.sym_sizes());
-    shape.back() = weight.sym_size(0);
-    check_same_device("linear", residual, {"input", input});
-    check_operand_or_float("linear", residual.name, residual.tensor.scalar_type(), input);
-    check_broadcasts_to("linear", residual, shape);
-  }
+  check_layer("linear", input, {"weight", weight});
+  if (given(args.scaling.c)) check_residual("linear", *args.scaling.c, input, weight);
 }
 
-// The arguments' tensors before autocast, where it replaced an fp32 one. Their gradients then come
-// from the kernel in fp32, which spares a rounding and a pass to widen them.
+// What autocast_operand gave for each.
 struct Uncast {
   Tensor a, b;
 };
@@ -117,30 +89,18 @@ Tensor linear_of(GemmArgs args, Uncast uncast) {
 
 Tensor linear(GemmArgs args) { return linear_of(std::move(args), {}); }
 
-// The operands go to the autocast type. fp32 addends stay, since the kernel reads them as they are.
-// cuBLAS takes only a bias of the result's type, so there it is cast as in PyTorch.
 template <auto kOperator, c10::DeviceType kDevice>
 Tensor autocast(GemmArgs args) {
   const c10::impl::ExcludeDispatchKeyGuard once(
       at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
-  const auto cast = [](Tensor& tensor) {
-    const Tensor before = std::exchange(
-        tensor,
-        at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), tensor, kDevice));
-    return before.scalar_type() == at::kFloat && tracks_gradient(before) ? before : Tensor();
-  };
-  Uncast uncast{cast(args.a), cast(args.b)};
+  Uncast uncast{autocast_operand(args.a, kDevice), autocast_operand(args.b, kDevice)};
   // The CPU's fast bf16 products round their result, so there a layer's gradients are PyTorch's.
   const bool is_layer = !given(args.scaling.c) && args.scaling.alpha.is_number(1) &&
                         args.activation == Activation::None && !args.out_dtype;
   if (kDevice == at::kCPU && args.a.scalar_type() == at::kBFloat16 && is_layer) uncast = {};
-  for (OptionalTensor* addend : {&args.scaling.c, &args.bias}) {
-    if (given(*addend) && (*addend)->scalar_type() != at::kFloat) cast(**addend);
-  }
-  if (given(args.bias) && args.out_dtype != at::kFloat && is_floating(args.a.scalar_type()) &&
-      runs_on_cublas(args.a.device(), args.a.scalar_type())) {
-    cast(*args.bias);
-  }
+  autocast_addend(args.scaling.c, kDevice);
+  autocast_addend(args.bias, kDevice);
+  if (args.out_dtype != at::kFloat) autocast_bias_for_cublas(args.bias, args.a);
   return kOperator(std::move(args), uncast);
 }
 
@@ -186,13 +146,7 @@ ResultSpec Gemm::check(const Args& args, std::optional<at::ScalarType> dtype_of_
   check_operand_or_float(kName, args.out_dtype ? "out_dtype" : "out", result.dtype, a);
   if (given(args.scaling.c)) check_operand_or_float(kName, "c", args.scaling.c->scalar_type(), a);
   check_scaling(kName, args.scaling, result.shape, first(args));
-  if (given(args.bias)) {
-    const Tensor& bias = *args.bias;
-    check_same_device(kName, {"bias", bias}, first(args));
-    check_operand_or_float(kName, "bias", bias.scalar_type(), a);
-    TORCH_CHECK(bias.dim() == 1 && expect_equal(bias.sym_size(0), result.shape.back()),
-                "gemm: expected bias of shape [", result.shape.back(), "], got ", bias.sym_sizes());
-  }
+  if (given(args.bias)) check_bias(kName, {"bias", *args.bias}, result.shape.back(), first(args));
   const int64_t split_k = args.split_k.value_or(1);
   TORCH_CHECK(1 <= split_k && split_k <= kMaxSplitK,
               "gemm: expected split_k to be None or from 1 to ", kMaxSplitK, ", got ", split_k);
@@ -207,6 +161,10 @@ void Gemm::check_memory(const Args& args, const Tensor& out) {
 }
 
 Tensor run_gemm(const GemmArgs& args) { return call_flat(args, GemmOperator::call); }
+
+void run_gemm_into(const GemmArgs& args, const Tensor& out) {
+  call_flat(args, GemmOperator::call_out, out);
+}
 
 std::tuple<Tensor, Tensor> run_gemm_with_pre_activation(const GemmArgs& args) {
   static const auto op = GemmOperator::handle<std::tuple<Tensor, Tensor>>("_with_pre_activation");

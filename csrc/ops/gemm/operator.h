@@ -54,6 +54,7 @@ auto call_flat(const GemmArgs& args, Function function, const Rest&... rest) {
 // Through the dispatcher, so with autograd.
 Tensor run_gemm(const GemmArgs& args);
 std::tuple<Tensor, Tensor> run_gemm_with_pre_activation(const GemmArgs& args);
+void run_gemm_into(const GemmArgs& args, const Tensor& out);
 
 // The operands' gradients go to `a` and `b`, of which those in `args` may be narrower copies.
 Tensor run_gemm_with_gradients_for(const GemmArgs& args, const Tensor& a, const Tensor& b);

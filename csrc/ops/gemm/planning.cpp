@@ -48,13 +48,19 @@ gemm::Math to_math(std::string_view name) {
   return name == "tf32" ? gemm::Math::Tf32 : gemm::Math::Fp32;
 }
 
-std::vector<Row> consumer_shapes(std::string_view math) {
+std::vector<Row> shapes_of(gemm::Math math, gemm::TileFilter has_tile) {
   std::vector<Row> shapes;
   for (const auto& shape : gemm::kConsumerShapes) {
-    if (shape.suits(to_math(math))) shapes.push_back({shape.rows, shape.cols});
+    if (shape.suits(math) && has_tile(math, shape)) shapes.push_back({shape.rows, shape.cols});
   }
   return shapes;
 }
+
+std::vector<Row> consumer_shapes(std::string_view math) {
+  return shapes_of(to_math(math), gemm::every_tile);
+}
+
+std::vector<Row> block_consumer_shapes() { return shapes_of(gemm::Math::Bf16, gemm::block_tile); }
 
 // A dense product of (batch, M, N, K), whose operands are packed if their rows need it.
 gemm::Shape dense_shape(c10::IntArrayRef size, bool a_k_major, bool b_k_major, gemm::Math math,
@@ -167,6 +173,7 @@ gemm::Forced forced_route() {
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def("_override_gemm(bool cublas, int[]? plan) -> ()", TORCH_FN(set_override));
   library.def("_gemm_consumer_shapes(str math) -> int[][]", TORCH_FN(consumer_shapes));
+  library.def("_block_consumer_shapes() -> int[][]", TORCH_FN(block_consumer_shapes));
   library.def(
       "_rank_gemm_plans(int[] size, bool a_k_major, bool b_k_major, int split_k, int sm_count, str "
       "math) -> "

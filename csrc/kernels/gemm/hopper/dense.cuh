@@ -15,21 +15,26 @@ using LoopFor = std::conditional_t<
     kMath == Math::Fp32, Fp32Loop<kRows, kCols>,
     std::conditional_t<kMath == Math::Tf32, Tf32Loop<kRows, kCols>, HalfLoop<kMath, kRows, kCols>>>;
 
-template <template <class> class E, Math kMath, TileFilter kHasTile = every_tile, size_t kIndex = 0>
-void launch_dense(ConsumerShape shape, const DenseParams& params, const Context& context) {
+template <Producer P, Epilogue E, Math kMath, TileFilter kHasTile, size_t kIndex = 0, class Params>
+void launch_tile(ConsumerShape shape, const Params& params, const Context& context) {
   constexpr ConsumerShape kShape = kConsumerShapes[kIndex];
   if constexpr (kShape.suits(kMath) && kHasTile(kMath, kShape)) {
     using Loop = LoopFor<kMath, kShape.rows, kShape.cols>;
     if (shape == kShape) {
-      return launch_gemm<DenseScheduler, TmaProducer<kMath>, Loop, E<float>>(
-          params, params.scheduler.workers.value(), context);
+      return launch_gemm<DenseScheduler, P, Loop, E>(params, params.scheduler.workers.value(),
+                                                     context);
     }
   }
   if constexpr (kIndex + 1 < kConsumerShapes.size()) {
-    launch_dense<E, kMath, kHasTile, kIndex + 1>(shape, params, context);
+    launch_tile<P, E, kMath, kHasTile, kIndex + 1>(shape, params, context);
   } else {
     throw std::logic_error("gemm: no kernel has this tile");
   }
+}
+
+template <template <class> class E, Math kMath, TileFilter kHasTile = every_tile>
+void launch_dense(ConsumerShape shape, const DenseParams& params, const Context& context) {
+  launch_tile<TmaProducer<kMath>, E<float>, kMath, kHasTile>(shape, params, context);
 }
 
 }  // namespace torch_ext::gemm::hopper

@@ -14,6 +14,15 @@ namespace torch_ext::gemm::hopper {
 template <Scheduler S, Producer P>
 using ParamsFor = KernelParams<typename S::Params, typename P::Params>;
 
+template <Epilogue E, class Params>
+TX_DEVICE E make_epilogue(const Params& params) {
+  if constexpr (HasOwnParams<E>) {
+    return E(params.result.output, params.epilogue);
+  } else {
+    return E(params.result.output);
+  }
+}
+
 template <Scheduler S>
 TX_DEVICE void schedule_tiles(const typename S::Params& params) {
   S scheduler(params);
@@ -78,17 +87,20 @@ TX_DEVICE void convert_tiles(const BlockParams& block, Pipeline& pipeline, int c
   }
 }
 
-template <MainLoop L, Epilogue E>
-TX_DEVICE void consume_tiles(const BlockParams& block, const ResultParams& result,
-                             Pipeline& pipeline, int warp) {
+template <MainLoop L, Epilogue E, class Params>
+TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp) {
+  const BlockParams& block = params.block;
+  const ResultParams& result = params.result;
   constexpr int kRows = L::kShape.rows;
   constexpr int kCols = L::kShape.cols;
+  // A long epilogue runs ping-pong, and takes issue slots from the other consumer's main loop.
+  constexpr int kLag = HasOwnParams<E> ? 0 : L::kLag;
   using Stored = TypeOf<traits_of(L::kMath).stored>;
   const int consumer = warp / kWarpgroupWarps;
   const int first_row = block.pingpong ? 0 : consumer * kRows;
   ResultMover<Stored, kRows, kCols> mover(result, warp);
   wait_for_previous_kernel();
-  const E epilogue(result.output);
+  const E epilogue = make_epilogue<E>(params);
 
   for (TileRing ring;; ring.release_by_warp()) {
     const WorkTile tile = ring.wait_by_warp();
@@ -102,8 +114,11 @@ TX_DEVICE void consume_tiles(const BlockParams& block, const ResultParams& resul
     ConsumerTile own(tile, first_row);
     if (own.partial == WorkTile::kWhole) mover.prefetch(own, epilogue.reads_c());
 
-    const Turn<L::kLag> turn(block, pipeline, consumer, ring.count(), k_blocks);
     Accumulators<kRows, kCols> accumulators;
+    // To ptxas the first wgmma reads them, so unless they are set, no epilogue gets their
+    // registers.
+    if constexpr (HasOwnParams<E>) accumulators = {};
+    const Turn<kLag> turn(block, pipeline, consumer, ring.count(), k_blocks);
     L::multiply(accumulators, block, pipeline, first_row, k_blocks, turn);
 
     // Read again, where no registers could hold it meanwhile.
@@ -116,6 +131,7 @@ TX_DEVICE void consume_tiles(const BlockParams& block, const ResultParams& resul
       AccumulatorTile<Stored, kRows, kCols> values(accumulators, own, mover);
       epilogue(values);
     }
+    if constexpr (HasOwnParams<E>) own.is_last = from_lane_0(ring.wait_by_warp().is_last);
     if (own.is_last) break;
   }
   mover.end();
@@ -124,9 +140,10 @@ TX_DEVICE void consume_tiles(const BlockParams& block, const ResultParams& resul
 template <MainLoop L>
 inline constexpr int kBlocksPerSm = L::kShape.may_be_compact(L::kMath) ? 2 : 1;
 
-template <Scheduler S, Producer P, MainLoop L, Epilogue E>
+template <Scheduler S, Producer P, MainLoop L, Epilogue E,
+          std::derived_from<ParamsFor<S, P>> Params>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
-    gemm_kernel(const __grid_constant__ ParamsFor<S, P> params) {
+    gemm_kernel(const __grid_constant__ Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // The shuffle tells the compiler that the index is the same across the warp.
   const int warp = from_lane_0(threadIdx.x / kWarpSize);
@@ -169,16 +186,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
     // Together the roles keep all the registers that the block starts with.
     constexpr int kOfBlock = 65536 / kBlocksPerSm<L> / kThreads / 8 * 8 * (1 + kConsumers);
     ptx::grow_registers<(kOfBlock - L::kProducerRegisters) / kConsumers / 8 * 8>();
-    consume_tiles<L, E>(block, result, pipeline, warp - kWarpgroupWarps);
+    consume_tiles<L, E>(params, pipeline, warp - kWarpgroupWarps);
   }
 #else
   __trap();
 #endif
 }
 
-template <Scheduler S, Producer P, MainLoop L, Epilogue E>
-void launch_gemm(const ParamsFor<S, P>& params, int workers, const Context& context) {
-  const auto kernel = gemm_kernel<S, P, L, E>;
+template <Scheduler S, Producer P, MainLoop L, Epilogue E, class Params>
+void launch_gemm(const Params& params, int workers, const Context& context) {
+  const auto kernel = gemm_kernel<S, P, L, E, Params>;
   static std::atomic<uint64_t> prepared_devices = 0;
   const uint64_t device_bit = context.device() < 64 ? uint64_t{1} << context.device() : 0;
   if ((prepared_devices & device_bit) == 0) {

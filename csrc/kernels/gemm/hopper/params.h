@@ -102,6 +102,12 @@ struct KernelParams {
 };
 
 using DenseParams = KernelParams<Schedule, TmaParams>;
+
+template <class Params, class EpilogueParams>
+struct WithEpilogue : Params {
+  EpilogueParams epilogue;
+};
+
 using DenseLaunch = void(ConsumerShape shape, const DenseParams& params, const Context& context);
 
 }  // namespace torch_ext::gemm::hopper

@@ -132,6 +132,18 @@ class ResultMover {
   // Shared memory must outlive the stores that read it.
   TX_DEVICE void end() const { wait_for_stores<0>(); }
 
+  TX_DEVICE int warp() const { return warp_; }
+
+  // Of this warp, in the tile.
+  TX_DEVICE int first_row(int band) const {
+    return band * kMmaRows + warp_ % kWarpgroupWarps * kStripRows;
+  }
+
+  template <class Element>
+  TX_DEVICE Cursor<Element> first_strip(const ConsumerTile& tile) const {
+    return {tile, tile.row + first_row(0)};
+  }
+
  private:
   template <class Visit>
   TX_DEVICE static void with_type(const MatrixView& matrix, Visit visit) {
@@ -146,15 +158,6 @@ class ResultMover {
   TX_DEVICE static void wait_for_stores() {
     ptx::tma_wait_for_reads<kPending>();
     __syncwarp();
-  }
-
-  TX_DEVICE int first_row(int band) const {
-    return band * kMmaRows + warp_ % kWarpgroupWarps * kStripRows;
-  }
-
-  template <class Element>
-  TX_DEVICE Cursor<Element> first_strip(const ConsumerTile& tile) const {
-    return {tile, tile.row + first_row(0)};
   }
 
   // Goes through a copy of a few registers at a time, so that the step's code is there once.

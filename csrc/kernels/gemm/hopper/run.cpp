@@ -44,7 +44,8 @@ LoadJob describe_operand(const Operand& operand, bool is_b, int tile_rows, Math 
   }
   // TMA fills rows past the edge more slowly than it loads real ones, so a box stops at the edge
   // where it can. The rest of the stage is stale, and feeds only results that are never stored.
-  const int64_t needed_rows = round_up(operand.size.row, receivers > 1 ? 8 * receivers : 1);
+  const bool takes_eights = receivers > 1 || (is_b && params.result.output.pads_rows);
+  const int64_t needed_rows = round_up(operand.size.row, takes_eights ? 8 * receivers : 1);
   const int loaded_rows =
       k_major ? static_cast<int>(std::min<int64_t>(tile_rows, needed_rows)) : side;
   const int box_rows = loaded_rows / receivers;
@@ -76,10 +77,20 @@ LoadJob take_half(LoadJob& job) {
   return half;
 }
 
+Coord stored_size(const Problem& problem) {
+  Coord size = problem.size;
+  const Output& output = problem.output;
+  if (output.pads_rows) size.col = round_up(size.col, kVectorBytes / size_of(output.out.dtype));
+  return size;
+}
+
+}  // namespace
+
 DenseParams make_params(const Problem& problem, const Plan& plan, const Context& context) {
   const auto& [size, a, b, output, epilogue, allow_tf32] = problem;
   const Math math = math_of(problem);
   DenseParams params{};
+  params.result.output = output;
   const int a_bytes = operand_stage_bytes(plan.tile_rows(), a.k_major(), math);
   const int b_bytes = operand_stage_bytes(plan.tile_cols(), b.k_major(), math);
   BlockParams& block = params.block;
@@ -100,13 +111,13 @@ DenseParams make_params(const Problem& problem, const Plan& plan, const Context&
   if (block.loaders == 3) params.producer.jobs[3] = take_half(longer);
 
   ResultParams& result = params.result;
-  result.output = output;
   result.c_by_vector = output.c.has_whole_vectors(size.col);
-  result.out_by_vector = output.out.has_whole_vectors(size.col);
+  const Coord stored = stored_size(problem);
+  result.out_by_vector = output.out && output.out.has_whole_vectors(stored.col);
   if (result.out_by_vector) {
-    result.maps[0] = make_tensor_map(output.out, size, kStripRows, context);
+    result.maps[0] = make_tensor_map(output.out, stored, kStripRows, context);
     if (output.pre_activation) {
-      result.maps[1] = make_tensor_map(output.pre_activation, size, kStripRows, context);
+      result.maps[1] = make_tensor_map(output.pre_activation, stored, kStripRows, context);
     }
   }
   return params;
@@ -119,8 +130,6 @@ Schedule with_counter(Schedule schedule, const Context& context) {
   if (schedule.counter == nullptr) schedule.set_claim_length(schedule.items);
   return schedule;
 }
-
-}  // namespace
 
 Math math_of(const Problem& problem) {
   const DType dtype = problem.a.view.dtype;
@@ -144,7 +153,7 @@ Shape shape_of(Problem problem, int split_k, const Context& context) {
           problem.k(),
           traits(a),
           traits(b),
-          output.out.has_whole_vectors(size.col),
+          output.out.has_whole_vectors(stored_size(problem).col),
           size_of(output.out.dtype),
           output.c ? size_of(output.c.dtype) : 0,
           split_k,
@@ -160,19 +169,11 @@ void run(Problem problem, const Plan& plan, Context& context) {
   const Problem oriented = plan.swapped ? problem.swapped() : problem;
   const Math math = math_of(problem);
   const int k_blocks = static_cast<int>(ceil_div(problem.k(), block_k(math)));
-  const auto schedules = make_schedules(plan, oriented.size, k_blocks, context.sm_count());
   DenseParams params = make_params(oriented, plan, context);
-  // The first round is the largest.
-  const Schedule& first = schedules.front();
-  if (first.split_tiles > 0) {
-    params.result.partials =
-        context.allocate_array<float>(first.partial(first.slots(), 0) * first.partial_floats());
-  }
-  for (const Schedule& schedule : schedules) {
-    params.scheduler = with_counter(schedule, context);
+  for_each_launch(params, oriented.size, k_blocks, plan, context, [&] {
     problem.epilogue->hopper_launch(math)(plan.consumer, params, context);
-    if (schedule.split_tiles > 0) problem.epilogue->finish(params, context);
-  }
+    if (params.scheduler.split_tiles > 0) problem.epilogue->finish(params, context);
+  });
 }
 
 }  // namespace torch_ext::gemm::hopper

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "kernels/core/context.h"
-#include "kernels/gemm/plan.h"
+#include "kernels/gemm/hopper/params.h"
 #include "kernels/gemm/problem.h"
 
 namespace torch_ext::gemm::hopper {
@@ -11,6 +10,28 @@ Math math_of(const Problem& problem);
 
 // The same before and after the operands are packed.
 Shape shape_of(Problem problem, int split_k, const Context& context);
+
+// All but the schedule, for a problem whose operands are aligned, and swapped if the plan is.
+DenseParams make_params(const Problem& problem, const Plan& plan, const Context& context);
+
+Schedule with_counter(Schedule schedule, const Context& context);
+
+// Completes the parameters for each launch that the plan takes, and calls back.
+template <class Launch>
+void for_each_launch(DenseParams& params, const Coord& size, int k_blocks, const Plan& plan,
+                     Context& context, Launch launch) {
+  const auto schedules = make_schedules(plan, size, k_blocks, context.sm_count());
+  // The first round is the largest.
+  const Schedule& first = schedules.front();
+  if (first.split_tiles > 0) {
+    params.result.partials =
+        context.allocate_array<float>(first.partial(first.slots(), 0) * first.partial_floats());
+  }
+  for (const Schedule& schedule : schedules) {
+    params.scheduler = with_counter(schedule, context);
+    launch();
+  }
+}
 
 // Runs a problem with operands of 16 or 32 bits and k > 0, where the target is Wgmma.
 void run(Problem problem, const Plan& plan, Context& context);

@@ -42,9 +42,8 @@ class Strip {
 
   TX_DEVICE void write(int square, const Square& values) const {
     if constexpr (Float16<T>) {
-      const uint32_t pairs[4] = {pack(values[0], values[1]), pack(values[2], values[3]),
-                                 pack(values[4], values[5]), pack(values[6], values[7])};
-      ptx::store_matrices(matrix_row(square), pairs);
+      write_pairs(square, {pack_pair<T>(values[0], values[1]), pack_pair<T>(values[2], values[3]),
+                           pack_pair<T>(values[4], values[5]), pack_pair<T>(values[6], values[7])});
     } else {
 #pragma unroll
       for (int i = 0; i < kSquareSize; i += 2) {
@@ -52,6 +51,12 @@ class Strip {
       }
     }
   }
+
+  TX_DEVICE void write_pairs(int square, const uint32_t (&pairs)[4], int lane = lane_id()) const {
+    ptx::store_matrices(matrix_row(square, lane), pairs);
+  }
+
+  TX_DEVICE Vector<T> read_vector(int row, int col) const { return Vector<T>::at(at(row, col)); }
 
   TX_DEVICE Square read(int square) const {
     if constexpr (Float16<T>) {
@@ -144,16 +149,6 @@ class Strip {
     }
   }
 
-  TX_DEVICE static uint32_t pack(float low, float high) {
-    uint32_t bits;
-    if constexpr (std::is_same_v<T, __half>) {
-      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-    } else {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-    }
-    return bits;
-  }
-
   TX_DEVICE int offset(unsigned row, unsigned col) const {
     return base_ + swizzled(row, col * sizeof(T));
   }
@@ -165,9 +160,8 @@ class Strip {
         at(accumulator_row(i), square * kSquareCols + accumulator_col(i)));
   }
 
-  TX_DEVICE uint32_t matrix_row(int square) const {
-    return shared_at(
-        offset(lane_id() % kStripRows, square * kSquareCols + lane_id() / kStripRows * 8));
+  TX_DEVICE uint32_t matrix_row(int square, unsigned lane = lane_id()) const {
+    return shared_at(offset(lane % kStripRows, square * kSquareCols + lane / kStripRows * 8));
   }
 
   int base_;

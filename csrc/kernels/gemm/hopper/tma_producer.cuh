@@ -34,13 +34,7 @@ class TmaProducer {
 
   template <class Callback>
   TX_DEVICE void load(const WorkTile& tile, StageWriter& stages, Callback before_loading) const {
-    const int row = (job_.is_of_b != 0 ? tile.origin.col : tile.origin.row) + job_.first_row;
-    const bool k_major = job_.x_step != 0;
-    const auto corner_at = [&](int k_block) {
-      return ptx::BoxCorner{
-          k_major ? k_block * kBlockK : row, (k_major ? row : k_block * kBlockK) + part_,
-          tile.origin.inner * job_.inner_step, tile.origin.outer * job_.outer_step};
-    };
+    const auto corner_at = corners_of(tile);
     ptx::BoxCorner at = corner_at(tile.k_first);
     int left = tile.k_end() - tile.k_first;
     int left_after_wrap = tile.k_first - tile.k_begin;
@@ -48,7 +42,7 @@ class TmaProducer {
     for (;;) {
 #pragma unroll 1
       do {
-        load_stage(stages, at);
+        load_stage(stages, map_, at);
         stages.advance();
         at.x += job_.x_step;
         at.y += job_.y_step;
@@ -60,28 +54,42 @@ class TmaProducer {
     }
   }
 
- private:
+ protected:
+  // Gives the first box's corner for a k block.
+  TX_DEVICE auto corners_of(const WorkTile& tile) const {
+    const int row = (job_.is_of_b != 0 ? tile.origin.col : tile.origin.row) + job_.first_row;
+    const bool k_major = job_.x_step != 0;
+    return [this, &tile, row, k_major](int k_block) {
+      return ptx::BoxCorner{
+          k_major ? k_block * kBlockK : row, (k_major ? row : k_block * kBlockK) + part_,
+          tile.origin.inner * job_.inner_step, tile.origin.outer * job_.outer_step};
+    };
+  }
+
   // The shuffle stops the compiler from deriving the address again for every box.
   TX_DEVICE static const CUtensorMap* in_register(const CUtensorMap* map) {
     return reinterpret_cast<const CUtensorMap*>(
         __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(map), 0));
   }
 
-  TX_DEVICE void load_stage(const StageWriter& stages, ptx::BoxCorner at) const {
+  TX_DEVICE void load_stage(const StageWriter& stages, const CUtensorMap& map,
+                            ptx::BoxCorner at) const {
     const ptx::Mbarrier full = stages.acquire(job_.bytes);
     const uint32_t to = stages.address() + offset_;
-    load_box(to, at, full);
+    load_box(to, map, at, full);
 #pragma unroll 1
     for (int box = 1; box < job_.boxes; ++box) {
-      load_box(to + box * kBlockK * kBlockKBytes, {at.x + box * kBlockK, at.y, at.z, at.w}, full);
+      load_box(to + box * kBlockK * kBlockKBytes, map, {at.x + box * kBlockK, at.y, at.z, at.w},
+               full);
     }
   }
 
-  TX_DEVICE void load_box(uint32_t to, ptx::BoxCorner at, ptx::Mbarrier full) const {
+  TX_DEVICE void load_box(uint32_t to, const CUtensorMap& map, ptx::BoxCorner at,
+                          ptx::Mbarrier full) const {
     if (job_.multicast_rows != 0) {
-      ptx::tma_multicast(to, map_, at, full, receivers_);
+      ptx::tma_multicast(to, map, at, full, receivers_);
     } else {
-      ptx::tma_load(to, map_, at, full);
+      ptx::tma_load(to, map, at, full);
     }
   }
 

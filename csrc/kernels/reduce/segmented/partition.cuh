@@ -3,14 +3,10 @@
 #pragma once
 
 #include <bit>
-#include <cassert>
 
+#include "kernels/core/launch.cuh"
 #include "kernels/reduce/segmented/segments.h"
 #include "kernels/reduce/warp.cuh"
-
-// Unlike assert, this stays under NDEBUG.
-#define TX_DEVICE_CHECK(condition, message) \
-  ((condition) ? void() : __assert_fail("torch_ext: " message, __FILE__, __LINE__, __func__))
 
 namespace torch_ext::reduce {
 

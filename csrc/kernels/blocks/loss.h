@@ -1,0 +1,26 @@
+// The cross-entropy of a product's rows, and its gradient, without a pass over the logits.
+#pragma once
+
+#include "kernels/gemm/route.h"
+
+namespace torch_ext::blocks {
+
+// Each vector has an element for each row of the product.
+struct CrossEntropy {
+  // Of 32 or 64 bits. One that is neither a column nor ignored fails a device assertion.
+  MatrixView target;
+  int64_t ignore_index;
+  // Not both. 0 for none.
+  float label_smoothing, softcap;
+  float* losses;
+  // The product's `out` times this and `gradient_unit`, a power of two, is the gradient of a row's
+  // loss. Both may be absent.
+  float* row_factors;
+  float gradient_unit;
+};
+
+// For 16-bit operands on the Hopper path, and no size of 0. The product's `out` is padded to lines.
+void cross_entropy(gemm::Problem logits, const CrossEntropy& loss, const gemm::Forced& forced,
+                   Context& context);
+
+}  // namespace torch_ext::blocks

@@ -1,0 +1,55 @@
+// What every product on CUDA takes from PyTorch's settings and tensors.
+#pragma once
+
+#include <ATen/Context.h>
+
+#include "kernels/gemm/compiled_epilogue.h"
+#include "kernels/gemm/problem.h"
+#include "ops/common/cuda.h"
+
+namespace torch_ext::ops {
+
+inline bool allows_tf32(at::ScalarType dtype) {
+  return dtype == at::kFloat &&
+         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+             at::Float32Precision::TF32;
+}
+
+// The SMs that PyTorch's carve-out keeps free of products.
+inline int spare_sms(c10::Device device) {
+  const int spare = at::globalContext()._SMCarveout_EXPERIMENTAL().value_or(0);
+  if (spare == 0) return 0;
+  const int sms = at::cuda::getDeviceProperties(device.index())->multiProcessorCount;
+  TORCH_CHECK(0 <= spare && spare < sms, "gemm: expected an SM carve-out from 0 to ", sms - 1,
+              ", got ", spare);
+  return spare;
+}
+
+inline void check_dimensions(int64_t m, int64_t n, int64_t k) {
+  TORCH_CHECK(std::max({m, n, k}) <= gemm::kMaxDimension, "gemm: expected M, N and K of at most ",
+              gemm::kMaxDimension, ", got ", m, ", ", n, " and ", k);
+}
+
+// Of a matrix, or of a vector that each row repeats. An undefined tensor gives an absent view.
+inline MatrixView matrix_view(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  return {const_cast<void*>(tensor.const_data_ptr()),
+          to_dtype(tensor.scalar_type()),
+          {.row = broadcast_stride(tensor, -2), .col = broadcast_stride(tensor, -1)}};
+}
+
+// input @ weight.T + bias, of two matrices.
+inline gemm::Problem layer_problem(const Tensor& input, const Tensor& weight,
+                                   const OptionalTensor& bias, const Tensor& out) {
+  const Coord size{1, 1, input.size(0), weight.size(0)};
+  const int64_t k = input.size(1);
+  check_dimensions(size.row, size.col, k);
+  return {size,
+          {matrix_view(input), size, size.row, k},
+          {matrix_view(weight), size, size.col, k},
+          {.out = matrix_view(out), .bias = matrix_view(bias.value_or(Tensor()))},
+          &gemm::kLinearEpilogue,
+          allows_tf32(input.scalar_type())};
+}
+
+}  // namespace torch_ext::ops

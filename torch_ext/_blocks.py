@@ -1,0 +1,88 @@
+"""Whole blocks of a model: the output layer with its loss, and the MLP."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from torch_ext._library import ops
+from torch_ext._products import Activation
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """Computes ``F.cross_entropy(F.linear(input, weight, bias).float(), target)``.
+
+    The loss is fp32 (fp64 for fp64). Logits take at most 2 GiB, however many tokens there are.
+
+    Args:
+        input: ``[..., H]``.
+        weight: ``[V, H]``, of the dtype of ``input``.
+        target: ``[...]``, class indices of int64 or int32.
+        bias: ``[V]``, of that dtype or ``torch.float32``.
+        reduction: ``"none"`` gives a loss of the shape of ``target``.
+        ignore_index: a target that adds nothing to the loss, and does not count for the mean.
+        label_smoothing: from 0 to 1, as in PyTorch.
+        softcap: first replaces a logit z by ``softcap * tanh(z / softcap)``.
+    """
+    loss: Tensor = ops.linear_cross_entropy.default(
+        input,
+        weight,
+        target,
+        bias,
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        softcap=softcap,
+    )
+    return loss
+
+
+def mlp(
+    input: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    gate: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    gate_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: Activation = "silu",
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Computes ``down(activation(gate(input)) * up(input)) + residual``.
+
+    Without ``gate`` it is ``down(activation(up(input))) + residual``. For the backward pass it
+    keeps the input and the pre-activations, and nothing else.
+
+    Args:
+        input: ``[..., H]``.
+        up: ``[I, H]``, as in ``nn.Linear``, of the dtype of ``input``.
+        down: ``[N, I]``.
+        gate: like ``up``.
+        up_bias: ``[I]``, of that dtype or ``torch.float32``.
+        gate_bias: like ``up_bias``.
+        down_bias: ``[N]``.
+        activation: ``"silu"``, ``"gelu"``, ``"gelu_tanh"`` or ``"relu"``.
+        residual: broadcasts to ``[..., N]``. If it is fp32, so is the result.
+    """
+    result: Tensor = ops.mlp.default(
+        input,
+        up,
+        down,
+        gate=gate,
+        up_bias=up_bias,
+        gate_bias=gate_bias,
+        down_bias=down_bias,
+        activation=activation,
+        residual=residual,
+    )
+    return result
