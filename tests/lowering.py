@@ -1,31 +1,123 @@
-"""The backend's log, its pass on a traced graph, and comparison with eager."""
+"""The backend's log, its passes on traced graphs, and comparison with eager."""
 
 import contextlib
 import logging
+from unittest import mock
 
+import pytest
 import torch
+from support import assert_as_accurate
 from torch._guards import detect_fake_mode
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_ext._compile.lowering import LoweringPass
+from torch_ext._compile.rewriting import fuse_blocks
+
+# For tests of products, whose layers would otherwise make an MLP on some devices.
+without_blocks = mock.patch("torch_ext._compile.rewriting.fuse_blocks", lambda graph: None)
+
+
+def skip_unless_fusing(device):
+    if torch.ops.torch_ext._runs_on_cublas(torch.empty(0, device=device).device, torch.float16):
+        pytest.skip("of the GPUs, the backend fuses blocks only on Hopper")
 
 
 @contextlib.contextmanager
-def folds():
-    """What was folded into each lowered product, from the log. None for one that was left."""
-    folded = []
-    handler = logging.Handler()
-    handler.emit = lambda record: folded.append(record.getMessage().partition(" with ")[2] or None)
-    logger = logging.getLogger("torch_ext")
+def _logged(summaries):
+    """A list that takes a summary of each message that starts with one of the keys."""
+    entries = []
+
+    def emit(record):
+        message = record.getMessage()
+        entries.extend(f(message) for start, f in summaries.items() if message.startswith(start))
+
+    handler, logger = logging.Handler(), logging.getLogger("torch_ext")
+    handler.emit, level = emit, logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        yield folded
+        yield entries
     finally:
         logger.removeHandler(handler)
-        logger.setLevel(logging.NOTSET)
+        logger.setLevel(level)
+
+
+def _features(message):
+    return message.partition(" with ")[2]
+
+
+def folds():
+    """What was folded into each lowered product, from the log. None for one that was left."""
+    return _logged({"lowered": _features, "left": lambda message: None})
+
+
+def blocks():
+    """From the log, "mlp [...]" or "loss [...]" for a fused block, and the reason for another."""
+    return _logged(
+        {
+            "fused torch_ext.mlp": lambda message: f"mlp {_features(message)}",
+            "fused torch_ext.linear_cross_entropy": lambda message: f"loss {_features(message)}",
+            "did not fuse": lambda message: message.partition(": ")[2],
+        }
+    )
+
+
+def rewritten(function, then="eager", **options):
+    """Compiles with our rewrite of Dynamo's graph, and another backend in Inductor's place."""
+
+    def backend(graph, inputs):
+        fuse_blocks(graph)
+        graph.graph.lint()
+        return torch._dynamo.lookup_backend(then)(graph, inputs)
+
+    torch._dynamo.reset_code_caches()
+    return torch.compile(function, backend=backend, **{"fullgraph": True} | options)
+
+
+def halves(shapes, device, dtype=torch.float16):
+    """Leaves whose products keep their size. Skips a GPU on which no block is fused."""
+    skip_unless_fusing(device)
+    tensors = (torch.randn(shape, device=device) for shape in shapes)
+    return [
+        (x / x.shape[-1] ** 0.5 if x.dim() == 2 else x).to(dtype).requires_grad_() for x in tensors
+    ]
+
+
+def _results(function, inputs, widens=False):
+    """The output and the gradients, from copies of the inputs, which the function may change."""
+    leaves = [
+        x.detach().double() if widens and x.is_floating_point() else x.detach() for x in inputs
+    ]
+    leaves = [leaf.requires_grad_(x.requires_grad) for leaf, x in zip(leaves, inputs, strict=True)]
+    y = function(*(leaf.clone() for leaf in leaves))
+    if not y.requires_grad:
+        return [y]
+    # Exact in every type, and not the same for all elements.
+    upstream = (torch.arange(y.numel(), device=y.device) % 7 + 1).view(y.shape).to(y.dtype)
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    grads = torch.autograd.grad(y, wanted, upstream, allow_unused=True)
+    return [y, *(grad for grad in grads if grad is not None)]
+
+
+def check_fused(function, inputs, expected, compiled=None, dtype=torch.float16):
+    """The log is as expected, and the results and gradients are as near to fp64 as eager's."""
+    with blocks() as logged:
+        ours = _results(compiled or rewritten(function), inputs)
+    assert logged == expected, logged
+    assert_as_accurate(ours, _results(function, inputs), _results(function, inputs, True), dtype)
+
+
+def check_left(function, inputs, reason, **options):
+    """Nothing is fused, so the bits are eager's. `reason` is None where no block is seen."""
+    results = []
+    with blocks() as logged:
+        for f in (rewritten(function, **options), function):
+            torch.manual_seed(0)
+            results.append(_results(f, inputs))
+    assert [reason in line for line in logged] == [True] if reason else logged == [], logged
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
 
 def lower(function, inputs, mode="fake"):

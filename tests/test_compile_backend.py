@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from lowering import compare, folds, padded
+from lowering import compare, folds, padded, without_blocks
 from support import ACTIVATIONS, INF, NAN, kernel_names, leaves, run_python
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from transformers.activations import ACT2FN
@@ -21,6 +21,7 @@ def lowered():
         yield folded
 
 
+@without_blocks
 def test_folds_survive_inductors_earlier_passes(device, lowered):
     activations = [*ACTIVATIONS.values(), ACT2FN["gelu_new"], ACT2FN["gelu_fast"]]
 
@@ -31,7 +32,10 @@ def test_folds_survive_inductors_earlier_passes(device, lowered):
         return (r[..., :9].baddbmm(x, x.mT) @ r).float()
 
     shapes = [(2, 9, 24), (24, 24), (24,), (2, 9, 24)]
-    compare(function, [torch.randn(s, device=device).half() / 4 for s in shapes], tolerance=2e-3)
+    inputs = [torch.randn(s, device=device).half() / 4 for s in shapes]
+    # On CUDA, Inductor may pad a product if it times that as faster, which changes what is folded.
+    with torch._inductor.config.patch(shape_padding=False):
+        compare(function, inputs, tolerance=2e-3)
     names = [*ACTIVATIONS, "gelu_tanh", "gelu_tanh"]
     assert lowered == [*(f"[bias, {name}]" for name in names), "[alpha, c, beta]", "[c]", "[cast]"]
 
@@ -56,6 +60,7 @@ def mlp_inputs(rows, device):
     return leaves([(2, rows, 24), (40, 24), (40,), (24, 40)], device, torch.float32)
 
 
+@without_blocks
 def test_forward_and_backward_for_all_sizes(device, lowered):
     compiled = torch.compile(mlp, backend="torch_ext", fullgraph=True, dynamic=True)
     compare(mlp, mlp_inputs(9, device), compiled)
@@ -66,6 +71,7 @@ def test_forward_and_backward_for_all_sizes(device, lowered):
         compare(mlp, mlp_inputs(31, device), compiled)
 
 
+@without_blocks
 def test_under_autocast_weight_gradients_come_in_fp32(device, lowered):
     compare(torch.autocast(device, torch.bfloat16)(mlp), mlp_inputs(9, device), tolerance=2e-2)
     assert lowered[0] == "[bias, gelu]"
@@ -98,6 +104,7 @@ def test_other_types_are_left_to_inductor(lowered):
     assert lowered == [None]
 
 
+@without_blocks
 def test_reduce_overhead_replays_our_kernels(hopper):
     compiled = torch.compile(mlp, backend="torch_ext", mode="reduce-overhead")
     for _ in range(4):
@@ -142,7 +149,9 @@ def test_the_mode_a_name_and_a_configured_pass_reach_inductor(monkeypatch):
     monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", Inductor)
     own = Recorder()
     with torch._inductor.config.patch(post_grad_custom_pre_pass=own):
-        inductor = backend(None, [], mode="reduce-overhead", name="block")
+        inductor = backend(
+            torch.fx.symbolic_trace(torch.nn.Identity()), [], mode="reduce-overhead", name="block"
+        )
     assert inductor.name == "block"
     assert inductor.config["triton.cudagraphs"]
     assert inductor.config["post_grad_custom_pre_pass"].users_passes == [own]

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from lowering import assert_near, folds
+from lowering import assert_near, folds, without_blocks
 from support import run_python
 from torch import nn
 from torch._dynamo.utils import counters
@@ -29,10 +29,11 @@ class Mlps(nn.Module):
         return self.gelu(y := self.relu(x)) + y
 
 
+@without_blocks
 def test_a_converted_model_folds_as_the_stock_one(device):
     stock, x = Mlps().to(device), torch.randn(20, 24, device=device, requires_grad=True)
     expected = with_gradients(stock(x), [x, *stock.parameters()])
-    for model in (stock, tx.nn.convert(copy.deepcopy(stock))):
+    for model in (stock, tx.nn.convert(copy.deepcopy(stock), blocks=False)):
         with folds() as folded:
             output = torch.compile(model, backend="torch_ext", fullgraph=True)(x)
             assert_near(with_gradients(output, [x, *model.parameters()]), expected)
@@ -49,6 +50,7 @@ def test_a_product_that_keeps_its_pre_activation_is_logged(device):
     assert_near([output], [nn.functional.gelu(x @ x.T)])
 
 
+@without_blocks
 def test_a_transformer_with_changing_lengths(device):
     config = transformers.GPT2Config(vocab_size=50, n_embd=32, n_layer=1, n_head=2, use_cache=False)
     model = transformers.GPT2LMHeadModel(config).to(device).eval()

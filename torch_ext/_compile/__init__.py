@@ -1,4 +1,4 @@
-"""The ``torch_ext`` backend of ``torch.compile``: Inductor, with products lowered to our kernel."""
+"""The ``torch_ext`` backend of ``torch.compile``: Inductor, with our blocks and products."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,8 +22,11 @@ class _Backend:
         from torch._inductor import config
 
         from torch_ext._compile.lowering import LoweringPass
+        from torch_ext._compile.rewriting import fuse_blocks
 
         inductor = torch._TorchCompileInductorWrapper(mode, options, None, **naming)
+        with config.patch(inductor.config):
+            fuse_blocks(graph)
         # After this stage Inductor splits addmm apart.
         stage = "post_grad_custom_pre_pass"
         inductor.config[stage] = LoweringPass(inductor.config.get(stage, getattr(config, stage)))

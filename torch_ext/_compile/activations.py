@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.fx import Node
 
-from torch_ext._compile.graph import CAST, arithmetic, aten, value
+from torch_ext._compile.calls import call_of, constant
+from torch_ext._compile.graph import arithmetic, is_tensor, value
 from torch_ext._compile.terms import Term, X
 
 _ONE, _HALF = Term(1), Term(0.5)
@@ -19,52 +19,63 @@ def _sigmoid(x: Term) -> Term:
     return (_ONE + (-x).apply("exp")).reciprocal()
 
 
-_CUBIC = Term(math.sqrt(2 / math.pi)) * (X + Term(0.044715) * X * X * X)
-_KNOWN = {
-    "relu": X.apply("relu"),
-    "gelu": _HALF * X * (_ONE + (X * Term(math.sqrt(0.5))).apply("erf")),
-    "gelu_tanh": _HALF * X * (_ONE + _CUBIC.apply("tanh")),
-    "silu": X * _sigmoid(X),
+def _gelu(x: Term) -> Term:
+    return _HALF * x * (_ONE + (x * Term(math.sqrt(0.5))).apply("erf"))
+
+
+def _gelu_tanh(x: Term) -> Term:
+    cubic = Term(math.sqrt(2 / math.pi)) * (x + Term(0.044715) * x * x * x)
+    return _HALF * x * (_ONE + cubic.apply("tanh"))
+
+
+_ACTIVATIONS: dict[str, Callable[[Term], Term]] = {
+    "relu": lambda x: x.apply("relu"),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "silu": lambda x: x * _sigmoid(x),
 }
+_KNOWN = {name: formula(X) for name, formula in _ACTIVATIONS.items()}
 _POWERS = {Term(2): 2, Term(3): 3}
-_RULES: dict[Any, Callable[..., Term | None]] = {
-    aten.add: lambda x, y: x + y,
-    aten.sub: lambda x, y: x + -y,
-    aten.mul: lambda x, y: x * y,
-    aten.div: lambda x, y: x * y.reciprocal(),
-    aten.neg: lambda x: -x,
-    aten.reciprocal: Term.reciprocal,
-    aten.pow: lambda x, y: math.prod([x] * _POWERS[y], start=_ONE) if y in _POWERS else None,
-    aten.sigmoid: _sigmoid,
-    aten.exp: lambda x: x.apply("exp"),
-    aten.erf: lambda x: x.apply("erf"),
-    aten.tanh: lambda x: x.apply("tanh"),
-    aten.relu: lambda x: x.apply("relu"),
+_RULES: dict[str, Callable[..., Term | None]] = {
+    **_ACTIVATIONS,
+    "add": lambda x, y: x + y,
+    "sub": lambda x, y: x + -y,
+    "mul": lambda x, y: x * y,
+    "div": lambda x, y: x * y.reciprocal(),
+    "neg": lambda x: -x,
+    "reciprocal": Term.reciprocal,
+    "pow": lambda x, y: math.prod([x] * _POWERS[y], start=_ONE) if y in _POWERS else None,
+    "sigmoid": _sigmoid,
+    "exp": lambda x: x.apply("exp"),
+    "erf": lambda x: x.apply("erf"),
+    "tanh": lambda x: x.apply("tanh"),
 }
 
 
 def _term_of(node: Node, terms: dict[Node, Term], dtypes: set[torch.dtype]) -> Term | None:
-    if node.target is CAST:
-        return terms[node.all_input_nodes[0]] if value(node).dtype in dtypes else None
-    rule = _RULES.get(getattr(node.target, "overloadpacket", None))
-    # Keywords, such as rounding_mode, make it another function.
-    if rule is None or node.kwargs:
+    call = call_of(node)
+    if call.name == "cast":
+        source = terms.get(call.input) if is_tensor(node) else None
+        is_exact = source and value(node).dtype in dtypes
+        return source if is_exact and value(node).device == value(call.input).device else None
+    rule = _RULES.get("gelu_tanh" if call.arguments.get("approximate") == "tanh" else call.name)
+    if rule is None:
         return None
     operands = []
-    for argument in node.args:
+    for argument in (call.arguments[key] for key in ("input", "other") if key in call.arguments):
         operand = terms.get(argument) if isinstance(argument, Node) else None
-        if isinstance(argument, int | float):
-            operand = Term(argument)
+        if (number := constant(argument)) is not None:
+            operand = Term(number)
         if operand is None or not operand.is_moderate():
             return None
         operands.append(operand)
     return rule(*operands)
 
 
-def _between(start: Node, end: Node) -> set[Node]:
+def _between(start: Node, end: Node, terms: dict[Node, Term]) -> set[Node]:
     nodes, pending = set(), [end]
     while pending:
-        if (node := pending.pop()) is not start and node not in nodes:
+        if (node := pending.pop()) is not start and node in terms and node not in nodes:
             nodes.add(node)
             pending.extend(node.all_input_nodes)
     return nodes
@@ -84,5 +95,5 @@ def find_activation(start: Node) -> tuple[str, Node, set[Node]] | None:
         pending.extend(node.users)
         for name, known in _KNOWN.items():
             if term.matches(known, tolerance):
-                return name, node, _between(start, node)
+                return name, node, _between(start, node, terms)
     return None

@@ -18,12 +18,13 @@ from torch_ext._compile.graph import (
     is_in_memory,
     is_opaque,
     is_tensor,
+    other_operand,
     readers,
     same_shape,
     value,
 )
 from torch_ext._library import ops
-from torch_ext._products import MATMUL_OPS
+from torch_ext._products import GEMM_OPS
 
 
 @dataclass(frozen=True)
@@ -87,13 +88,8 @@ def _as_factor(argument: Any, fusion: Fusion) -> Factor | None:
     return TensorFactor(argument) if usable else None
 
 
-def _other_operand(node: Node, known: Node) -> Any:
-    first, second = node.args
-    return None if first is second else second if first is known else first
-
-
 def _scale(fusion: Fusion, node: Node) -> Fusion | None:
-    factor = _as_factor(_other_operand(node, fusion.last), fusion)
+    factor = _as_factor(other_operand(node, fusion.last), fusion)
     if factor is None or fusion.c or fusion.bias or fusion.alpha != 1:
         return None
     if node.target is aten.mul.Tensor:
@@ -121,7 +117,7 @@ def _add(fusion: Fusion, addend: Any, beta: Factor) -> Fusion | None:
 
 
 def _add_node(fusion: Fusion, node: Node) -> Fusion | None:
-    addend = _other_operand(node, fusion.last)
+    addend = other_operand(node, fusion.last)
     beta: Any = node.kwargs.get("alpha", 1)
     if not _is_safe_factor(beta, fusion):
         return None
@@ -253,7 +249,7 @@ def _of_ours(product: Node) -> Fusion:
 
 def fuse(product: Node) -> Fusion | None:
     """None for a product that our operator does not take."""
-    start = _of_ours(product) if product.target in MATMUL_OPS else _of_aten(product)
+    start = _of_ours(product) if product.target in GEMM_OPS else _of_aten(product)
     # A product that keeps its pre-activation is complete, and gives a pair.
     if start is None or not is_tensor(product) or not _may_drop_roundings(start):
         return start

@@ -1,13 +1,15 @@
-"""Questions about the nodes of a graph that Inductor is about to compile."""
+"""Questions about the nodes of Dynamo's graph, or of one that Inductor is about to compile."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.lowering import fallbacks
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.node import map_arg
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
@@ -15,10 +17,28 @@ RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 CAST = torch.ops.prims.convert_element_type.default
 
 
+def _value_key(node: Node) -> str:
+    return "example_value" if "example_value" in node.meta else "val"
+
+
+def recorded(node: Node) -> Any:
+    """What the node gave when it was traced."""
+    return node.meta.get(_value_key(node))
+
+
 def value(node: Node) -> Tensor:
     """A fake tensor with the node's shape, strides and type."""
-    tensor: Tensor = node.meta["val"]
+    tensor: Tensor = recorded(node)
     return tensor
+
+
+def insert(target: Any, first: Node, *args: Any, **kwargs: Any) -> Node:
+    """Adds a call at the graph's insertion point, and records its value."""
+    node = first.graph.call_function(target, (first, *args), kwargs)
+    fake_args, fake_kwargs = map_arg((node.args, node.kwargs), recorded)
+    with enable_python_dispatcher():
+        node.meta[_value_key(first)] = target(*fake_args, **fake_kwargs)
+    return node
 
 
 def arithmetic(node: Node) -> torch.dtype:
@@ -27,7 +47,13 @@ def arithmetic(node: Node) -> torch.dtype:
 
 
 def is_tensor(argument: Any) -> bool:
-    return isinstance(argument, Node) and isinstance(argument.meta.get("val"), Tensor)
+    return isinstance(argument, Node) and isinstance(recorded(argument), Tensor)
+
+
+def other_operand(node: Node, known: Node) -> Any:
+    """Of a call with two operands. None if both are the known one."""
+    first, second = node.args if len(node.args) == 2 else (None, None)
+    return None if first is second else second if first is known else first
 
 
 def same_shape(x: Any, y: Any) -> bool:

@@ -5,30 +5,21 @@ import operator
 from pathlib import Path
 from typing import Any
 
-from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.pattern_matcher import compute_mutation_region_ids
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from torch_ext._compile.fusion import Factor, Fusion, TensorFactor, fuse
-from torch_ext._compile.graph import PRODUCTS, aten, same_shape, value
+from torch_ext._compile.graph import PRODUCTS, aten, insert, same_shape, value
 from torch_ext._library import ops
-from torch_ext._products import MATMUL_OPS
+from torch_ext._products import GEMM_OPS
 
 logger = logging.getLogger("torch_ext")
 # Where PyTorch has this kind of pass, it is told whether the graph is for inference.
 _Pass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass)
-
-
-def _call(graph: Graph, target: Any, *args: Any) -> Node:
-    node = graph.call_function(target, args)
-    with V.fake_mode, enable_python_dispatcher():
-        node.meta["val"] = target(*map_arg(args, value))
-    return node
 
 
 def _size(fusion: Fusion, dim: int) -> int | Node:
@@ -38,7 +29,7 @@ def _size(fusion: Fusion, dim: int) -> int | Node:
         return size
     is_of_a = dim != -1 and same_shape(value(fusion.a).shape[dim : dim + 1], [size])
     operand = fusion.a if is_of_a else fusion.b
-    return _call(operand.graph, aten.sym_size.int, operand, value(operand).dim() + dim)
+    return insert(aten.sym_size.int, operand, value(operand).dim() + dim)
 
 
 def _split(factor: Factor) -> tuple[Node | None, float]:
@@ -49,7 +40,7 @@ def _split(factor: Factor) -> tuple[Node | None, float]:
 
 def _replace(old: Node, new: Node, fusion: Fusion) -> None:
     if not same_shape(value(old).shape, value(new).shape):
-        new = _call(new.graph, aten.reshape.default, new, fusion.reshape_to)
+        new = insert(aten.reshape.default, new, fusion.reshape_to)
     new.meta = old.meta | new.meta
     old.replace_all_uses_with(new)
 
@@ -61,12 +52,12 @@ def _lower(fusion: Fusion) -> None:
     with graph.inserting_before(fusion.pre_activation or fusion.last):
         if c and fusion.reshapes_c:
             shape = [_size(fusion, dim) for dim in range(-value(fusion.product).dim(), 0)]
-            c = _call(graph, aten.reshape.default, c, shape)
+            c = insert(aten.reshape.default, c, shape)
         op = ops._gemm_with_pre_activation if fusion.pre_activation else ops._gemm
         options = (alpha, beta, value(fusion.last).dtype, fusion.split_k, fusion.activation)
-        result = _call(graph, op.default, a, b, c, fusion.bias, alpha_tensor, beta_tensor, *options)
+        result = insert(op.default, a, b, c, fusion.bias, alpha_tensor, beta_tensor, *options)
         if fusion.pre_activation:
-            result, pre_activation = (_call(graph, operator.getitem, result, i) for i in (0, 1))
+            result, pre_activation = (insert(operator.getitem, result, i) for i in (0, 1))
             _replace(fusion.pre_activation, pre_activation, fusion)
     with graph.inserting_before(fusion.last):
         _replace(fusion.last, result, fusion)
@@ -80,6 +71,23 @@ def _erase_unused(node: Node) -> None:
         node.graph.erase_node(node)
         for source in sources:
             _erase_unused(source)
+
+
+def _skip_unread_result(mlp: Node) -> None:
+    """A checkpoint may run an MLP again only for its pre-activations. A last layer without outputs
+    then spares the product that Inductor would have dropped from the separate layers."""
+    if mlp._erased or any(item.args[1] == 0 for item in mlp.users):
+        return
+    arguments: Any = mlp.args
+    input, up, down, gate, up_bias, gate_bias, _, activation, _ = arguments
+    with mlp.graph.inserting_before(mlp):
+        no_rows = insert(aten.slice.Tensor, down, 0, 0, 0)
+        rest = (gate, up_bias, gate_bias, None, activation, None)
+        shorter = insert(mlp.target, input, up, no_rows, *rest)
+    shorter.meta = mlp.meta | shorter.meta
+    mlp.replace_all_uses_with(shorter)
+    _erase_unused(mlp)
+    logger.info("dropped the last product of %s, whose result is not read", mlp.target)
 
 
 def _describe(fusion: Fusion) -> str:
@@ -106,15 +114,19 @@ class LoweringPass(_Pass):  # type: ignore[misc]
     def __call__(self, graph: Graph, **context: bool) -> None:
         for each in self.users_passes:
             each(graph, **(context if isinstance(each, _Pass) else {}))
+        for mlp in graph.find_nodes(op="call_function", target=ops._mlp_forward.default):
+            with V.fake_mode:
+                _skip_unread_result(mlp)
         compute_mutation_region_ids(graph)
-        for node in [node for node in graph.nodes if node.target in (*PRODUCTS, *MATMUL_OPS)]:
+        for node in [node for node in graph.nodes if node.target in (*PRODUCTS, *GEMM_OPS)]:
             fusion = fuse(node)
             if fusion is None:
                 logger.info("left %s of %s to Inductor", node.target, value(node).dtype)
                 continue
             logger.info("lowered %s", _describe(fusion))
             if node.target in PRODUCTS or fusion.last is not node:
-                _lower(fusion)
+                with V.fake_mode:
+                    _lower(fusion)
 
     def uuid(self) -> Any:
         """None turns Inductor's cache off, as a user's pass without an identity must."""
