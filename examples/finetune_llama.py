@@ -88,7 +88,7 @@ def finetune(args: argparse.Namespace, samples: Any, size: Size, converted: bool
     transformers.set_seed(0)
     model = load_model(args.model, size, args.device)
     if converted:
-        tx.nn.convert(model)  # The one line that torch_ext adds.
+        tx.nn.convert(model, fuse_loss=True)  # The one line that torch_ext adds.
     curve = Curve()
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(

@@ -1,6 +1,6 @@
 """Tiny models of the families that people train, and the judgement of a converted one."""
 
-import timm
+import pytest
 import torch
 import transformers
 
@@ -17,6 +17,24 @@ DECODER = ENCODER | {"num_key_value_heads": 2}
 
 def llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER))
+
+
+def causal(name, **options):
+    """The family of the decoder whose config class is `name` + "Config"."""
+
+    def family():
+        special = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+        config = getattr(transformers, f"{name}Config")(**DECODER | special | options)
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+    family.__name__ = name.lower()
+    return family
+
+
+gpt2 = causal("GPT2", resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+phi3 = causal("Phi3")
+# The cap is low enough to bend a tiny model's logits.
+gemma2 = causal("Gemma2", head_dim=8, final_logit_softcapping=0.3)
 
 
 def qwen_moe():
@@ -55,7 +73,7 @@ def t5():
 
 
 def vit():
-    return timm.models.VisionTransformer(
+    return pytest.importorskip("timm").models.VisionTransformer(
         img_size=16, patch_size=4, num_classes=VOCABULARY, embed_dim=32, depth=2, num_heads=4
     )
 
@@ -77,14 +95,18 @@ def gradients(model):
     return {name: p.grad for name, p in model.named_parameters()}
 
 
+def loss_and_gradients(model, tokens, **options):
+    model.zero_grad()
+    loss = model(tokens, **{"labels": tokens} | options).loss
+    loss.backward()
+    found = {name: grad for name, grad in gradients(model).items() if grad is not None}
+    return {"loss": loss.detach(), **found}
+
+
 def count_layers(model):
     return sum(isinstance(module, torch.nn.Linear) for module in model.modules())
 
 
-def assert_as_accurate(ours, stock, exact, dtype):
-    """Each tensor is within three times stock's error, plus an ulp: stock's may be 0 by chance."""
-    assert ours.keys() == exact.keys()
-    for name, wanted in exact.items():
-        assert (ours[name].dtype, ours[name].shape) == (stock[name].dtype, stock[name].shape), name
-        our_error, stock_error = ((x[name].double() - wanted).norm() for x in (ours, stock))
-        assert our_error <= 3 * stock_error + torch.finfo(dtype).eps * wanted.norm(), name
+def count_layers_outside_mlps(model, mlps):
+    """Transformers' MLPs here have a gate, and timm's have none."""
+    return count_layers(model) - mlps * (3 if hasattr(model, "config") else 2)

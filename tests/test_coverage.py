@@ -1,7 +1,9 @@
 """nn.coverage: the share of matrix FLOPs on our operators, and why the rest is not."""
 
+import models
 import pytest
 import torch
+from products import count_products
 from support import tiny_falcon
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -87,6 +89,40 @@ def test_a_compiled_model(device):
     model.compile(backend="aot_eager", fullgraph=True)
     report = tx.nn.coverage(model, torch.ones(5, 8, device=device))
     assert (report.flops, report.share) == (2 * 5 * 24 * 32, 0.25)
+
+
+@pytest.mark.parametrize("family", [models.llama, models.phi3, models.gpt2])
+def test_blocks_count_as_their_layers(device, family):
+    model, tokens = models.build(family, device), models.tokens(device)
+    stock = tx.nn.coverage(model, tokens, labels=tokens)
+    with count_products() as products:
+        tx.nn.convert(model, fuse_loss=True)(tokens, labels=tokens)
+    assert (products.mlps, products.losses) == (2, 1)
+    report = tx.nn.coverage(model, tokens, labels=tokens)
+    assert (report.flops, report.unfused) == (stock.flops, ())
+    # Rotary embeddings multiply their frequencies.
+    assert {miss.name for miss in report.misses} <= {"model.rotary_emb"}
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_blocks(device):
+    model = models.build(models.causal("Llama", num_hidden_layers=1), device)
+    tokens = models.tokens(device)
+    eager = tx.nn.coverage(tx.nn.convert(model, fuse_loss=True), tokens, labels=tokens)
+    model.compile(backend="aot_eager", fullgraph=True)
+    report = tx.nn.coverage(model, tokens, labels=tokens)
+    assert report.share * report.flops == pytest.approx(eager.share * eager.flops)
+    assert report.unfused == ()
+
+
+def test_the_table_of_blocks_that_were_not_fused():
+    model, tokens = tx.nn.convert(models.gpt2(), fuse_loss=True), models.tokens("cpu")
+    model.transformer.h[1].mlp.c_fc.register_forward_hook(lambda *_: None)
+    assert str(tx.nn.coverage(model, tokens)).splitlines()[1:] == [
+        "module               class            not fused  reason           cure",
+        "(model)              GPT2LMHeadModel  loss       got no labels    pass labels",
+        "transformer.h.1.mlp  GPT2MLP          MLP        c_fc has a hook  remove the hook",
+    ]
 
 
 def test_no_products_a_failing_model_and_bad_calls():

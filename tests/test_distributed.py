@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from products import count_products
+from support import assert_as_accurate
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -32,7 +33,7 @@ def train(model, batch):
     return [whole(parameter) for parameter in model.parameters()]
 
 
-def check_training(mesh, parallelize, splits_batch):
+def check_training(mesh, parallelize, splits_batch, is_fused=False):
     stock = nn.Sequential(nn.Linear(16, 26), nn.GELU(), nn.Linear(26, 16)).to(mesh.device_type)
     batch = torch.randn(4, 5, 16, device=mesh.device_type)
     model = parallelize(tx.nn.convert(copy.deepcopy(stock)))
@@ -40,12 +41,13 @@ def check_training(mesh, parallelize, splits_batch):
     with count_products() as products:
         actual = train(model, share)
     assert products.count > 0
+    assert products.mlps == 3 * is_fused
     torch.testing.assert_close(actual, train(stock, batch))
     return model, batch
 
 
 def ddp(mesh):
-    check_training(mesh, nn.parallel.DistributedDataParallel, splits_batch=True)
+    check_training(mesh, nn.parallel.DistributedDataParallel, splits_batch=True, is_fused=True)
 
 
 def fsdp(mesh):
@@ -72,12 +74,63 @@ def fsdp_llama_with_checkpointing(mesh):
 
     exact = gradients(copy.deepcopy(initial).double(), tokens)
     for dtype, reentrant in itertools.product([torch.float32, torch.bfloat16], [False, True]):
-        ours = sharded(tx.nn.convert(copy.deepcopy(initial)), dtype, reentrant)
+        ours = sharded(tx.nn.convert(copy.deepcopy(initial), fuse_loss=True), dtype, reentrant)
         with count_products() as products:
             actual = gradients(ours, share)
-        assert products.count > 3 * models.count_layers(initial)
+        assert (products.mlps, products.losses) == (4, 1)
         stock = gradients(sharded(copy.deepcopy(initial), dtype, reentrant), share)
-        models.assert_as_accurate(actual, stock, exact, dtype)
+        assert_as_accurate(actual, stock, exact, dtype)
+
+
+def ddp_with_a_fused_loss(mesh):
+    stock, tokens = models.build(models.gemma2, mesh.device_type), models.tokens(mesh.device_type)
+    ours = tx.nn.convert(copy.deepcopy(stock), fuse_loss=True)
+    wrapped = nn.parallel.DistributedDataParallel(ours)
+    for _ in range(2):
+        share = tokens.chunk(mesh.size())[mesh.get_rank()]
+        output = wrapped(share, labels=share)
+        assert output.logits is None
+        output.loss.backward()
+        stock(tokens, labels=tokens).loss.backward()
+    torch.testing.assert_close(models.gradients(ours), models.gradients(stock))
+
+
+def fsdp_with_blocks_as_units(mesh):
+    """accelerate puts the head in a unit with the last norm, and with a tied embedding."""
+    tokens = models.tokens(mesh.device_type)
+    share = tokens.chunk(mesh.size())[mesh.get_rank()]
+
+    def sharded(model, dtype):
+        tail = [model.lm_head]
+        if model.config.tie_word_embeddings:
+            tail += [model.model.embed_tokens, model.model.norm]
+        for unit in (*(layer.mlp for layer in model.model.layers), tail):
+            fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, None, dtype))
+        return fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype))
+
+    def step(model):
+        for _ in range(2):
+            found = models.loss_and_gradients(model, share)
+        dist.all_reduce(found["loss"].div_(mesh.size()))
+        return {name: whole(value) for name, value in found.items()}
+
+    for family, dtype, convert_first in [
+        (models.causal("Phi"), torch.float32, True),
+        (models.llama, torch.bfloat16, False),
+        (models.gemma2, torch.bfloat16, True),
+    ]:
+        initial = models.build(family, mesh.device_type)
+        ours, stock = copy.deepcopy(initial), sharded(copy.deepcopy(initial), dtype)
+        ours = sharded(tx.nn.convert(ours, fuse_loss=True) if convert_first else ours, dtype)
+        if not convert_first:
+            tx.nn.convert(ours, fuse_loss=True)
+        with count_products() as products:
+            actual = step(ours)
+        assert (products.mlps, products.losses) == (4, 2)
+        assert actual["loss"] != actual["loss"].bfloat16()
+        exact = models.loss_and_gradients(initial.double(), tokens)
+        assert_as_accurate(actual, step(stock), exact, dtype)
+        assert tx.nn.coverage(tx.nn.revert(ours), share, labels=share).share == 0
 
 
 def tensor_parallel(mesh):
@@ -162,6 +215,8 @@ CHECKS = [
     ddp,
     fsdp,
     fsdp_llama_with_checkpointing,
+    ddp_with_a_fused_loss,
+    fsdp_with_blocks_as_units,
     tensor_parallel,
     sequence_parallel,
     every_placement,

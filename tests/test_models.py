@@ -4,9 +4,10 @@ import copy
 
 import models
 import pytest
-import timm
 import torch
+import transformers
 from products import count_products
+from support import assert_as_accurate
 
 import torch_ext as tx
 
@@ -19,8 +20,8 @@ PRECISIONS = {
 
 
 def enable_checkpointing(model, reentrant, monkeypatch):
-    if isinstance(model, timm.models.VisionTransformer):
-        monkeypatch.setattr(timm.layers.config, "_USE_REENTRANT_CKPT", reentrant)
+    if not isinstance(model, transformers.PreTrainedModel):
+        monkeypatch.setattr("timm.layers.config._USE_REENTRANT_CKPT", reentrant)
         model.set_grad_checkpointing()
     else:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -30,7 +31,7 @@ def enable_checkpointing(model, reentrant, monkeypatch):
 @torch.backends.cudnn.flags(enabled=False)
 def training_step(model, images, tokens, autocast):
     with torch.autocast(tokens.device.type, torch.bfloat16, enabled=autocast):
-        if isinstance(model, timm.models.VisionTransformer):
+        if not isinstance(model, transformers.PreTrainedModel):
             logits = model(images.to(model.head.weight.dtype))
             loss = torch.nn.functional.cross_entropy(logits, tokens[:, 0])
         else:
@@ -43,9 +44,10 @@ def training_step(model, images, tokens, autocast):
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
-    "family", [models.llama, models.qwen_moe, models.bert, models.t5, models.vit]
+    ("family", "mlps"),
+    [(models.llama, 2), (models.qwen_moe, 2), (models.bert, 0), (models.t5, 0), (models.vit, 2)],
 )
-def test_outputs_and_every_gradient(device, family, precision, checkpointing, monkeypatch):
+def test_outputs_and_every_gradient(device, family, mlps, precision, checkpointing, monkeypatch):
     stored, computed = PRECISIONS[precision]
     stock = models.build(family, device).to(stored)
     exact, ours = copy.deepcopy(stock).double(), tx.nn.convert(copy.deepcopy(stock))
@@ -55,11 +57,16 @@ def test_outputs_and_every_gradient(device, family, precision, checkpointing, mo
     batch = torch.randn(4, 3, 16, 16, device=device).to(stored), models.tokens(device)
     with count_products() as products:
         actual = training_step(ours, *batch, precision == "autocast")
+    assert products.mlps == (2 * mlps if checkpointing else mlps)
     # A product and its two gradients for each layer, and more if some are recomputed.
-    once = 3 * models.count_layers(stock)
-    assert products.count > once if checkpointing else products.count == once
+    once = 3 * models.count_layers_outside_mlps(stock, mlps)
+    if checkpointing:
+        assert products.count > once
+    else:
+        # The backward pass of an MLP may call the same operator, twice for each of three layers.
+        assert once <= products.count <= once + 6 * mlps
     expected = training_step(stock, *batch, precision == "autocast")
-    models.assert_as_accurate(actual, expected, training_step(exact, *batch, False), computed)
+    assert_as_accurate(actual, expected, training_step(exact, *batch, False), computed)
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -87,4 +94,4 @@ def test_generate(device, family, beams):
     assert products.count > models.count_layers(stock)
     stock_sequences, stock_logits = generate(stock)
     assert torch.equal(sequences, stock_sequences)
-    models.assert_as_accurate(logits, stock_logits, generate(stock.double())[1], torch.float32)
+    assert_as_accurate(logits, stock_logits, generate(stock.double())[1], torch.float32)

@@ -7,6 +7,7 @@ import models
 import pytest
 import torch
 from products import count_products
+from support import assert_as_accurate
 
 import torch_ext as tx
 
@@ -47,20 +48,22 @@ def test_convert_and_revert(device, offload, convert_first, tmp_path):
     stock, tokens = models.build(models.llama, "cpu").eval(), models.tokens(device)
     model = copy.deepcopy(stock)
     if convert_first:
-        model = offload(tx.nn.convert(model), device, tmp_path)
+        model = offload(tx.nn.convert(model, fuse_loss=True), device, tmp_path)
     else:
-        model = tx.nn.convert(offload(model, device, tmp_path))
+        model = tx.nn.convert(offload(model, device, tmp_path), fuse_loss=True)
     expected = {"logits": stock.to(device)(tokens).logits}
     exact = {"logits": stock.double()(tokens).logits}
 
     def check(layers_on_our_kernels):
         with count_products() as products:
             actual = {"logits": model(tokens).logits}
-        assert products.count == layers_on_our_kernels
+        assert products.count + 3 * products.mlps == layers_on_our_kernels
         assert model.lm_head.weight.is_meta
-        models.assert_as_accurate(actual, expected, exact, torch.float32)
+        assert_as_accurate(actual, expected, exact, torch.float32)
 
     check(models.count_layers(stock))
+    head = tx.nn.coverage(model.train(), tokens, labels=tokens).unfused[0]
+    assert (head.block, head.reason) == ("loss", "lm_head has a wrapped or replaced forward")
     tx.nn.revert(model)
     check(0)
     assert list(map(type, model.modules())) == list(map(type, stock.modules()))

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from products import count_products
+from support import assert_as_accurate
 
 import torch_ext as tx
 
@@ -49,12 +50,29 @@ def test_lora_saved_and_resumed(device, dtype, tmp_path):
 
     exact = run("exact", torch.nn.Module.double, bf16=False)
     stock = run("stock", lambda model: model)
-    models.assert_as_accurate(run("ours", tx.nn.convert), stock, exact, dtype)
+    assert_as_accurate(run("ours", tx.nn.convert), stock, exact, dtype)
 
     saved = str(tmp_path / "ours/checkpoint-2")
     with count_products() as products:
         resumed = run("resumed", tx.nn.convert, resume=saved)
     assert products.count > models.count_layers(initial)
-    models.assert_as_accurate(resumed, stock, exact, dtype)
+    assert_as_accurate(resumed, stock, exact, dtype)
     resumed_as_stock = run("resumed as stock", lambda model: model, resume=saved)
-    models.assert_as_accurate(resumed_as_stock, stock, exact, dtype)
+    assert_as_accurate(resumed_as_stock, stock, exact, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_fused_loss_under_gradient_accumulation(device, dtype, tmp_path):
+    initial = models.build(models.gemma2, device)
+    # Batches with other numbers of targets show whether num_items_in_batch is honoured.
+    samples = [
+        {"input_ids": row, "labels": row.masked_fill(torch.arange(len(row)) < index, -100)}
+        for index, row in enumerate(models.tokens("cpu", rows=16))
+    ]
+    bf16 = dtype == torch.bfloat16
+    exact = train(copy.deepcopy(initial).double(), samples, tmp_path / "exact", False)
+    stock = train(copy.deepcopy(initial), samples, tmp_path / "stock", bf16)
+    ours, logits = tx.nn.convert(initial, fuse_loss=True), []
+    ours.register_forward_hook(lambda _, __, output: logits.append(output.logits))
+    assert_as_accurate(train(ours, samples, tmp_path / "ours", bf16), stock, exact, dtype)
+    assert logits == [None] * 8

@@ -20,3 +20,6 @@ class Conv1D(pytorch_utils.Conv1D):
         if x.dim() < 2 or (bias is not None and bias.shape != weight.shape[1:]):
             return linear(x, weight.T, bias)
         return gemm(x, weight, bias=bias)
+
+    # Tells a block that no subclass or tool has replaced it.
+    _our_forward = forward

@@ -5,10 +5,10 @@ fused operators nor those that the override serves.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -16,17 +16,26 @@ from torch.nn import Module
 from torch.nn.modules import module as hooks
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from torch_ext._fused_loss import HEAD
+from torch_ext._obstacles import LISTENERS, Obstacle
 from torch_ext._override import is_overridden
 from torch_ext._products import product_flops
-from torch_ext._swap import Standing, check_model, standing_of
+from torch_ext._swap import Standing, check_model, head_of, standing_of
 
 _SCOPE = "torch_ext.coverage:"
+# Compiled code calls the second of each pair directly.
+_MLPS = ("torch_ext::mlp", "torch_ext::_mlp_forward")
+_LOSSES = ("torch_ext::linear_cross_entropy", "torch_ext::_linear_cross_entropy_forward")
+# The positions of each block's weights.
+_BLOCKS = dict.fromkeys(_MLPS, (1, 2, 3)) | dict.fromkeys(_LOSSES, (1,))
 _OURS = {"torch_ext::_gemm", "torch_ext::_gemm_out", "torch_ext::_gemm_with_pre_activation"}
 # ATen's products, and the position of each one's first operand.
 _OVERRIDABLE = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_addmm_activation": 1}
 _OTHERS = {"mv": 0, "dot": 0, "addmv": 1, "addbmm": 1, "_int_mm": 0, "_scaled_mm": 0}
 _OTHERS |= {"_grouped_mm": 0, "_scaled_grouped_mm": 0}
 _LEFT_OUT = ("scaled_dot_product", "_attention_forward", "convolution")
+_SILENT = Obstacle("ran compiled, or not through its forward", "ask about the uncompiled model")
+_Outcomes = list[tuple[Module, str, Obstacle | None]]
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,26 @@ class Miss:
 
 
 @dataclass(frozen=True)
+class Unfused:
+    """A recognised MLP, or a loss that was asked for, whose layers ran one by one."""
+
+    name: str
+    kind: str
+    #: "MLP" or "loss".
+    block: str
+    reason: str
+    cure: str
+
+
+def _table(heading: tuple[str, ...], rows: list[tuple[str, ...]]) -> list[str]:
+    if not rows:
+        return []
+    rows = [heading, *((name or "(model)", *rest) for name, *rest in rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+@dataclass(frozen=True)
 class Coverage:
     """What :func:`coverage` reports. It prints as a table."""
 
@@ -49,6 +78,7 @@ class Coverage:
     flops: int
     #: The largest first.
     misses: tuple[Miss, ...]
+    unfused: tuple[Unfused, ...] = ()
 
     @property
     def share(self) -> float:
@@ -57,13 +87,17 @@ class Coverage:
 
     def __repr__(self) -> str:
         heading = f"{self.share:.1%} of {self.flops:,} matrix FLOPs reach torch_ext"
-        rows = [("module", "class", "share", "reason", "cure")] + [
-            (m.name or "(model)", m.kind, f"{m.flops / self.flops:.1%}", m.reason, m.cure)
-            for m in self.misses
-        ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([heading, *table] if self.misses else [heading])
+        misses = _table(
+            ("module", "class", "share", "reason", "cure"),
+            [
+                (m.name, m.kind, f"{m.flops / self.flops:.1%}", m.reason, m.cure)
+                for m in self.misses
+            ],
+        )
+        unfused = _table(
+            ("module", "class", "not fused", "reason", "cure"), list(map(astuple, self.unfused))
+        )
+        return "\n".join([heading, *misses, *unfused])
 
 
 @contextmanager
@@ -88,6 +122,37 @@ def _modules_as_scopes(model: Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _outcomes_of_blocks() -> Iterator[_Outcomes]:
+    outcomes: _Outcomes = []
+    LISTENERS.append(listener := lambda *outcome: outcomes.append(outcome))
+    try:
+        yield outcomes
+    finally:
+        LISTENERS.remove(listener)
+
+
+def _unfused(model: Module, outcomes: _Outcomes, fused_a_loss: bool) -> Iterator[Unfused]:
+    obstacles: dict[int, dict[tuple[str, Obstacle | None], None]] = defaultdict(dict)
+    for module, block, obstacle in outcomes:
+        obstacles[id(module)][block, obstacle] = None
+    for name, module in model.named_modules():
+        found = list(obstacles[id(module)])
+        if HEAD in vars(module) and all(block != "loss" for block, _ in found):
+            if isinstance(head := head_of(module), Obstacle):
+                found.append(("loss", head))
+            elif not fused_a_loss:
+                found.append(("loss", _SILENT))
+        for block, obstacle in found:
+            if obstacle is not None:
+                yield Unfused(name, type(module).__name__, block, *obstacle)
+
+
+def _block_flops(shapes: Sequence[Sequence[int]], weights: Sequence[int]) -> int:
+    # An absent weight has no dimensions.
+    return 2 * math.prod(shapes[0][:-1]) * sum(math.prod(shapes[i]) for i in weights if shapes[i])
+
+
 def _aten_flops(op: str, a: Sequence[int], b: Sequence[int]) -> int:
     if op.endswith("_grouped_mm") and len(a) == 3 and len(b) == 2:
         return 2 * math.prod(b) * a[1]
@@ -104,6 +169,8 @@ def _products(event: Any, module: str) -> Iterator[tuple[str, str | None, int]]:
     """The module, ATen's operator or None for ours, and the FLOPs of each product in an event."""
     if event.name in _OURS:
         yield module, None, product_flops(*event.input_shapes[:2])
+    elif event.name in _BLOCKS:
+        yield module, None, _block_flops(event.input_shapes, _BLOCKS[event.name])
     elif not _is_left_out(event.name):
         if event.name.startswith(_SCOPE):
             module = event.name.removeprefix(_SCOPE)
@@ -136,7 +203,7 @@ def coverage(model: Module, /, *args: Any, **kwargs: Any) -> Coverage:
     if torch._C._autograd._profiler_enabled():
         raise RuntimeError("coverage: expected no profiler to be running, since it needs its own")
     recorder = profile(activities=[ProfilerActivity.CPU], record_shapes=True, acc_events=True)
-    with recorder, _modules_as_scopes(model):
+    with recorder, _modules_as_scopes(model), _outcomes_of_blocks() as outcomes:
         model(*args, **kwargs)
     roots = [event for event in recorder.events() if event.cpu_parent is None]
     modules = dict(model.named_modules())
@@ -149,4 +216,5 @@ def coverage(model: Module, /, *args: Any, **kwargs: Any) -> Coverage:
         Miss(name, type(modules[name]).__name__, flops, reason, cure)
         for (name, reason, cure), flops in missed.most_common()
     )
-    return Coverage(total, tuple(misses))
+    fused_a_loss = any(event.name in _LOSSES for event in recorder.events())
+    return Coverage(total, tuple(misses), tuple(_unfused(model, outcomes, fused_a_loss)))

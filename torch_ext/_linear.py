@@ -69,6 +69,9 @@ class Linear(torch.nn.Linear):
             return function(input, weight, bias, self.split_k)
         return plain_linear(input, weight, bias, self.split_k)
 
+    # Tells a block that no subclass or tool has replaced it.
+    _our_forward = forward
+
     def extra_repr(self) -> str:
         options = {"split_k": self.split_k, "fuse_wgrad_accumulation": self.fuse_wgrad_accumulation}
         return super().extra_repr() + "".join(f", {k}={v}" for k, v in options.items() if v)
