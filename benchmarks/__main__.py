@@ -11,12 +11,25 @@ from typing import Any
 
 import torch
 
-from benchmarks import crowded, fused, gemm, layers, models, reduce, segment
-from benchmarks.timing import Case, Result, race
+from benchmarks import blocks, crowded, fused, gemm, layers, llms, models, reduce, segment
+from benchmarks.timing import OURS, REFERENCE, Case, Result, race
 
 
 def show(value: float | None, digits: int = 2) -> str:
     return f"{value:.{digits}f}" if value else "-"
+
+
+def details(result: Result) -> str:
+    times, peaks = result.microseconds, result.peak_bytes
+    parts = [
+        f"{name} {time:.1f}" + (f" / {peaks[name] >> 20} MiB" if peaks else "")
+        for name, time in times.items()
+    ]
+    if REFERENCE in times:
+        parts.append(f"(time x {times[OURS] / times[REFERENCE]:.3f} of the {REFERENCE})")
+    if result.memory_ratio:
+        parts.append(f"(peak memory x {result.memory_ratio:.3f})")
+    return "  ".join(parts)
 
 
 def run_family(name: str, cases: Iterable[Case | Result]) -> dict[str, Any]:
@@ -24,12 +37,9 @@ def run_family(name: str, cases: Iterable[Case | Result]) -> dict[str, Any]:
     results = []
     for case in cases:
         results.append(result := race(case) if isinstance(case, Case) else case)
-        times = "  ".join(f"{peer} {time:.1f}" for peer, time in result.microseconds.items())
-        if result.memory_ratio:
-            times += f"  (peak memory x {result.memory_ratio:.3f})"
         print(
             f"  {result.name:32}{show(result.ratio):>6}{show(result.teraflops, 0):>8}"
-            f"{show(result.terabytes_per_second):>7}  {times}",
+            f"{show(result.terabytes_per_second):>7}  {details(result)}",
             flush=True,
         )
         torch.cuda.empty_cache()
@@ -37,7 +47,7 @@ def run_family(name: str, cases: Iterable[Case | Result]) -> dict[str, Any]:
     return {
         "geometric_mean": statistics.geometric_mean(ratios) if ratios else None,
         "worst": min(ratios, default=None),
-        "lowest_terabytes_per_second": min(result.terabytes_per_second for result in results),
+        "lowest_terabytes_per_second": min((r.terabytes_per_second for r in results), default=0),
         "cases": [dataclasses.asdict(result) for result in results],
     }
 
@@ -52,7 +62,8 @@ def main() -> None:
     args = parser.parse_args()
     known: dict[str, Callable[[], Iterable[Case | Result]]] = {}
     known |= gemm.families(args.seed) | fused.FAMILIES | reduce.FAMILIES | segment.FAMILIES
-    known |= crowded.FAMILIES | layers.FAMILIES | models.FAMILIES
+    known |= crowded.FAMILIES | layers.FAMILIES | blocks.FAMILIES
+    known |= models.FAMILIES | llms.FAMILIES
     for pattern in args.families:
         if not any(fnmatch(name, pattern) for name in known):
             parser.error(f"expected a family among {', '.join(known)}, got {pattern!r}")

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_ext as tx
-from benchmarks.timing import OURS, Result
+from benchmarks.timing import OURS, Result, compare, peak_bytes_of
 
 STOCK = "stock"
 BATCH, CONTEXT = 8, 1024
@@ -50,17 +50,11 @@ def make_model(name: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config).train()
 
 
-def make_step(name: str, kind: str, ours: bool) -> Callable[[], torch.Tensor]:
-    model = make_model(name)
+def training_step(model: Any, tokens: torch.Tensor, autocast: bool) -> Callable[[], torch.Tensor]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    tokens = torch.randint(model.config.vocab_size, (BATCH, CONTEXT), device="cuda")
-    if kind == "compiled":
-        model = torch.compile(model, backend="torch_ext" if ours else "inductor")
-    elif ours:
-        tx.nn.convert(model)
 
     def step() -> torch.Tensor:
-        with torch.autocast("cuda", torch.bfloat16, enabled=kind != "fp32"):
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
             loss: torch.Tensor = model(tokens, labels=tokens).loss
         loss.backward()
         optimizer.step()
@@ -70,21 +64,34 @@ def make_step(name: str, kind: str, ours: bool) -> Callable[[], torch.Tensor]:
     return step
 
 
+def make_step(name: str, kind: str, ours: bool) -> Callable[[], torch.Tensor]:
+    model = make_model(name)
+    tokens = torch.randint(model.config.vocab_size, (BATCH, CONTEXT), device="cuda")
+    if kind == "compiled":
+        model = torch.compile(model, backend="torch_ext" if ours else "inductor")
+    elif ours:
+        tx.nn.convert(model)
+    return training_step(model, tokens, autocast=kind != "fp32")
+
+
+def first_steps(make: Callable[[], Callable[[], torch.Tensor]]) -> tuple[Step, float, int]:
+    """A new step, its third loss, and its peak memory with the model and the optimizer."""
+    before = torch.cuda.memory_allocated()
+    step = make()
+    step()
+    peak = peak_bytes_of(step, before)
+    return step, float(step()), peak
+
+
 def race_model(name: str, kind: str) -> Result:
     steps: dict[str, Step] = {}
     losses, peaks = {}, {}
     for candidate in (STOCK, OURS):
-        before = torch.cuda.memory_allocated()
-        steps[candidate] = step = make_step(name, kind, candidate == OURS)
-        step()
-        torch.cuda.reset_peak_memory_stats()
-        losses[candidate] = [float(step()) for _ in range(2)][-1]
-        peaks[candidate] = torch.cuda.max_memory_allocated() - before
+        make = partial(make_step, name, kind, candidate == OURS)
+        steps[candidate], losses[candidate], peaks[candidate] = first_steps(make)
     if not abs(losses[OURS] / losses[STOCK] - 1) < 2e-3:
         raise AssertionError(f"{name}-{kind}: the losses after three steps are {losses}")
-    times = wall_microseconds(steps, calls=3, rounds=7)
-    memory = peaks[OURS] / peaks[STOCK]
-    return Result(f"{name}-{kind}", times, times[STOCK] / times[OURS], memory_ratio=memory)
+    return compare(f"{name}-{kind}", wall_microseconds(steps, calls=3, rounds=7), peaks)
 
 
 def race_host() -> Iterator[Result]:

@@ -1,4 +1,7 @@
-"""Writes the figures of one full run into docs/benchmarks.md, its chart, and the README."""
+"""Writes figures into docs/benchmarks.md, its chart, and the README.
+
+Each family of blocks has a table of its own. The others share theirs, and need a full run.
+"""
 
 import argparse
 import json
@@ -6,6 +9,8 @@ import math
 import re
 from pathlib import Path
 from typing import Any
+
+from benchmarks.timing import OURS, REFERENCE
 
 ROOT = Path(__file__).parents[1]
 Family = dict[str, Any]
@@ -47,6 +52,13 @@ DESCRIPTIONS = {
     "host": "the host's time for a 64 x 64 layer",
     "host-override": "the host's time for small Falcon and encoder steps under `override_matmul`",
 }
+BLOCKS = {
+    "loss": "Output layer with its loss",
+    "mlp": "MLP",
+    "llms": "Llama-3.2-1B step, converted",
+    "llms-compiled": "The same, compiled",
+    "llms-liger": "The same, with Liger's norms",
+}
 HEADLINES = {
     "models-converted": "GPT-2 and Llama steps, converted",
     "models-compiled": "GPT-2 step, our compile backend",
@@ -74,14 +86,14 @@ def ratios(family: Family) -> list[str]:
 
 def peers(family: Family) -> str:
     names = {name for case in family["cases"] for name in case["microseconds"]}
-    return ", ".join(sorted(names - {"ours"}))
+    return ", ".join(sorted(names - {OURS, REFERENCE}))
 
 
 def full_tables(families: dict[str, Family]) -> str:
     raced = [
         [f"`{name}`", DESCRIPTIONS[name], peers(family), *ratios(family)]
         for name, family in families.items()
-        if family["worst"]
+        if family["worst"] and name in DESCRIPTIONS
     ]
     steps = [
         [case["name"], *(f"{case['microseconds'][side] / 1000:.1f}" for side in ("stock", "ours"))]
@@ -101,6 +113,28 @@ def full_tables(families: dict[str, Family]) -> str:
             table(["Family", "Cases", "Lowest TB/s"], streams, 2),
         ]
     )
+
+
+def block_table(family: Family) -> str:
+    cases = family["cases"]
+    names = list(dict.fromkeys(name for case in cases for name in case["microseconds"]))
+    header = ["Case", *names, "Ratio", "Peak memory"]
+
+    def cell(case: dict[str, Any], name: str) -> str:
+        if name not in case["microseconds"]:
+            return ""
+        return f"{case['microseconds'][name] / 1000:.2f} / {case['peak_bytes'][name] >> 20}"
+
+    rows = [
+        [case["name"], *(cell(case, name) for name in names)]
+        + [f"{case[key]:.2f}" for key in ("ratio", "memory_ratio")]
+        for case in cases
+    ]
+    if REFERENCE in names:
+        header.append(f"Time over {REFERENCE}")
+        for row, case in zip(rows, cases, strict=True):
+            row.append(f"{case['microseconds'][OURS] / case['microseconds'][REFERENCE]:.2f}")
+    return table(header, rows, 1)
 
 
 def chart(families: dict[str, Family], title: str) -> str:
@@ -129,23 +163,43 @@ def chart(families: dict[str, Family], title: str) -> str:
     return "\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])
 
 
-def fill(page: Path, text: str) -> None:
-    pattern = r"(?<=<!-- generated -->\n).*(?=<!-- end -->)"
-    page.write_text(re.sub(pattern, lambda _: f"\n{text}\n\n", page.read_text(), flags=re.DOTALL))
+def fill(page: Path, text: str, part: str = "") -> None:
+    opening = f"<!-- generated {part}".rstrip()
+    pattern = re.compile(rf"(?<={opening} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    page.write_text(pattern.sub(lambda _: f"\n{text}\n\n", page.read_text(), count=1))
+
+
+def headlines(families: dict[str, Family], labels: dict[str, str], setting: str) -> str:
+    rows = [[label, *ratios(families[name])] for name, label in labels.items()]
+    return table([setting, "Geometric mean", "Worst"], rows, 1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("json", type=Path, nargs="?", default=Path("benchmark-results.json"))
-    report = json.loads(parser.parse_args().json.read_text())
-    families, setting = report["families"], f"{report['gpu']}, PyTorch {report['torch']}"
-    if missing := DESCRIPTIONS.keys() - families.keys():
-        parser.error(f"expected a full run, got none of {', '.join(sorted(missing))}")
-    title = "Speed over the fastest peer: geometric mean (bar) and each case (dot)"
-    (ROOT / "docs/benchmarks.svg").write_text(chart(families, title))
-    fill(ROOT / "docs/benchmarks.md", f"Measured on {setting}.\n\n{full_tables(families)}")
-    rows = [[label, *ratios(families[name])] for name, label in HEADLINES.items()]
-    fill(ROOT / "README.md", table([setting, "Geometric mean", "Worst"], rows, 1))
+    parser.add_argument("json", type=Path, nargs="*", default=[Path("benchmark-results.json")])
+    reports = [json.loads(path.read_text()) for path in parser.parse_args().json]
+    setting, *others = {f"{report['gpu']}, PyTorch {report['torch']}" for report in reports}
+    if others:
+        parser.error(f"expected runs in one setting, got {setting} and {others[0]}")
+    families = {name: family for report in reports for name, family in report["families"].items()}
+    blocks = {name: label for name, label in BLOCKS.items() if families.get(name, {}).get("cases")}
+    missing = DESCRIPTIONS.keys() - families.keys()
+    if missing and not blocks:
+        parser.error(f"expected blocks or a full run, got none of {', '.join(sorted(missing))}")
+
+    page, readme = ROOT / "docs/benchmarks.md", ROOT / "README.md"
+    for name in blocks:
+        mean = f"The geometric mean of the ratios is {families[name]['geometric_mean']:.2f}."
+        note = f" {mean}" if len(families[name]["cases"]) > 1 else ""
+        fill(page, f"`{name}`, measured on {setting}.{note}\n\n{block_table(families[name])}", name)
+    if blocks:
+        fill(readme, headlines(families, blocks, setting), "blocks")
+    if not missing:
+        title = "Speed over the fastest peer: geometric mean (bar) and each case (dot)"
+        (ROOT / "docs/benchmarks.svg").write_text(chart(families, title))
+        fill(page, f"Measured on {setting}.\n\n{full_tables(families)}")
+        fill(readme, headlines(families, HEADLINES, setting))
+    print("Wrote the figures of", ", ".join(blocks if missing else families))
 
 
 if __name__ == "__main__":

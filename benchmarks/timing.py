@@ -3,15 +3,18 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 OURS = "ours"
+# A candidate that does only a part of the work. It is timed, but is no peer and is not checked.
+REFERENCE = "products"
 ROTATED_BYTES = 160e6
 MAX_SETS = 32
 ROUND_MICROSECONDS = 2000
@@ -29,8 +32,8 @@ class Case:
 
     name: str
     make_inputs: Callable[[], Inputs]
-    candidates: dict[str, Candidate]
-    error_of: Callable[[Tensor, Inputs], float]
+    candidates: Mapping[str, Callable[..., Any]]
+    error_of: Callable[[Any, Inputs], float]
     tolerance: float
     bytes_moved: int
     flops: int = 0
@@ -40,6 +43,7 @@ class Case:
     # What else the GPU does during a round, and how many calls a round has if that is fixed.
     load: Callable[[], AbstractContextManager[None]] = nullcontext
     calls: int | None = None
+    measures_memory: bool = False
 
 
 Families = dict[str, Callable[[], Iterator[Case]]]
@@ -53,6 +57,27 @@ class Result:
     teraflops: float = 0
     terabytes_per_second: float = 0
     memory_ratio: float | None = None  # Our peak over the peer's.
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+
+
+def fastest_peer(times: dict[str, float]) -> str | None:
+    return min(times.keys() - {OURS, REFERENCE}, key=times.__getitem__, default=None)
+
+
+def compare(name: str, times: dict[str, float], peak_bytes: dict[str, int]) -> Result:
+    result = Result(name, times, None, peak_bytes=peak_bytes)
+    if peer := fastest_peer(times):
+        result.ratio = times[peer] / times[OURS]
+        result.memory_ratio = peak_bytes[OURS] / peak_bytes[peer] if peak_bytes else None
+    return result
+
+
+def peak_bytes_of(run: Callable[[], object], held_before: int | None = None) -> int:
+    """The most that `run` holds, beyond what was held before it or at some earlier time."""
+    held_before = torch.cuda.memory_allocated() if held_before is None else held_before
+    torch.cuda.reset_peak_memory_stats()
+    run()
+    return torch.cuda.max_memory_allocated() - held_before
 
 
 def relative_error(actual: Tensor, exact: Tensor) -> float:
@@ -118,9 +143,14 @@ def race(case: Case) -> Result:
     """Must run on a side stream, which capture needs."""
     timed = timed_on_cpu if case.on_cpu else enqueue_timed
     sets = input_sets(case)
-    times, rounds = {}, {}
-    for name in case.candidates:
-        check(case, name, sets[0])
+    times, rounds, peaks = {}, {}, {}
+    for name, candidate in case.candidates.items():
+        if name == REFERENCE:
+            candidate(*sets[0])
+        else:
+            check(case, name, sets[0])
+        if case.measures_memory:
+            peaks[name] = peak_bytes_of(partial(candidate, *sets[0]))
     for name, candidate in case.candidates.items():
         in_graph = not case.on_cpu and name not in case.uncapturable
         one_pass = repeated(candidate, sets, len(sets), in_graph)
@@ -132,10 +162,8 @@ def race(case: Case) -> Result:
         run = repeated(candidate, sets, calls, in_graph) if calls != len(sets) else one_pass
         rounds[name] = (run, calls)
 
-    def best_peer() -> float:
-        return min((t for name, t in times.items() if name != OURS), default=math.inf)
-
-    names = [name for name in rounds if name == OURS or times[name] < HOPELESS * best_peer()]
+    hopeless = HOPELESS * times[fastest_peer(times) or OURS]
+    names = [name for name in rounds if name == OURS or times[name] < hopeless]
     timers: dict[str, list[Callable[[], float]]] = {name: [] for name in names}
     for i in range(ROUNDS + 1):
         for name in names[i % len(names) :] + names[: i % len(names)]:
@@ -143,6 +171,7 @@ def race(case: Case) -> Result:
                 timers[name].append(timed(rounds[name][0]))
     for name in names:
         times[name] = statistics.median(timer() for timer in timers[name][1:]) / rounds[name][1]
-    ours = times[OURS]
-    ratio = best_peer() / ours if len(times) > 1 else None
-    return Result(case.name, times, ratio, case.flops / ours / 1e6, case.bytes_moved / ours / 1e6)
+    result = compare(case.name, times, peaks)
+    result.teraflops = case.flops / times[OURS] / 1e6
+    result.terabytes_per_second = case.bytes_moved / times[OURS] / 1e6
+    return result

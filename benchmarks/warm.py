@@ -1,0 +1,41 @@
+"""Fills Inductor's and Triton's caches for the families of blocks, in parallel processes."""
+
+import argparse
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+from benchmarks import blocks, llms
+
+
+def compile_cases(family: str) -> None:
+    for case in blocks.FAMILIES[family]():
+        case.candidates["compile"]()
+
+
+def compile_step(variant: str) -> None:
+    llms.make_step(variant)()
+
+
+JOBS: dict[str, list[Callable[[], None]]] = {
+    "loss": [partial(compile_cases, "loss")],
+    "mlp": [partial(compile_cases, "mlp")],
+    "llms-compiled": [partial(compile_step, variant) for variant in ("inductor", "compiled")],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.warm", description=__doc__)
+    parser.add_argument("families", nargs="*", default=list(JOBS), help=", ".join(JOBS))
+    families = parser.parse_args().families
+    if unknown := set(families) - JOBS.keys():
+        parser.error(f"expected a family among {', '.join(JOBS)}, got {unknown.pop()!r}")
+    jobs = [job for family in families for job in JOBS[family]]
+    with ProcessPoolExecutor(len(jobs), multiprocessing.get_context("spawn")) as pool:
+        for future in [pool.submit(job) for job in jobs]:
+            future.result()
+
+
+if __name__ == "__main__":
+    main()
