@@ -1,14 +1,13 @@
 """Recognises an MLP by what its ``forward`` computes on symbols."""
 
-import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.nn import Module
 
+from torch_ext._compile.formulas import FORMULAS, KNOWN, sigmoid
 from torch_ext._compile.terms import Term, X
 from torch_ext._products import Activation
 from torch_ext._watch import Read, Unknown, Watcher
@@ -42,25 +41,6 @@ class Recipe(NamedTuple):
 _ONE = Term(1)
 # Constants written with seven digits pass.
 _TOLERANCE = 4 * torch.finfo(torch.float32).eps
-
-
-def _sigmoid(x: Term) -> Term:
-    return (_ONE + (-x).apply("exp")).reciprocal()
-
-
-def _gelu(x: Term, approximate: str = "none") -> Term:
-    if approximate == "none":
-        return Term(0.5) * x * (_ONE + (x * Term(math.sqrt(0.5))).apply("erf"))
-    cubic = Term(math.sqrt(2 / math.pi)) * (x + Term(0.044715) * x * x * x)
-    return Term(0.5) * x * (_ONE + cubic.apply({"tanh": "tanh"}[approximate]))
-
-
-_ACTIVATIONS: dict[Activation, Term] = {
-    "relu": X.apply("relu"),
-    "gelu": _gelu(X),
-    "gelu_tanh": _gelu(X, "tanh"),
-    "silu": X * _sigmoid(X),
-}
 
 
 class _Symbol:
@@ -123,7 +103,7 @@ class _Hidden(_Symbol):
         return self._map(lambda term: term.apply("tanh"))
 
     def sigmoid(self) -> "_Hidden":
-        return self._map(_sigmoid)
+        return self._map(sigmoid)
 
     def relu(self, inplace: bool = False) -> "_Hidden":
         result = self._map(lambda term: term.apply("relu"))
@@ -134,7 +114,7 @@ class _Hidden(_Symbol):
         return self._become(result) if inplace else result
 
     def gelu(self, approximate: str = "none") -> "_Hidden":
-        return self._map(partial(_gelu, approximate=approximate))
+        return self._map({"none": FORMULAS["gelu"], "tanh": FORMULAS["gelu_tanh"]}[approximate])
 
     def chunk(self, chunks: int, dim: int = 0, width: int | None = None) -> tuple["_Hidden", ...]:
         ((projection, term),) = self.terms.items()
@@ -174,7 +154,7 @@ _FUNCTIONS |= {F.relu: _Hidden.relu, F.silu: _Hidden.silu, F.gelu: _Hidden.gelu}
 def _activation_of(term: Term) -> Activation | None:
     # Only the formula counts, not whether its spelling would overflow sooner.
     term = Term(term.coefficient, term.factors)
-    return next((k for k, known in _ACTIVATIONS.items() if term.matches(known, _TOLERANCE)), None)
+    return next((k for k, known in KNOWN.items() if term.matches(known, _TOLERANCE)), None)
 
 
 def _roles(terms: dict[Projection, Term]) -> tuple[Projection | None, Projection, Activation]:

@@ -7,45 +7,23 @@ import torch
 from torch.fx import Node
 
 from torch_ext._compile.calls import call_of, constant
+from torch_ext._compile.formulas import FORMULAS, KNOWN, sigmoid
 from torch_ext._compile.graph import arithmetic, is_tensor, value
 from torch_ext._compile.terms import Term, X
 
-_ONE, _HALF = Term(1), Term(0.5)
 # More than any spelling takes. It bounds the work on a long pointwise chain.
 _MAX_NODES = 32
-
-
-def _sigmoid(x: Term) -> Term:
-    return (_ONE + (-x).apply("exp")).reciprocal()
-
-
-def _gelu(x: Term) -> Term:
-    return _HALF * x * (_ONE + (x * Term(math.sqrt(0.5))).apply("erf"))
-
-
-def _gelu_tanh(x: Term) -> Term:
-    cubic = Term(math.sqrt(2 / math.pi)) * (x + Term(0.044715) * x * x * x)
-    return _HALF * x * (_ONE + cubic.apply("tanh"))
-
-
-_ACTIVATIONS: dict[str, Callable[[Term], Term]] = {
-    "relu": lambda x: x.apply("relu"),
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
-    "silu": lambda x: x * _sigmoid(x),
-}
-_KNOWN = {name: formula(X) for name, formula in _ACTIVATIONS.items()}
 _POWERS = {Term(2): 2, Term(3): 3}
 _RULES: dict[str, Callable[..., Term | None]] = {
-    **_ACTIVATIONS,
+    **{str(name): formula for name, formula in FORMULAS.items()},
     "add": lambda x, y: x + y,
     "sub": lambda x, y: x + -y,
     "mul": lambda x, y: x * y,
     "div": lambda x, y: x * y.reciprocal(),
     "neg": lambda x: -x,
     "reciprocal": Term.reciprocal,
-    "pow": lambda x, y: math.prod([x] * _POWERS[y], start=_ONE) if y in _POWERS else None,
-    "sigmoid": _sigmoid,
+    "pow": lambda x, y: math.prod([x] * _POWERS[y], start=Term(1)) if y in _POWERS else None,
+    "sigmoid": sigmoid,
     "exp": lambda x: x.apply("exp"),
     "erf": lambda x: x.apply("erf"),
     "tanh": lambda x: x.apply("tanh"),
@@ -93,7 +71,7 @@ def find_activation(start: Node) -> tuple[str, Node, set[Node]] | None:
             continue
         terms[node] = term
         pending.extend(node.users)
-        for name, known in _KNOWN.items():
+        for name, known in KNOWN.items():
             if term.matches(known, tolerance):
                 return name, node, _between(start, node, terms)
     return None
