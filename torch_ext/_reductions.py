@@ -35,6 +35,8 @@ def segment_reduce(
     empty_value: float | None = None,
     out_dtype: torch.dtype | None = None,
     validate: bool = False,
+    index: Tensor | None = None,
+    weights: Tensor | None = None,
 ) -> Tensor:
     """Reduces each of S segments along ``dim``. Rows in no segment are ignored.
 
@@ -53,6 +55,10 @@ def segment_reduce(
         out_dtype: any floating type for a floating result, int32 or int64 for an integer one.
         validate: on CUDA, synchronise and raise an error for malformed segments, as the CPU
             always does. Otherwise the kernel fails a device assertion.
+        index: E rows of ``x``. The segments then run along it, and position i contributes
+            ``x[index[i]]``, which is never written to memory.
+        weights: a factor for each position, ``[E]``, or ``[E, heads]`` where ``x`` has the heads
+            after ``dim``.
     """
     result: Tensor = ops.segment_reduce.default(
         x,
@@ -67,6 +73,8 @@ def segment_reduce(
         empty_value=empty_value,
         out_dtype=out_dtype,
         validate=validate,
+        index=index,
+        weights=weights,
     )
     return result
 

@@ -7,6 +7,7 @@
 
 #include "kernels/core/context.h"
 #include "kernels/core/output.h"
+#include "ops/common/buffers.h"
 #include "ops/common/scaling.h"
 
 namespace torch_ext::ops {
@@ -31,25 +32,6 @@ class CudaContext final : public Context {
   c10::cuda::CUDAGuard guard_;
   c10::SmallVector<c10::DataPtr, 4> scratch_;
 };
-
-inline DType to_dtype(at::ScalarType dtype) {
-  switch (dtype) {
-    case at::kHalf:
-      return DType::Half;
-    case at::kBFloat16:
-      return DType::BFloat16;
-    case at::kFloat:
-      return DType::Float;
-    case at::kDouble:
-      return DType::Double;
-    case at::kInt:
-      return DType::Int32;
-    case at::kLong:
-      return DType::Int64;
-    default:
-      TORCH_INTERNAL_ASSERT(false, "unchecked dtype ", dtype);
-  }
-}
 
 inline Scale to_scale(const Factor& factor) {
   if (!given(factor.tensor) || factor.tensor->is_cpu()) return {.value = factor.host_value()};

@@ -9,8 +9,6 @@
 namespace torch_ext::ops {
 namespace {
 
-bool is_linear(std::string_view op) { return op == "sum" || op == "mean"; }
-
 struct SegmentsAlong {
   Tensor offsets;
   OptionalTensor ends;

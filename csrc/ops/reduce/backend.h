@@ -1,31 +1,13 @@
 // The reduction operators up to the point where a device takes over: check, allocate, describe.
 #pragma once
 
-#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include "kernels/reduce/transforms.h"
+#include "ops/reduce/layout.h"
 #include "ops/reduce/operators.h"
 
 namespace torch_ext::ops {
-
-// Segments along the rows of a contiguous [outer, rows, width].
-struct SegmentLayout {
-  Tensor offsets;
-  Tensor ends;  // May be undefined.
-  int64_t outer, rows, width;
-
-  // `by_row` is any tensor with the rows along `dim`.
-  SegmentLayout(const Tensor& by_row, int64_t dim, const Tensor& offsets,
-                const OptionalTensor& ends)
-      : offsets(offsets.contiguous()),
-        ends(given(ends) ? ends->contiguous() : Tensor()),
-        outer(c10::multiply_integers(by_row.sizes().slice(0, dim))),
-        rows(by_row.size(dim)),
-        width(c10::multiply_integers(by_row.sizes().slice(dim + 1))) {}
-
-  int64_t count() const { return offsets.size(0) - (ends.defined() ? 0 : 1); }
-};
 
 // Contiguous tensors, as reduce::Transform names them; those it does not read are undefined.
 struct TransformCall {
@@ -46,9 +28,6 @@ struct MetaBackend {
   static void transform(const SegmentLayout& /*layout*/, const TransformCall& /*call*/) {}
 };
 
-// 0 and the running sums.
-void offsets_from_lengths(const Tensor& lengths, const Tensor& offsets);
-
 template <class Backend>
 class ReductionOperators {
  public:
@@ -64,18 +43,6 @@ class ReductionOperators {
  private:
   using Kind = reduce::TransformKind;
   static constexpr bool kIsMeta = std::is_same_v<Backend, MetaBackend>;
-
-  static Tensor empty_with_size(const Tensor& like, int64_t dim, const c10::SymInt& size,
-                                at::ScalarType dtype) {
-    c10::SymDimVector shape(like.sym_sizes());
-    shape[dim] = size;
-    return at::empty_symint(shape, like.options().dtype(dtype));
-  }
-
-  // An fp64 result is accumulated in fp64.
-  static Tensor values_for(const Tensor& x, const Tensor& out) {
-    return (out.scalar_type() == at::kDouble ? x.to(at::kDouble) : x).contiguous();
-  }
 
   static void transform(const char* caller, const TransformCall& call, const Tensor& offsets,
                         const OptionalTensor& ends, int64_t dim) {
@@ -196,9 +163,7 @@ class ReductionOperators {
       shape[dim] = count;
       call.reduction =
           check_reduction(caller, x, op, initial, std::nullopt, std::nullopt).reduction;
-      call.kind = op == "prod"        ? Kind::ProductGradient
-                  : op == "logsumexp" ? Kind::Softmax
-                                      : Kind::ExtremeGradient;
+      call.kind = gradient_kind(op);
     }
     check_broadcasts_to(caller, {"grad", grad}, shape);
     if (kIsMeta) return call.out;

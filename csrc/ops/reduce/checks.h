@@ -1,7 +1,7 @@
 // Argument checks of the reductions.
 #pragma once
 
-#include "kernels/reduce/operators.h"
+#include "kernels/reduce/transforms.h"
 #include "ops/common/checks.h"
 
 namespace torch_ext::ops {
@@ -16,6 +16,13 @@ struct CheckedReduction {
 
 reduce::Op parse_op(const char* caller, std::string_view op);
 bool is_arg(reduce::Op op);
+inline bool is_linear(std::string_view op) { return op == "sum" || op == "mean"; }
+
+// Of min, max, prod or logsumexp.
+inline reduce::TransformKind gradient_kind(std::string_view op) {
+  using enum reduce::TransformKind;
+  return op == "prod" ? ProductGradient : op == "logsumexp" ? Softmax : ExtremeGradient;
+}
 
 CheckedReduction check_reduction(const char* caller, const Tensor& x, std::string_view op,
                                  const OptionalScalar& initial, const OptionalScalar& empty_value,

@@ -1,7 +1,5 @@
 // Schemas of the reductions, and the public segment operators, which turn their segments to
 // offsets.
-#include <ATen/ops/cumsum.h>
-
 #include "ops/reduce/backend.h"
 
 namespace torch_ext::ops {
@@ -52,13 +50,16 @@ struct SegmentArgs {
                            caller);
   }
 
-  // For the operators whose values have one entry for each row.
+  // For the operators whose values, or else their index, have one entry for each row.
   Tensor offsets_along(int64_t dim, const OptionalTensor& ends,
-                       const std::optional<c10::SymInt>& count, bool validate) const {
+                       const std::optional<c10::SymInt>& count, bool validate,
+                       const OptionalTensor& index = {}) const {
     check();
     TORCH_CHECK(!given(ends) || given(offsets), caller, ": expected offsets with ends");
-    Tensor result =
-        to_offsets(values.tensor.sym_size(check_dim(caller, dim, values)), count, validate);
+    dim = check_dim(caller, dim, values);
+    if (given(index)) check_indices(caller, {"index", *index}, values);
+    Tensor result = to_offsets(given(index) ? index->sym_size(0) : values.tensor.sym_size(dim),
+                               count, validate);
     const c10::SymInt found = check_offsets(caller, result, ends, values);
     TORCH_CHECK(!count || expect_equal(*count, found), caller,
                 ": expected num_segments to be None or the ", found, " segments given, got ",
@@ -74,10 +75,17 @@ Tensor public_segment_reduce(const Tensor& x, std::string_view op, const Optiona
                              const OptionalTensor& segment_ids,
                              std::optional<c10::SymInt> num_segments, int64_t dim,
                              const OptionalScalar& initial, const OptionalScalar& empty_value,
-                             OptionalDtype out_dtype, bool validate) {
+                             OptionalDtype out_dtype, bool validate, const OptionalTensor& index,
+                             const OptionalTensor& weights) {
   const SegmentArgs segments{"segment_reduce", {"x", x}, offsets, lengths, segment_ids};
-  return kSegmentReduce(x, op, segments.offsets_along(dim, ends, num_segments, validate), ends, dim,
-                        initial, empty_value, out_dtype, validate && given(offsets));
+  const Tensor bounds = segments.offsets_along(dim, ends, num_segments, validate, index);
+  if (given(index) || given(weights)) {
+    return kEdgeReduce(x, index, weights, bounds, ends, {},
+                       check_offsets(segments.caller, bounds, ends, segments.values), op, dim,
+                       initial, empty_value, out_dtype, validate);
+  }
+  return kSegmentReduce(x, op, bounds, ends, dim, initial, empty_value, out_dtype,
+                        validate && given(offsets));
 }
 
 Tensor public_segment_softmax(const Tensor& x, const OptionalTensor& offsets,
@@ -102,12 +110,6 @@ Tensor public_segment_expand(const Tensor& y, const OptionalTensor& offsets,
 
 }  // namespace
 
-void offsets_from_lengths(const Tensor& lengths, const Tensor& offsets) {
-  offsets.narrow(0, 0, 1).zero_();
-  Tensor sums = offsets.narrow(0, 1, lengths.size(0));
-  at::cumsum_out(sums, lengths, 0, at::kLong);
-}
-
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::vector tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
   for (const char* schema : {
@@ -116,7 +118,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
            "segment_reduce(Tensor x, str op='sum', *, Tensor? offsets=None, Tensor? ends=None, "
            "Tensor? lengths=None, "
            "Tensor? segment_ids=None, SymInt? num_segments=None, int dim=0, Scalar? initial=None, "
-           "Scalar? empty_value=None, ScalarType? out_dtype=None, bool validate=False) -> Tensor",
+           "Scalar? empty_value=None, ScalarType? out_dtype=None, bool validate=False, Tensor? "
+           "index=None, Tensor? weights=None) -> Tensor",
            "segment_softmax(Tensor x, *, Tensor? offsets=None, Tensor? lengths=None, Tensor? "
            "segment_ids=None, "
            "SymInt? num_segments=None, int dim=0) -> Tensor",

@@ -53,6 +53,15 @@ inline constexpr Dispatched<"torch_ext::_segment_reduce",
                                    OptionalDtype out_dtype, bool validate)>
     kSegmentReduce;
 
+// The reduction of gathered or weighted rows, which ops/edges implements.
+inline constexpr Dispatched<
+    "torch_ext::_edge_reduce",
+    Tensor(const Tensor& x, const OptionalTensor& index, const OptionalTensor& weights,
+           const OptionalTensor& offsets, const OptionalTensor& ends, const OptionalTensor& targets,
+           c10::SymInt count, std::string_view op, int64_t dim, const OptionalScalar& initial,
+           const OptionalScalar& empty_value, OptionalDtype out_dtype, bool validate)>
+    kEdgeReduce;
+
 // The adjoint of a segment sum, or of a mean. On CUDA, `ends` must have passed a reduction's check.
 inline constexpr Dispatched<"torch_ext::_segment_expand",
                             Tensor(const Tensor& y, const Tensor& offsets,

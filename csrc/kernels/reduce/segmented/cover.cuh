@@ -28,7 +28,6 @@ __global__ void __launch_bounds__(kReduceThreads)
     cover_kernel(const __grid_constant__ CoverParams<Transform> params) {
   using Compute = ComputeType<T>;
   const auto& [segments, args, totals] = params;
-  const CoverIndex& cover = args.cover;
   const int64_t index = int64_t{blockIdx.x} * kReduceThreads + threadIdx.x;
   const int64_t col = index % segments.width;
   const int64_t row = index / segments.width % segments.rows;
@@ -36,25 +35,16 @@ __global__ void __launch_bounds__(kReduceThreads)
   wait_for_previous_kernel();
   if (outer >= segments.outer) return;
 
-  int64_t begun = 0;
-  for (int64_t step = int64_t{1} << (63 - __clzll(segments.count | 1)); step > 0; step /= 2) {
-    if (begun + step <= segments.count && cover.start[begun + step - 1] <= row) begun += step;
-  }
   const Compute x =
       Transform::kInputs > 0 ? convert<Compute>(static_cast<const T*>(args.x)[index]) : 0;
   Compute sum = 0;
-  while (begun > 0) {
-    if (cover.greatest_end[begun - 1] <= row) {
-      begun &= begun - 1;
-    } else if (cover.end[--begun] > row) {
-      const int64_t at = (outer * segments.count + cover.segment[begun]) * segments.width + col;
-      const auto total =
-          Transform::kInputs > 0 ? totals[at] : total_identity<typename Transform::Operator>();
-      const Compute y = load_segment_values<Compute, 1>(args.y, at)[0];
-      const int64_t rows = cover.end[begun] - cover.start[begun];
-      sum += Transform::apply(Transform::prepare(args.reduction, total, y, rows), x, 0);
-    }
-  }
+  args.cover.for_each(row, [&](int64_t segment, int64_t rows) {
+    const int64_t at = (outer * segments.count + segment) * segments.width + col;
+    const auto total =
+        Transform::kInputs > 0 ? totals[at] : total_identity<typename Transform::Operator>();
+    const Compute y = load_segment_values<Compute, 1>(args.y, at)[0];
+    sum += Transform::apply(Transform::prepare(args.reduction, total, y, rows), x, 0);
+  });
   static_cast<T*>(args.out.data)[index] = convert<T>(sum);
 }
 

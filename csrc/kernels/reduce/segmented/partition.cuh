@@ -51,6 +51,8 @@ struct LaneLayout {
   TX_DEVICE static uint32_t width(const Partition& partition) {
     return kSingle ? 1 : partition.segments.width;
   }
+  // What a row adds to a piece's offset.
+  TX_DEVICE static uint32_t row_step(const Partition& partition) { return width(partition); }
   TX_DEVICE static int col_lanes_log2(const Partition& partition) {
     return kSingle ? 0 : partition.col_lanes_log2;
   }
@@ -58,6 +60,7 @@ struct LaneLayout {
 
 template <class Layout>
 Partition make_partition(const Segments& segments, int weight, const Context& context) {
+  if (const char* v = getenv("TX_COST"); v && *v) weight = atoi(v);  // TUNE
   constexpr int kSize = Layout::kSize;
   const int64_t lanes = segments.width / kSize;
   const int64_t tiles = ceil_div(lanes, kWarpSize);
@@ -66,6 +69,7 @@ Partition make_partition(const Segments& segments, int weight, const Context& co
   const int round_rows = Layout::kRoundRows * kWarpSize >> col_lanes_log2;
 
   const int64_t resident =
+      (getenv("TX_WAVES") && *getenv("TX_WAVES") ? atoi(getenv("TX_WAVES")) : 1) *  // TUNE
       int64_t{context.sm_count()} * Layout::kBlocksPerSm * kReduceThreads / kWarpSize;
   const int64_t path = segments.rows + weight * segments.count;
   // Overlapping segments can hold any number of rows, which only the device knows.

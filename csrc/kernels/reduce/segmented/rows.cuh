@@ -5,23 +5,13 @@
 
 namespace torch_ext::reduce {
 
-template <class Layout, int kInputs>
-class Rows {
-  using T = typename Layout::T;
-  static constexpr int kSize = Layout::kSize;
-
+template <class Layout>
+class LaneColumns {
  public:
-  using Values = Fragment<T, kSize>;
-
-  TX_DEVICE Rows(const Partition& partition, const Place& place, const void* x,
-                 const void* w = nullptr, void* out = nullptr)
+  TX_DEVICE LaneColumns(const Partition& partition, const Place& place)
       : partition_(partition),
-        col_((lane_id() & ((1 << Layout::col_lanes_log2(partition)) - 1)) * kSize),
-        has_cols_(Layout::kSingle || col_ < place.cols),
-        corner_(place.outer * partition.segments.rows * partition.segments.width + place.first_col +
-                col_),
-        inputs_{static_cast<const T*>(x), static_cast<const T*>(w)},
-        out_(static_cast<T*>(out)) {}
+        col_((lane_id() & ((1 << Layout::col_lanes_log2(partition)) - 1)) * Layout::kSize),
+        has_cols_(Layout::kSingle || col_ < place.cols) {}
 
   // From the share's first segment to the piece's, in a tensor with an entry for each segment.
   TX_DEVICE int64_t segment_offset(const Piece& piece) const {
@@ -32,6 +22,50 @@ class Rows {
   TX_DEVICE int col() const { return col_; }
   TX_DEVICE bool has_cols() const { return has_cols_; }
 
+ protected:
+  TX_DEVICE const Partition& partition() const { return partition_; }
+
+  template <class Operator, class States>
+  TX_DEVICE void combine_row_lanes(States& states, const Piece& piece) const {
+    const int low = Layout::col_lanes_log2(partition_);
+    combine_lanes<Operator>(states, low, low + piece.row_lanes_log2);
+  }
+
+ private:
+  const Partition& partition_;
+  int col_;
+  bool has_cols_;
+};
+
+// Calls load(count), then use(count), for a round of rows whose last is number `last`. The count
+// is a constant: half a round if that serves every lane.
+template <int kRound, class Load, class Use>
+TX_DEVICE void in_round(int last, Load load, Use use) {
+  constexpr std::integral_constant<int, kRound> kWhole;
+  constexpr std::integral_constant<int, kRound / 2> kHalf;
+  int is_full = __any_sync(__activemask(), last >= kRound / 2);
+  is_full ? load(kWhole) : load(kHalf);
+  // Keeps the two branches apart, and so every load ahead of the first use.
+  asm volatile("" : "+r"(is_full));
+  is_full ? use(kWhole) : use(kHalf);
+}
+
+template <class Layout, int kInputs>
+class Rows : public LaneColumns<Layout> {
+  using T = typename Layout::T;
+  static constexpr int kSize = Layout::kSize;
+
+ public:
+  using Values = Fragment<T, kSize>;
+
+  TX_DEVICE Rows(const Partition& partition, const Place& place, const void* x,
+                 const void* w = nullptr, void* out = nullptr)
+      : LaneColumns<Layout>(partition, place),
+        corner_(place.outer * partition.segments.rows * partition.segments.width + place.first_col +
+                this->col()),
+        inputs_{static_cast<const T*>(x), static_cast<const T*>(w)},
+        out_(static_cast<T*>(out)) {}
+
   // Calls visit(is_inside, position in the piece, x, w, address in out) for the lane's rows, a
   // round at a time. Past the last row, x and w are `padding`. A fold can thus run without
   // predicates, which would make the compiler put uses between the loads, and stall.
@@ -39,7 +73,7 @@ class Rows {
   TX_DEVICE void for_each(const Piece& piece, T padding, Visit visit) const {
     constexpr int kRound = Layout::kRoundRows / (kInputs == 2 ? 2 : 1);
     const auto padded = Vector<T, kSize>::of(make_fragment<kSize>([&](int) { return padding; }));
-    const uint32_t width = Layout::width(partition_);
+    const uint32_t width = Layout::width(this->partition());
     const int64_t step = width << piece.row_lanes_log2;
     int64_t index =
         corner_ + piece.offset + uint64_t{width} * static_cast<uint32_t>(piece.row_lane);
@@ -67,11 +101,7 @@ class Rows {
                 loaded[1][i].unpack(), to);
         }
       };
-      int is_full = __any_sync(__activemask(), last >= kRound / 2);
-      is_full ? load_rows(kRound) : load_rows(kRound / 2);
-      // Keeps the two branches apart, and so every load ahead of the first use.
-      asm volatile("" : "+r"(is_full));
-      is_full ? visit_rows(kRound) : visit_rows(kRound / 2);
+      in_round<kRound>(last, load_rows, visit_rows);
       index += step * kRound;
       position += kRound << piece.row_lanes_log2;
     }
@@ -90,15 +120,11 @@ class Rows {
                      op.fold(states[i], term(convert<Value>(x[i]), convert<Value>(w[i])), position);
                }
              });
-    const int low = Layout::col_lanes_log2(partition_);
-    combine_lanes<Operator>(states, low, low + piece.row_lanes_log2);
+    this->template combine_row_lanes<Operator>(states, piece);
     return states;
   }
 
  private:
-  const Partition& partition_;
-  int col_;
-  bool has_cols_;
   int64_t corner_;
   const T* inputs_[2];
   T* out_;

@@ -3,27 +3,13 @@
 #pragma once
 
 #include "kernels/core/context.h"
+#include "kernels/reduce/indices.h"
 #include "kernels/reduce/transforms.h"
 
 namespace torch_ext::reduce {
 
 // The kernels step from row to row with a 32-bit multiply.
 inline constexpr int64_t kMaxWidth = std::numeric_limits<uint32_t>::max();
-
-// Contiguous int32 or int64.
-struct Indices : Buffer {
-  TX_HOST_DEVICE int64_t operator[](int64_t i) const {
-    return dtype == DType::Int64 ? static_cast<const int64_t*>(data)[i]
-                                 : static_cast<const int32_t*>(data)[i];
-  }
-
-  // Entries i and i + 1.
-  TX_HOST_DEVICE Pair<int64_t> pair(int64_t i) const {
-    const auto at = [i](const auto* entries) { return Pair<int64_t>{entries[i], entries[i + 1]}; };
-    return dtype == DType::Int64 ? at(static_cast<const int64_t*>(data))
-                                 : at(static_cast<const int32_t*>(data));
-  }
-};
 
 struct Segments {
   // count + 1 entries.
@@ -37,16 +23,6 @@ struct Segments {
 // out is [outer, count, width].
 void segment_reduce(const Segments& segments, const Buffer& values, const Reduction& reduction,
                     const Buffer& out, Context& context);
-
-// Finds the segments that hold a row, where they may overlap.
-struct CoverIndex {
-  // All are int64, in the order of the segments' starts.
-  const int64_t* segment = nullptr;
-  const int64_t* start = nullptr;
-  const int64_t* end = nullptr;
-  // A Fenwick tree: entry i - 1 is the greatest end among the (i & -i) segments before i.
-  const int64_t* greatest_end = nullptr;
-};
 
 struct TransformArgs {
   TransformKind kind;

@@ -9,7 +9,7 @@ namespace torch_ext::reduce {
 // One segment's rows within a share, as one lane sees them.
 struct Piece {
   int segment;
-  // Of its first row, in elements from row 0.
+  // Of its first row, in steps of the layout from row 0.
   int64_t offset;
   int rows;
   // False for lanes that only keep the others company in shuffles. Their `rows` is 0.
@@ -83,7 +83,7 @@ TX_DEVICE void walk(const Partition& partition, const Share& share, bool has_col
       shift = start - begin;
     }
     const int rows = is_valid && lane < count ? end_row - first_row : 0;
-    const int64_t offset = (first_row + shift) * Layout::width(partition);
+    const int64_t offset = (first_row + shift) * Layout::row_step(partition);
 
     const Deal deal = deal_lanes(rows, count, options.lane_rows, most_log2);
     int lanes_log2 = deal.row_lanes_log2;

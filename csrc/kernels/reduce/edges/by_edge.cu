@@ -1,0 +1,126 @@
+// The kernels that write an entry for each edge. All edges cost the same, so they need no walk.
+#include <bit>
+
+#include "kernels/reduce/edges/kernels.h"
+#include "kernels/reduce/segmented/cover.cuh"
+
+namespace torch_ext::reduce {
+namespace {
+
+TX_DEVICE int64_t thread_index() { return int64_t{blockIdx.x} * kReduceThreads + threadIdx.x; }
+
+struct GradientParams {
+  EdgeGradient gradient;
+  // The lanes that share one head of one edge.
+  int lanes_log2;
+};
+
+// Vectors are for slopes that are given as T.
+template <class T, class Transform, int kSize>
+TX_DEVICE auto load_prepared(const Buffer& prepared, int64_t index) {
+  if constexpr (kSize > 1) {
+    return convert_each<ComputeType<T>>(
+        load_vector<kSize>(static_cast<const T*>(prepared.data) + index));
+  } else if constexpr (Transform::kInputs == 0) {
+    return load_segment_values<ComputeType<T>, 1>(prepared, index);
+  } else {
+    return load_vector<1>(static_cast<const Prepared<Transform>*>(prepared.data) + index);
+  }
+}
+
+template <class T, class Transform, int kSize>
+__global__ void __launch_bounds__(kReduceThreads)
+    edge_gradient_kernel(const __grid_constant__ GradientParams params) {
+  using V = ComputeType<T>;
+  const auto& [gather, slopes, outers, edges, of_weights, out] = params.gradient;
+  const int64_t item = thread_index() >> params.lanes_log2;
+  const int lane = threadIdx.x & ((1 << params.lanes_log2) - 1);
+  const int64_t edge = item / gather.heads;
+  const int64_t head = item - edge * gather.heads;
+  const int64_t width = gather.heads * gather.head_width;
+  wait_for_previous_kernel();
+
+  Fragment<V, 1> dot{0};
+  const int64_t source = edge < edges ? gather.source(edge) : -1;
+  // The forward pass has refused an edge that is in a segment and has no source.
+  if (is_within(source, gather.sources)) {
+    const V weight = gather.weight<V>(edge, head);
+    for (int64_t outer = 0; outer < outers; ++outer) {
+      for (int64_t col = head * gather.head_width + lane * kSize;
+           col < (head + 1) * gather.head_width; col += kSize << params.lanes_log2) {
+        const int64_t at = (outer * gather.sources + source) * width + col;
+        Vector<T, kSize> row{};
+        if (gather.x) row = Vector<T, kSize>::at(static_cast<const T*>(gather.x.data) + at);
+        Fragment<V, kSize> sum{};
+        slopes.for_each_segment(edge, [&](int64_t segment) {
+          const auto prepared = load_prepared<T, Transform, kSize>(
+              slopes.prepared, (outer * slopes.count + segment) * width + col);
+          const auto x = convert_each<V>(row.unpack());
+#pragma unroll
+          for (int i = 0; i < kSize; ++i) {
+            const V slope = Transform::apply(prepared[i], weighted(weight, x[i]), 0);
+            sum[i] += slope * (of_weights ? x[i] : weight);
+          }
+        });
+        if (!of_weights) store_vector(static_cast<T*>(out.data) + at, convert_each<T>(sum));
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) dot[0] += sum[i];
+      }
+    }
+  }
+  if (!of_weights) return;
+  combine_lanes<Sum<V>>(dot, 0, params.lanes_log2);
+  if (edge < edges && lane == 0) store_results(out, item, dot);
+}
+
+template <class T, class Transform, int kSize>
+void run(const EdgeGradient& gradient, const Context& context) {
+  const auto lanes = std::clamp<uint64_t>(gradient.gather.head_width / kSize, 1, kWarpSize);
+  const int lanes_log2 = std::bit_width(lanes - 1);
+  const int64_t threads = gradient.edges * gradient.gather.heads << lanes_log2;
+  launch(edge_gradient_kernel<T, Transform, kSize>,
+         {ceil_div(threads, kReduceThreads), kReduceThreads}, {gradient, lanes_log2}, context);
+}
+
+template <class Word>
+__global__ void __launch_bounds__(kReduceThreads) take_rows_kernel(const TakenRows taken) {
+  const int64_t words = taken.row_bytes / sizeof(Word);
+  const int64_t row = thread_index() / words;
+  const int64_t outer = taken.outer == 1 ? 0 : row / taken.rows;
+  wait_for_previous_kernel();
+  if (row >= taken.outer * taken.rows) return;
+  const int64_t source = taken.index[row - outer * taken.rows];
+  TX_DEVICE_CHECK(is_within(source, taken.sources), "index must lie within the rows of x");
+  static_cast<Word*>(taken.to)[thread_index()] = static_cast<const Word*>(
+      taken.from)[(outer * taken.sources + source - row) * words + thread_index()];
+}
+
+}  // namespace
+
+void edge_gradient(const EdgeGradient& gradient, const Context& context) {
+  const Gather& gather = gradient.gather;
+  const Slopes& slopes = gradient.slopes;
+  const DType dtype = gradient.of_weights ? gather.x.dtype : gradient.out.dtype;
+  visit_floating(dtype, [&]<class T>(Type<T>) {
+    if (slopes.kind == TransformKind::Expand && slopes.prepared.dtype == dtype &&
+        gather.head_width % kVectorSize<T> == 0) {
+      return run<T, Expand<ComputeType<T>>, kVectorSize<T>>(gradient, context);
+    }
+    visit_slopes<T>(slopes.kind, [&]<class Transform>(Type<Transform>) {
+      run<T, Transform, 1>(gradient, context);
+    });
+  });
+}
+
+void take_rows(const TakenRows& taken, const Context& context) {
+  const auto bits = reinterpret_cast<uintptr_t>(taken.from) | taken.row_bytes | kVectorBytes;
+  const int bytes = static_cast<int>(bits & -bits);
+  const auto kernel = bytes == 16  ? take_rows_kernel<Word<16>>
+                      : bytes == 8 ? take_rows_kernel<Word<8>>
+                      : bytes == 4 ? take_rows_kernel<Word<4>>
+                                   : take_rows_kernel<Word<2>>;
+  const int64_t words = taken.outer * taken.rows * taken.row_bytes / bytes;
+  launch(kernel, {ceil_div(words, kReduceThreads), kReduceThreads}, taken, context);
+}
+
+}  // namespace torch_ext::reduce

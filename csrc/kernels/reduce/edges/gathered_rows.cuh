@@ -1,0 +1,164 @@
+// Rows that are found through an index and weighted, as a source of the segmented reduction.
+#pragma once
+
+#include "kernels/reduce/edges/kernels.h"
+#include "kernels/reduce/segmented/reduce.cuh"
+
+namespace torch_ext::reduce {
+
+// A row waits for its index, so more warps with shorter rounds hide more than rows in order need.
+template <class Element, Columns kColumns, int kBlocks = kColumns == Columns::Vectors ? 3 : 4,
+          int kRound = kLoadsInFlight, int kCost = 4>
+struct EdgeLayout : LaneLayout<Element, kColumns> {
+  static constexpr int kBlocksPerSm = kBlocks;
+  static constexpr int kRoundRows = kRound;
+  static constexpr int kSegmentCost = kCost;
+
+  // A piece's offset counts edges.
+  TX_DEVICE static uint32_t row_step(const Partition& /*partition*/) { return 1; }
+};
+
+template <class RowLayout, bool kWeighted = true>
+class GatheredRows : public LaneColumns<RowLayout> {
+ public:
+  using Layout = RowLayout;
+  using Args = Gather;
+
+  TX_DEVICE GatheredRows(const Partition& partition, const Place& place, const Share& /*share*/,
+                         const Gather& gather)
+      : LaneColumns<Layout>(partition, place),
+        gather_(gather),
+        corner_(static_cast<const T*>(gather.x.data) +
+                place.outer * gather.sources * partition.segments.width + place.first_col +
+                this->col()),
+        head_((place.first_col + this->col()) / gather.head_width) {}
+
+  template <class Operator>
+  TX_DEVICE auto fold(const Operator& op, const Piece& piece) {
+    using Value = typename Operator::Value;
+    const T padding = convert<T>(op.neutral());
+    const auto padded = Vector<T, kSize>::of(make_fragment<kSize>([&](int) { return padding; }));
+    const uint32_t width = Layout::width(this->partition());
+    const int log2 = piece.row_lanes_log2;
+    auto states = make_fragment<kSize>([](int) { return Operator::identity(); });
+    int position = piece.row_lane;
+#pragma unroll 1
+    for (int last = (piece.rows - 1 - piece.row_lane) >> log2; last >= 0; last -= kRound) {
+      const uint32_t first = piece.offset + position;
+      Vector<T, kSize> loaded[kRound];
+      Weight weights[kRound];
+      const auto load_rows = [&]<int kCount>(std::integral_constant<int, kCount>) {
+        const auto sources = load_sources<kCount>(first, log2, last);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          loaded[i] = padded;
+          if (sources[i] != kNoRow)
+            loaded[i] = Vector<T, kSize>::at(corner_ + uint64_t{sources[i]} * width);
+        }
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) weights[i] = 1;
+        if (kWeighted && gather_.weights != nullptr) {
+          const Weight* from =
+              static_cast<const Weight*>(gather_.weights) + first * gather_.heads + head_;
+#pragma unroll
+          for (int i = 0; i < kCount; ++i, from = advance(from, gather_.heads << log2)) {
+            if (i <= last) weights[i] = *from;
+          }
+        }
+      };
+      const auto fold_rows = [&]<int kCount>(std::integral_constant<int, kCount>) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          const auto x = convert_each<Value>(loaded[i].unpack());
+#pragma unroll
+          for (int col = 0; col < kSize; ++col) {
+            states[col] =
+                op.fold(states[col], term<Operator>(weights[i], x[col]), position + (i << log2));
+          }
+        }
+      };
+      prefetch_sources(first);
+      in_round<kRound>(last, load_rows, fold_rows);
+      position += kRound << log2;
+    }
+    this->template combine_row_lanes<Operator>(states, piece);
+    return states;
+  }
+
+  TX_DEVICE void check() const {
+    TX_DEVICE_CHECK(is_valid_, "index must lie within the rows of x");
+  }
+
+ private:
+  using T = typename Layout::T;
+  using Weight = ComputeType<T>;
+  static constexpr int kSize = Layout::kSize;
+  static constexpr int kRound = Layout::kRoundRows;
+  static constexpr uint32_t kNoRow = ~0U;
+
+  template <class Operator, class Value>
+  TX_DEVICE static Value term(Weight weight, Value x) {
+    if constexpr (!kWeighted) return x;
+    // No gradient looks for the terms of a sum, so they may fuse with the addition.
+    if constexpr (std::is_same_v<Operator, Sum<float>>) return weight * x;
+    return weighted<Value>(weight, x);
+  }
+
+  // Of the edges first, first + (1 << log2), ...: kNoRow past number `last`, or if out of range.
+  template <int kCount>
+  TX_DEVICE Fragment<uint32_t, kCount> load_sources(uint32_t first, int log2, int last) {
+    const auto checked = [&](auto entry_at) {
+      const auto entries = make_fragment<kCount>(
+          [&](int i) { return i <= last ? entry_at(first + (i << log2)) : kNoRow; });
+      return make_fragment<kCount>([&](int i) {
+        const bool is_row = entries[i] < static_cast<uint32_t>(gather_.sources);
+        is_valid_ &= is_row | (i > last);
+        return is_row ? static_cast<uint32_t>(entries[i]) : kNoRow;
+      });
+    };
+    const void* index = gather_.index.data;
+    if (gather_.index.dtype == DType::Int64)
+      return checked([&](uint32_t edge) { return static_cast<const uint64_t*>(index)[edge]; });
+    return checked([&](uint32_t edge) {
+      return index != nullptr ? static_cast<const uint32_t*>(index)[edge] : edge;
+    });
+  }
+
+  // The index is read in order, and a miss would stand before every load of a row.
+  TX_DEVICE void prefetch_sources(uint32_t first) const {
+    const Partition& partition = this->partition();
+    const uint32_t ahead = first + (8 * kRound * kWarpSize >> Layout::col_lanes_log2(partition));
+    if (gather_.index && ahead < static_cast<uint32_t>(partition.segments.rows)) {
+      prefetch_to_l2(static_cast<const char*>(gather_.index.data) +
+                     uint64_t{ahead} * (gather_.index.dtype == DType::Int64 ? 8 : 4));
+    }
+  }
+
+  const Gather& gather_;
+  const T* corner_;
+  uint32_t head_;
+  bool is_valid_ = true;
+};
+
+// Only the operators and types of training get a kernel for vectors, to keep the build short.
+template <class T, class Operator>
+inline constexpr bool kGathersVectors = std::is_same_v<ComputeType<T>, float> &&
+                                        (std::is_same_v<Operator, Sum<float>> ||
+                                         std::is_same_v<Operator, Extreme<float>> ||
+                                         std::is_base_of_v<TaggedExtreme<float>, Operator>);
+
+template <class T, class Operator, class Sink>
+void reduce_gathered(const Segments& segments, const Gather& gather, const Sink& sink,
+                     Context& context) {
+  if constexpr (kGathersVectors<T, Operator>) {
+    if (gather.head_width % kVectorSize<T> == 0) {
+      constexpr int kBlocks = sizeof(typename Operator::Local) * kVectorSize < T >> 32 ? 2 : 3;
+      return reduce_segments<GatheredRows<EdgeLayout<T, Columns::Vectors, kBlocks>>, Operator>(
+          segments, gather, sink, context);
+    }
+  }
+  reduce_segments<GatheredRows<EdgeLayout<T, Columns::Elements, sizeof(T) == 8 ? 2 : 4>>, Operator>(
+      segments, gather, sink, context);
+}
+
+}  // namespace torch_ext::reduce

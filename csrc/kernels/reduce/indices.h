@@ -1,0 +1,64 @@
+// Arrays of indices, as the kernels and the CPU code read them.
+#pragma once
+
+#include "kernels/core/matrix.h"
+#include "kernels/reduce/operators.h"
+
+namespace torch_ext::reduce {
+
+// Contiguous int32 or int64.
+struct Indices : Buffer {
+  TX_HOST_DEVICE int64_t operator[](int64_t i) const {
+    return dtype == DType::Int64 ? static_cast<const int64_t*>(data)[i]
+                                 : static_cast<const int32_t*>(data)[i];
+  }
+
+  // Entries i and i + 1.
+  TX_HOST_DEVICE Pair<int64_t> pair(int64_t i) const {
+    const auto at = [i](const auto* entries) { return Pair<int64_t>{entries[i], entries[i + 1]}; };
+    return dtype == DType::Int64 ? at(static_cast<const int64_t*>(data))
+                                 : at(static_cast<const int32_t*>(data));
+  }
+};
+
+TX_HOST_DEVICE bool is_within(int64_t index, int64_t size) {
+  return static_cast<uint64_t>(index) < static_cast<uint64_t>(size);
+}
+
+// How many of 0 ... size - 1 pass a test that holds up to some point, and then no more.
+template <class Test>
+TX_HOST_DEVICE int64_t count_leading(int64_t size, Test passes) {
+  int64_t first = 0;
+  while (size > 0) {
+    const int64_t half = size / 2;
+    first += passes(first + half) ? size - half : 0;
+    size = half;
+  }
+  return first;
+}
+
+// Finds the segments that hold a row, where they may overlap.
+struct CoverIndex {
+  // All are int64, in the order of the segments' starts.
+  const int64_t* segment = nullptr;
+  const int64_t* start = nullptr;
+  const int64_t* end = nullptr;
+  // A Fenwick tree: entry i - 1 is the greatest end among the (i & -i) segments before i.
+  const int64_t* greatest_end = nullptr;
+  int64_t count = 0;
+
+  // Calls visit(segment, its number of rows), in a fixed order.
+  template <class Visit>
+  TX_HOST_DEVICE void for_each(int64_t row, Visit visit) const {
+    int64_t begun = count_leading(count, [&](int64_t i) { return start[i] <= row; });
+    while (begun > 0) {
+      if (greatest_end[begun - 1] <= row) {
+        begun &= begun - 1;
+      } else if (end[--begun] > row) {
+        visit(segment[begun], end[begun] - start[begun]);
+      }
+    }
+  }
+};
+
+}  // namespace torch_ext::reduce

@@ -1,0 +1,33 @@
+// From a contiguous tensor to the kernels' view of it, on any device.
+#pragma once
+
+#include "kernels/core/matrix.h"
+#include "ops/common/checks.h"
+
+namespace torch_ext::ops {
+
+inline DType to_dtype(at::ScalarType dtype) {
+  switch (dtype) {
+    case at::kHalf:
+      return DType::Half;
+    case at::kBFloat16:
+      return DType::BFloat16;
+    case at::kFloat:
+      return DType::Float;
+    case at::kDouble:
+      return DType::Double;
+    case at::kInt:
+      return DType::Int32;
+    case at::kLong:
+      return DType::Int64;
+    default:
+      TORCH_INTERNAL_ASSERT(false, "unchecked dtype ", dtype);
+  }
+}
+
+inline Buffer to_buffer(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  return {const_cast<void*>(tensor.const_data_ptr()), to_dtype(tensor.scalar_type())};
+}
+
+}  // namespace torch_ext::ops

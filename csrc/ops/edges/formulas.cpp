@@ -1,0 +1,148 @@
+// The edge operators in differentiable ones, for second derivatives, tangents and torch.func.
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/where.h>
+
+#include "ops/common/autograd.h"
+#include "ops/edges/operators.h"
+#include "ops/reduce/layout.h"
+
+namespace torch_ext::ops {
+namespace {
+
+c10::List<OptionalTensor> at_dim(const Tensor& index, int64_t dim) {
+  c10::List<OptionalTensor> indices;
+  indices.resize(dim);
+  indices.push_back(index);
+  return indices;
+}
+
+Tensor zero_rows(const Tensor& like, int64_t dim, const c10::SymInt& rows) {
+  c10::SymDimVector shape(like.sym_sizes());
+  shape[dim] = rows;
+  return like.new_zeros_symint(shape);
+}
+
+// The edges in the order of their segments. Indexing and an accumulating index_put sort on CUDA,
+// so all of this is deterministic.
+class SortedEdges {
+ public:
+  // `like` has the rank of x.
+  SortedEdges(const Edges& edges, const Tensor& like, c10::SymInt sources, const c10::SymInt& count,
+              const char* caller)
+      : offsets(edges.offsets),
+        ends(as_optional(edges.ends)),
+        dim(c10::maybe_wrap_dim(edges.dim, like.dim())),
+        size(edges.size(sources)),
+        rank_(like.dim()),
+        sources_(std::move(sources)),
+        index_(edges.index),
+        weights_(edges.weights) {
+    if (edges.targets.defined()) {
+      const auto [ids, sorted] = edges.targets.sort(/*stable=*/true, 0, false);
+      order = sorted;
+      offsets = kSegmentOffsets(ids, false, count, size, false, caller);
+      index_ = index_.defined() ? index_.index({order}) : order;
+      if (weights_.defined()) weights_ = weights_.index({order});
+    }
+    const Tensor ones = offsets.new_ones_symint({count}, at::kFloat);
+    is_read_ = kSegmentExpand(ones, offsets, ends, size, 0, false, {}).ne(0);
+    // An edge in no segment takes an added row of zeros, and a bad index stays out of range.
+    if (index_.defined()) {
+      const Tensor is_row = index_.ge(0).logical_and(index_.lt(sources_));
+      index_ = at::where(is_read_, at::where(is_row, index_, sources_ + 1), sources_);
+    }
+  }
+
+  Tensor rows(const Tensor& x) const {
+    if (!index_.defined()) return where_read(x);
+    return at::cat({x, zero_rows(x, dim, 1)}, dim).index(at_dim(index_, dim));
+  }
+
+  Tensor weighted(const Tensor& rows) const {
+    if (!weights_.defined()) return rows;
+    return rows * where_read(along(weights_, dim, rank_)).to(rows.scalar_type());
+  }
+
+  // The adjoint of `rows`.
+  Tensor sum_by_source(const Tensor& rows) const {
+    if (!index_.defined()) return rows;
+    return zero_rows(rows, dim, sources_ + 1)
+        .index_put(at_dim(index_, dim), rows, /*accumulate=*/true)
+        .slice(dim, 0, -1);
+  }
+
+  Tensor sum_by_weight(const Tensor& rows) const {
+    const Tensor shaped = along(weights_, dim, rank_);
+    const Tensor sums =
+        rows.sum_to_size_symint(shaped.sym_sizes()).reshape_symint(weights_.sym_sizes());
+    return order.defined() ? sums.index({order.argsort()}) : sums;
+  }
+
+  Tensor offsets;
+  OptionalTensor ends;
+  // The edge at each place, if they came unsorted.
+  Tensor order;
+  int64_t dim;
+  c10::SymInt size;
+
+ private:
+  Tensor where_read(const Tensor& rows) const {
+    return at::where(along(is_read_, dim, rank_), rows, 0);
+  }
+
+  int64_t rank_;
+  c10::SymInt sources_;
+  Tensor index_, weights_, is_read_;
+};
+
+}  // namespace
+
+Tensor edge_numbers(const Tensor& positions, const Tensor& offsets, const Tensor& order,
+                    int64_t dim) {
+  const int64_t rank = positions.dim();
+  const Tensor starts = along(offsets.slice(0, 0, -1), dim, rank);
+  const Tensor has_edges = along(offsets.slice(0, 1), dim, rank).gt(starts);
+  const Tensor padded = at::cat({order.new_zeros({1}), order});
+  const Tensor found = padded.index({at::where(has_edges, positions + (starts + 1), 0)});
+  return at::where(has_edges, found, positions).to(positions.scalar_type());
+}
+
+Tensor EdgeReduceArgs::unfused() const {
+  const Tensor like = empty_result();
+  const int64_t dim = c10::maybe_wrap_dim(edges.dim, x.dim());
+  if (validate) validate_edges(caller(), edges, x.size(dim), like.size(dim));
+  const SortedEdges sorted(edges, x, x.sym_size(dim), count, caller());
+  const bool is_position = is_arg(parse_op(caller(), op));
+  const at::ScalarType result_type = is_position ? x.scalar_type() : like.scalar_type();
+  const Tensor wide = x.to(c10::promoteTypes(at::toOpMathType(x.scalar_type()), result_type));
+  const Tensor result =
+      kSegmentReduce(sorted.weighted(sorted.rows(wide)), op, sorted.offsets, sorted.ends, dim,
+                     initial, empty_value, like.scalar_type(), false);
+  if (!is_position || !sorted.order.defined()) return result;
+  return edge_numbers(result, sorted.offsets, sorted.order, dim);
+}
+
+Tensor EdgeGradientArgs::unfused() const {
+  const Tensor like = empty_result();
+  const SortedEdges sorted(edges, grad, sources, grad.sym_size(edges.dim), "_edge_gradient");
+  const at::ScalarType wide = at::toOpMathType(dtype);
+  const Tensor rows = x.defined() ? sorted.rows(x.to(wide)) : Tensor();
+  const Tensor slopes = is_linear(op)
+                            ? kSegmentExpand(grad, sorted.offsets, sorted.ends, sorted.size,
+                                             sorted.dim, op == "mean", wide)
+                            : kSegmentGradient(grad, sorted.weighted(rows), op, sorted.offsets,
+                                               sorted.ends, sorted.dim, initial);
+  const Tensor result = of_weights ? sorted.sum_by_weight(slopes * rows)
+                                   : sorted.sum_by_source(sorted.weighted(slopes));
+  return result.to(like.scalar_type());
+}
+
+Tensor take_rows_unfused(const Tensor& x, const Tensor& index, int64_t dim) {
+  empty_taken_rows(x, index, dim);
+  // Indexing would count a negative entry from the end.
+  return x.index(
+      at_dim(at::where(index.lt(0), x.sym_size(dim), index), c10::maybe_wrap_dim(dim, x.dim())));
+}
+
+}  // namespace torch_ext::ops

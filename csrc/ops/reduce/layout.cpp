@@ -1,0 +1,32 @@
+#include "ops/reduce/layout.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cumsum.h>
+
+#include "ops/reduce/operators.h"
+
+namespace torch_ext::ops {
+
+Cover::Cover(const SegmentLayout& layout) {
+  if (!layout.ends.defined()) return;
+  const auto [starts, order] = layout.offsets.to(at::kLong).sort(/*stable=*/true, 0, false);
+  const Tensor ends = layout.ends.to(at::kLong).index_select(0, order);
+  const Tensor past = at::arange(1, layout.count() + 1, order.options());
+  const Tensor greatest =
+      kSegmentReduce(ends, "max", past.bitwise_and(past.sub(1)), past, 0, {}, {}, {}, false);
+  arrays_ = {order, starts, ends, greatest};
+}
+
+reduce::CoverIndex Cover::view() const {
+  if (!arrays_[0].defined()) return {};
+  const auto array = [&](size_t i) { return arrays_[i].const_data_ptr<int64_t>(); };
+  return {array(0), array(1), array(2), array(3), arrays_[0].numel()};
+}
+
+void offsets_from_lengths(const Tensor& lengths, const Tensor& offsets) {
+  offsets.narrow(0, 0, 1).zero_();
+  Tensor sums = offsets.narrow(0, 1, lengths.size(0));
+  at::cumsum_out(sums, lengths, 0, at::kLong);
+}
+
+}  // namespace torch_ext::ops
