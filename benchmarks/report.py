@@ -1,12 +1,13 @@
 """Writes figures into docs/benchmarks.md, its chart, and the README.
 
-Each family of blocks has a table of its own. The others share theirs, and need a full run.
+Each family of blocks or graphs has its own table. The others share theirs, and need a full run.
 """
 
 import argparse
 import json
 import math
 import re
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,11 @@ BLOCKS = {
     "llms-compiled": "The same, compiled",
     "llms-liger": "The same, with Liger's norms",
 }
+GRAPHS = {"gather": "Sum of gathered rows", "graphs": "Graph network's step, converted"}
+# The families of each of the README's tables, apart from the full run's.
+SECTIONS = {"blocks": BLOCKS, "graphs": GRAPHS}
+# Families that have a mean for each last word of their cases' names.
+PARTS = {"gather": ["forward", "training"]}
 HEADLINES = {
     "models-converted": "GPT-2 and Llama steps, converted",
     "models-compiled": "GPT-2 step, our compile backend",
@@ -82,6 +88,17 @@ def table(header: list[str], rows: list[list[str]], text_columns: int) -> str:
 
 def ratios(family: Family) -> list[str]:
     return [f"{family['geometric_mean']:.2f}", f"{family['worst']:.2f}"]
+
+
+def parts(name: str, family: Family) -> dict[str, Family]:
+    """By what each adds to the family's label."""
+    if name not in PARTS:
+        return {"": family}
+    found = {}
+    for word in PARTS[name]:
+        each = [case["ratio"] for case in family["cases"] if case["name"].endswith(word)]
+        found[f", {word}"] = {"geometric_mean": statistics.geometric_mean(each), "worst": min(each)}
+    return found
 
 
 def peers(family: Family) -> str:
@@ -170,7 +187,11 @@ def fill(page: Path, text: str, part: str = "") -> None:
 
 
 def headlines(families: dict[str, Family], labels: dict[str, str], setting: str) -> str:
-    rows = [[label, *ratios(families[name])] for name, label in labels.items()]
+    rows = [
+        [label + suffix, *ratios(part)]
+        for name, label in labels.items()
+        for suffix, part in parts(name, families[name]).items()
+    ]
     return table([setting, "Geometric mean", "Worst"], rows, 1)
 
 
@@ -182,18 +203,23 @@ def main() -> None:
     if others:
         parser.error(f"expected runs in one setting, got {setting} and {others[0]}")
     families = {name: family for report in reports for name, family in report["families"].items()}
-    blocks = {name: label for name, label in BLOCKS.items() if families.get(name, {}).get("cases")}
+    blocks = [name for name in BLOCKS | GRAPHS if families.get(name, {}).get("cases")]
     missing = DESCRIPTIONS.keys() - families.keys()
     if missing and not blocks:
         parser.error(f"expected blocks or a full run, got none of {', '.join(sorted(missing))}")
 
     page, readme = ROOT / "docs/benchmarks.md", ROOT / "README.md"
     for name in blocks:
-        mean = f"The geometric mean of the ratios is {families[name]['geometric_mean']:.2f}."
-        note = f" {mean}" if len(families[name]["cases"]) > 1 else ""
+        means = " and ".join(
+            f"{part['geometric_mean']:.2f}{suffix.replace(',', ' for')}"
+            for suffix, part in parts(name, families[name]).items()
+        )
+        several = len(families[name]["cases"]) > 1
+        note = f" The geometric mean of the ratios is {means}." if several else ""
         fill(page, f"`{name}`, measured on {setting}.{note}\n\n{block_table(families[name])}", name)
-    if blocks:
-        fill(readme, headlines(families, blocks, setting), "blocks")
+    for section, labels in SECTIONS.items():
+        if measured := {name: label for name, label in labels.items() if name in blocks}:
+            fill(readme, headlines(families, measured, setting), section)
     if not missing:
         title = "Speed over the fastest peer: geometric mean (bar) and each case (dot)"
         (ROOT / "docs/benchmarks.svg").write_text(chart(families, title))

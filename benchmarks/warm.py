@@ -1,4 +1,4 @@
-"""Fills Inductor's and Triton's caches for the families of blocks, in parallel processes."""
+"""Fills Inductor's and Triton's caches for the families that compile, in parallel processes."""
 
 import argparse
 import multiprocessing
@@ -6,12 +6,18 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from benchmarks import blocks, llms
+from benchmarks import blocks, gather, llms
 
 
 def compile_cases(family: str) -> None:
     for case in blocks.FAMILIES[family]():
         case.candidates["compile"]()
+
+
+def compile_gather(size: gather.Size) -> None:
+    for passes in gather.PASSES:
+        load = gather.Workload(size, passes)
+        load.run(load.peers()["compile"], load.x, load.upstream)
 
 
 def compile_step(variant: str) -> None:
@@ -21,6 +27,7 @@ def compile_step(variant: str) -> None:
 JOBS: dict[str, list[Callable[[], None]]] = {
     "loss": [partial(compile_cases, "loss")],
     "mlp": [partial(compile_cases, "mlp")],
+    "gather": [partial(compile_gather, size) for size in gather.SIZES],
     "llms-compiled": [partial(compile_step, variant) for variant in ("inductor", "compiled")],
 }
 
