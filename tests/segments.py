@@ -77,7 +77,8 @@ def reference(x, op, starts, ends):
     return torch.where(column(lengths) == 0, -1, first)
 
 
-def assert_reduced(actual, x, op, starts, ends):
+def assert_reduced(actual, x, op, starts, ends, dtype=None, roundings=1):
+    """`dtype` is the type that was reduced, where `x` is a wider copy."""
     exact = reference(x, op, starts, ends)
     if not actual.is_floating_point():
         limits = torch.iinfo(actual.dtype)
@@ -94,7 +95,8 @@ def assert_reduced(actual, x, op, starts, ends):
         magnitude = exact.abs() * reference(torch.ones_like(x), "sum", starts, ends) / 8
     else:
         magnitude = exact.abs() + 1 if op == "logsumexp" else torch.zeros_like(exact)
-    compute = torch.promote_types(x.dtype, torch.float32)
+    magnitude = magnitude * roundings
+    compute = torch.promote_types(dtype or x.dtype, torch.float32)
     assert_rounded(actual[~special], exact[~special], magnitude[~special], compute)
 
 

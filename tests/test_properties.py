@@ -1,6 +1,6 @@
 """Random shapes, strides, offsets, types, scalars and segment layouts. Seeded.
 
-TORCH_EXT_LONG_TESTS=1 runs 20,400 cases on each device.
+TORCH_EXT_LONG_TESTS=1 runs 27,200 cases on each device.
 """
 
 import contextlib
@@ -8,6 +8,7 @@ import os
 
 import pytest
 import torch
+from gathered import GIVEN, WAYS, Graph
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from segments import INTEGERS, TYPED_OPS, assert_reduced, make_values, to_offsets
@@ -118,8 +119,29 @@ def random_segment_reduce(draw, device):
     assert_reduced(result.movedim(dim, 0), x, op, starts, ends)
 
 
+def random_gathered_reduce(draw, device):
+    op, dtype = draw(st.sampled_from(TYPED_OPS))
+    lengths = draw(st.lists(st.sampled_from([0, 0, 1, 2, 8, 9, 33, 200]), max_size=40))
+    graph = Graph(
+        torch.tensor(lengths, dtype=torch.long),
+        draw(st.sampled_from([2, 9, 300])),
+        draw(st.sampled_from(WAYS)),
+        device,
+        draw(st.sampled_from(GIVEN)),
+        draw(st.sampled_from(INTEGERS)),
+        step=draw(st.integers(1, 2)),
+    )
+    shape = draw(st.lists(st.sampled_from([1, 2, 3, 8]), max_size=3))
+    heads = bool(shape) and draw(st.booleans())
+    dim = 0 if heads else draw(st.integers(0, len(shape)))
+    gradients = dtype.is_floating_point and not op.startswith("arg")
+    graph.check(op, dtype, shape, dim, gradients, heads=heads)
+
+
 @pytest.mark.parametrize("shard", range(SHARDS))
-@pytest.mark.parametrize("check", [random_gemm, random_splitk_reduce, random_segment_reduce])
+@pytest.mark.parametrize(
+    "check", [random_gemm, random_splitk_reduce, random_segment_reduce, random_gathered_reduce]
+)
 def test_against_fp64(device, check, shard):
     explore(lambda draw: check(draw, device), shard)
 
