@@ -5,6 +5,7 @@ import torch
 from support import ACTIVATIONS, FLOATS
 
 import torch_ext as tx
+from torch_ext._edges import scatter_reduce
 
 
 def moved(tensor):
@@ -59,6 +60,23 @@ def test_reductions_and_their_gradients_ignore_addresses(device, dtype, width):
 
     x, upstream = (torch.randn(5000, width, dtype=dtype, device=device) for _ in range(2))
     assert_address_is_immaterial(reductions, x, upstream)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("width", [1, 8, 64])
+def test_gathered_reductions_and_their_gradients_ignore_addresses(device, dtype, width):
+    def reductions(x, weights, upstream, index, targets):
+        inputs = x, weights = [t.detach().requires_grad_() for t in (x, weights)]
+        results = [
+            scatter_reduce(x, op, targets, 4, index=index, weights=weights)
+            for op in ("sum", "logsumexp")
+        ]
+        return results, [torch.autograd.grad(result, inputs, upstream) for result in results]
+
+    shapes = [(50, width), (3000,), (4, width)]
+    floats = [torch.randn(shape, dtype=dtype, device=device) for shape in shapes]
+    edges = [torch.randint(count, (3000,), device=device) for count in (50, 4)]
+    assert_address_is_immaterial(reductions, *floats, *edges)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -70,6 +70,7 @@ def functions(device):
     """Each takes an x of shape [6, 3]."""
     weight = torch.randn(3, 3, dtype=torch.float64, device=device)
     segments = {"offsets": torch.tensor([0, 2, 2, 5], device=device)}
+    index = torch.tensor([4, 0, 4, 4, 1, 2], device=device)
     return {
         "gemm": lambda x: tx.gemm(x, x[:3], x, alpha=x[0, 0], beta=x[1, 1], activation="gelu"),
         "linear": lambda x: tx.linear(x, weight, x[0], residual=x, beta=2, activation="silu"),
@@ -78,6 +79,7 @@ def functions(device):
         "splitk": lambda x: tx.splitk_reduce(x, x[0], alpha=x[1, 0], beta=3),
         "whole": lambda x: tx.reduce(x, "logsumexp"),
         "softmax": lambda x: tx.segment_softmax(x, **segments),
+        "gathered": lambda x: tx.segment_reduce(x, index=index, weights=x[:, 0], **segments),
         "expand": lambda x: tx.segment_expand(x, size=7, dim=-1, **segments),
         **{
             op: partial(tx.segment_reduce, op=op, empty_value=1, **segments)
@@ -138,6 +140,8 @@ def test_tangents_and_batched_gradients_outside_torch_func(device, name):
         lambda x: tx.splitk_reduce(x, x),
         lambda x: tx.splitk_reduce(x.int()),
         lambda x: tx.reduce(x, "median"),
+        lambda x: tx.segment_reduce(x, lengths=torch.tensor([3]), weights=x[0, :2]),
+        lambda x: tx.segment_reduce(x, lengths=torch.tensor([3]), index=x[0]),
         lambda x: torch.ops.torch_ext._segment_softmax(x, x[0].long(), -3),
     ],
 )
