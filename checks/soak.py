@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 import torch_ext as tx
+from torch_ext._edges import scatter_reduce, take_rows
 
 THREADS = 4
 ROUNDS = 5
@@ -45,8 +46,21 @@ def make_calls() -> list[Call]:
         loss = tx.linear_cross_entropy(tx.mlp(x, weight, weight.T, gate=weight), weight, labels)
         return torch.autograd.grad(loss, weight)[0]
 
+    sources, targets = (torch.rand(2, 60000, device="cuda") ** 4 * 300).long()
+
+    def through_edges(op: str, is_new: bool) -> Tensor:
+        """The threads share the sorts of one graph, and each copy of it is another graph."""
+        nodes, weights = (t.detach().requires_grad_() for t in (x[:300, :16], rows[:, 0]))
+        index, ids = (sources.clone(), targets.clone()) if is_new else (sources, targets)
+        y = scatter_reduce(nodes, op, ids, 300, index=index, weights=weights, empty_value=0)
+        y = take_rows(y, index)
+        return torch.cat([t.flatten() for t in torch.autograd.grad(y, (nodes, weights), y)])
+
     return [
         through_blocks,
+        lambda: through_edges("mean", is_new=False),
+        lambda: through_edges("max", is_new=True),
+        lambda: tx.segment_reduce(odd, offsets=bounds, index=sources),
         lambda: tx.linear(x, w, w[:, 0], activation="gelu"),
         lambda: tx.linear(x[:3], w),
         lambda: tx.linear(tall, w),

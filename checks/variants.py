@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 import torch_ext as tx
+from torch_ext._edges import scatter_reduce, take_rows
 from torch_ext._library import ops
 from torch_ext._plan import Plan, forced
 from torch_ext._products import ACTIVATIONS
@@ -121,15 +123,18 @@ def dense_reductions() -> None:
     tx.splitk_reduce(values(9000, 3, dtype=torch.float32))
 
 
+def operators_for(dtype: torch.dtype) -> list[Any]:
+    names = ["sum", "min", "max", "prod", "argmin", "argmax"]
+    return [*names, "mean", "logsumexp"] if dtype.is_floating_point else names
+
+
 def segmented_reductions() -> None:
     lengths = torch.tensor([0, 3, 1500, 0, 0, 40, 1, 9])
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).cuda()
     ids, rows = torch.repeat_interleave(lengths).cuda(), int(lengths.sum())
-    linear, extremes = ["sum", "mean"], ["min", "max", "prod", "logsumexp"]
+    extremes = ["min", "max", "prod", "logsumexp"]
     for dtype in [*FLOATS, torch.int32, torch.int64]:
-        floating = dtype.is_floating_point
-        names: list[Any] = [*linear, *extremes, "argmin", "argmax"]
-        names = [op for op in names if floating or op not in ("mean", "logsumexp")]
+        floating, names = dtype.is_floating_point, operators_for(dtype)
         for x in (values(1001, dtype=dtype), values(8_500_000 // dtype.itemsize, dtype=dtype)):
             for op in names:
                 tx.reduce(tamed(x, op), op)
@@ -148,6 +153,47 @@ def segmented_reductions() -> None:
                         ops._segment_gradient(y, tamed(x, op), op, starts, ends, 0, None)
 
 
+def gathered_reductions() -> None:
+    # A hub on either side, and edges in no segment at both ends.
+    lengths = torch.tensor([0, 3, 1500, 0, 0, 40, 1, 9])
+    offsets = (torch.nn.functional.pad(lengths.cumsum(0), (1, 0)) + 2).cuda()
+    rows, edges = 70, int(lengths.sum()) + 3
+    index, targets = ((torch.rand(edges) ** 4 * n).long().cuda() for n in (rows, len(lengths)))
+    ways = itertools.cycle(
+        [
+            partial(tx.segment_reduce, offsets=offsets, index=index),
+            partial(scatter_reduce, targets=targets, count=len(lengths), index=index),
+            partial(tx.segment_reduce, offsets=offsets[:-1] // 2, ends=offsets[1:], index=index),
+            partial(scatter_reduce, targets=targets.int(), count=70_000, index=index.int()),
+            partial(tx.segment_reduce, offsets=offsets.int(), index=index.int()),
+        ]
+    )
+
+    def both_passes(function: Callable[..., Tensor], **inputs: Tensor) -> None:
+        leaves = {k: x.detach().requires_grad_(x.is_floating_point()) for k, x in inputs.items()}
+        if (result := function(**leaves)).requires_grad:
+            result.backward(torch.ones_like(result))
+
+    # Heads of 3 values are read by elements, and heads of 8 by vectors.
+    for dtype, width in itertools.product([*FLOATS, torch.int32, torch.int64], (3, 8)):
+        x, weights = values(rows, 2, width, dtype=dtype), values(edges, 2, dtype=dtype)
+        for op in operators_for(dtype):
+            both_passes(partial(next(ways), op=op), x=tamed(x, op))
+            both_passes(partial(next(ways), op=op), x=tamed(x, op), weights=tamed(weights, op))
+        both_passes(partial(take_rows, index=index), x=x)
+        ungathered = values(edges, width, dtype=dtype)
+        both_passes(
+            partial(tx.segment_reduce, offsets=offsets), x=ungathered, weights=weights[:, 0]
+        )
+    # A graph that changed is sorted again, here by several blocks.
+    x, many = values(70_000, dtype=torch.float32), torch.randint(70_000, (2, 40_003)).cuda()
+    for _ in range(2):
+        both_passes(
+            partial(scatter_reduce, op="sum", targets=many[1], count=len(x), index=many[0]), x=x
+        )
+        many.copy_(many.roll(1))
+
+
 def launch_all() -> None:
     products()
     # initcheck does not see TMA's stores, which later kernels of a block read. This mode fills new
@@ -157,6 +203,7 @@ def launch_all() -> None:
     torch.use_deterministic_algorithms(False)
     dense_reductions()
     segmented_reductions()
+    gathered_reductions()
     torch.cuda.synchronize()
 
 
