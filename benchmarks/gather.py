@@ -136,7 +136,6 @@ class Workload:
             error_of=self.error_of,
             tolerance=1e-5,
             bytes_moved=moved,
-            # In a CUDA graph, ours would sort at every replay.
             uncapturable=set(forwards),
             load=host_running_ahead,
             measures_memory=True,

@@ -159,15 +159,14 @@ def gathered_reductions() -> None:
     offsets = (torch.nn.functional.pad(lengths.cumsum(0), (1, 0)) + 2).cuda()
     rows, edges = 70, int(lengths.sum()) + 3
     index, targets = ((torch.rand(edges) ** 4 * n).long().cuda() for n in (rows, len(lengths)))
-    ways = itertools.cycle(
-        [
-            partial(tx.segment_reduce, offsets=offsets, index=index),
-            partial(scatter_reduce, targets=targets, count=len(lengths), index=index),
-            partial(tx.segment_reduce, offsets=offsets[:-1] // 2, ends=offsets[1:], index=index),
-            partial(scatter_reduce, targets=targets.int(), count=70_000, index=index.int()),
-            partial(tx.segment_reduce, offsets=offsets.int(), index=index.int()),
-        ]
-    )
+    ways: list[Callable[..., Tensor]] = [
+        partial(tx.segment_reduce, offsets=offsets, index=index),
+        partial(scatter_reduce, targets=targets, count=len(lengths), index=index),
+        partial(tx.segment_reduce, offsets=offsets[:-1] // 2, ends=offsets[1:], index=index),
+        partial(scatter_reduce, targets=targets.int(), count=300, index=index.int()),
+        partial(tx.segment_reduce, offsets=offsets.int(), index=index.int()),
+    ]
+    in_turn = itertools.cycle(ways)
 
     def both_passes(function: Callable[..., Tensor], **inputs: Tensor) -> None:
         leaves = {k: x.detach().requires_grad_(x.is_floating_point()) for k, x in inputs.items()}
@@ -178,20 +177,19 @@ def gathered_reductions() -> None:
     for dtype, width in itertools.product([*FLOATS, torch.int32, torch.int64], (3, 8)):
         x, weights = values(rows, 2, width, dtype=dtype), values(edges, 2, dtype=dtype)
         for op in operators_for(dtype):
-            both_passes(partial(next(ways), op=op), x=tamed(x, op))
-            both_passes(partial(next(ways), op=op), x=tamed(x, op), weights=tamed(weights, op))
-        both_passes(partial(take_rows, index=index), x=x)
-        ungathered = values(edges, width, dtype=dtype)
-        both_passes(
-            partial(tx.segment_reduce, offsets=offsets), x=ungathered, weights=weights[:, 0]
-        )
-    # A graph that changed is sorted again, here by several blocks.
+            both_passes(partial(next(in_turn), op=op), x=tamed(x, op))
+            # The way of giving segments chooses the kernels of a sum's gradients.
+            for way in ways[:3] if op == "sum" else [next(in_turn)]:
+                both_passes(partial(way, op=op), x=tamed(x, op), weights=tamed(weights, op))
+        both_passes(partial(take_rows, index=index), x=x[:, 0])
+        ungathered = partial(tx.segment_reduce, offsets=offsets)
+        both_passes(ungathered, x=values(edges, width, dtype=dtype), weights=weights[:, 0])
+    # A sort of three passes by several blocks is made, found to be right, and made again.
     x, many = values(70_000, dtype=torch.float32), torch.randint(70_000, (2, 40_003)).cuda()
-    for _ in range(2):
-        both_passes(
-            partial(scatter_reduce, op="sum", targets=many[1], count=len(x), index=many[0]), x=x
-        )
-        many.copy_(many.roll(1))
+    scatter = partial(scatter_reduce, op="sum", targets=many[1], count=len(x), index=many[0])
+    for shift in range(3):
+        both_passes(scatter, x=x)
+        many.copy_(many.roll(shift))
 
 
 def launch_all() -> None:
