@@ -82,9 +82,9 @@ def test_gradients_of_a_result_in_another_type(device, op):
         graph.assert_gradients(grad(result, inputs, upstream), x, op, weights, upstream)
 
 
-def check_derivatives(function, inputs):
-    assert gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
-    assert gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
+def check_derivatives(function, inputs, forward=True):
+    assert gradcheck(function, inputs, check_forward_ad=forward, fast_mode=True)
+    assert gradgradcheck(function, inputs, check_fwd_over_rev=forward, fast_mode=True)
     # With create_graph the gradients come from other formulas.
     upstream = torch.randn_like(function(*inputs))
     torch.testing.assert_close(
@@ -103,7 +103,15 @@ def test_gradcheck(device, op, way, given):
     if op not in ("mean", "logsumexp"):
         options["initial"] = 0.5
     inputs = leaves([(2, graph.rows, 2, 3), (graph.edges, 2)], device)
-    check_derivatives(lambda x, weights: graph.reduce(x, op, weights, **options), inputs)
+
+    def function(x, weights):
+        return graph.reduce(x, op, weights, **options)
+
+    has_forward_mode = way != "ends" or op in ("sum", "mean")
+    check_derivatives(function, inputs, has_forward_mode)
+    if not has_forward_mode:
+        with pytest.raises(NotImplementedError, match="with ends has no forward-mode"):
+            torch.func.jvp(function, tuple(inputs), tuple(inputs))
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE_OPS)

@@ -124,7 +124,8 @@ def test_torch_func_agrees_with_autograd(device, op):
         func.vmap(function, (None, 0))(x, batches[1]),
         torch.stack([function(x, each) for each in batches[1]]),
     )
-    torch.testing.assert_close(func.jacfwd(loss, (0, 1))(x, weights), gradients(x, weights))
+    if op in ("sum", "mean"):  # The others have no forward mode with ends.
+        torch.testing.assert_close(func.jacfwd(loss, (0, 1))(x, weights), gradients(x, weights))
 
 
 def test_vmap_over_graphs(device):
@@ -189,7 +190,7 @@ def test_a_cuda_graph_follows_changed_edges(cuda):
         torch.cuda.empty_cache()
 
 
-def test_a_sort_made_on_one_stream_serves_another(cuda):
+def test_streams_do_not_use_a_sort_that_another_has_yet_to_make(cuda):
     inputs = make_inputs(3000, 500, 300_000, cuda)
     expected = both_passes(layers, *inputs)
     ops._forget_edges()
