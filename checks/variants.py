@@ -138,6 +138,9 @@ def segmented_reductions() -> None:
         for x in (values(1001, dtype=dtype), values(8_500_000 // dtype.itemsize, dtype=dtype)):
             for op in names:
                 tx.reduce(tamed(x, op), op)
+        # The scan has a kernel for each power of two.
+        for width, op in itertools.product((2, 7, 13, 33), ("sum", "max")):
+            tx.segment_reduce(values(rows, width, dtype=dtype), op, offsets=offsets)
         for width in (1, 3, 8):
             x, y = values(rows, width, dtype=dtype), values(len(lengths), width, dtype=dtype)
             for op in names:

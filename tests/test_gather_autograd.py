@@ -197,3 +197,32 @@ def test_the_gradient_of_take_rows(device, dtype, index_dtype):
 def test_gradcheck_of_take_rows(device):
     index = torch.tensor([3, 0, 3, 3, 1], device=device)
     check_derivatives(lambda x: take_rows(x, index, 1), leaves([(2, 5, 3)], device))
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "weights", "expected"),
+    [
+        ("max", [1 + 2**-12, 1 + 2**-11], [1 + 2**-12, 1], [1 + 2**-12, 0]),
+        ("logsumexp", [2.0**100, 1], [2.0**40, 1], [2**40, 0]),
+    ],
+)
+def test_terms_that_only_an_fp64_result_tells_apart(device, op, x, weights, expected):
+    x, weights, offsets = (torch.tensor(values, device=device) for values in (x, weights, [0, 2]))
+    options = {"offsets": offsets, "weights": weights, "out_dtype": torch.float64}
+    for create_graph in (False, True):
+        result = tx.segment_reduce(x.requires_grad_(), op, **options)
+        assert grad(result, x, create_graph=create_graph)[0].tolist() == expected
+
+
+def test_the_formulas_give_the_same_bits_on_several_threads(device):
+    index, x = torch.randint(50, (100_000,), device=device), torch.randn(50, 8, device=device)
+    offsets, upstream = torch.arange(0, 100_001, 100, device=device), x.repeat(20, 1)
+
+    def loss(x):
+        return (tx.segment_reduce(x, offsets=offsets, index=index) * upstream).sum()
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    first, *others = (torch.func.grad(loss)(x) for _ in range(5))
+    torch.set_num_threads(threads)
+    assert all(torch.equal(first, other) for other in others)

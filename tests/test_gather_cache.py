@@ -185,6 +185,20 @@ def test_at_most_64_sorts_are_kept(device):
     graphs[0].check("sum", torch.float32, [2], gradients=True)
 
 
+def test_at_most_four_slices_of_one_tensor_are_kept(device):
+    sources, targets = random_edges(device)
+    for size in range(100, 110):
+        assert_scattered(sources[:size], targets[:size])
+    assert ops._edge_sorts() == 2 * 4
+
+
+def test_two_graphs_that_are_rebuilt_in_turn_keep_their_sorts(device):
+    sources, targets = random_edges(device)
+    for size in [500, 700] * 3:
+        assert_scattered(sources[:size].clone(), targets[:size].clone())
+    assert ops._edge_sorts() == 2 * 2
+
+
 def test_threads_share_a_graph(device):
     shared = random_edges(device)
 

@@ -102,6 +102,7 @@ HUGE = INDEX[:1].expand(2**31)
     ("call", "message"),
     [
         (lambda: scatter_reduce(X, "sum", INDEX, 2), "expected targets .*4.* got .*3"),
+        (lambda: scatter_reduce(X[:3, :1].expand(3, 2**29), "sum", INDEX, 0), "row of x to hold"),
         (lambda: scatter_reduce(X, "sum", INDEX, 2, index=INDEX[:2]), "targets .*2.* got .*3"),
         (lambda: scatter_reduce(X, "sum", X[:, 0], 2), "targets to be int32 or int64"),
         (lambda: scatter_reduce(X[:3], "sum", INDEX, -1), "expected .* got -1"),

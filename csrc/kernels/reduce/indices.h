@@ -13,6 +13,10 @@ struct Indices : Buffer {
                                  : static_cast<const int32_t*>(data)[i];
   }
 
+  TX_HOST_DEVICE const void* address(int64_t i) const {
+    return static_cast<const char*>(data) + i * (dtype == DType::Int64 ? 8 : 4);
+  }
+
   // Entries i and i + 1.
   TX_HOST_DEVICE Pair<int64_t> pair(int64_t i) const {
     const auto at = [i](const auto* entries) { return Pair<int64_t>{entries[i], entries[i + 1]}; };

@@ -23,6 +23,7 @@ struct Expand {
   static constexpr int kInputs = 0;
   using Operator = Sum<V>;
 
+  TX_HOST_DEVICE static V term(V x, V /*w*/) { return x; }
   TX_HOST_DEVICE static V prepare(const Reduction& r, V /*total*/, V y, int64_t rows) {
     return r.op == Op::Mean ? y / static_cast<V>(rows) : y;
   }
@@ -149,6 +150,9 @@ struct ProductGradient : OfOneInput<V> {
     return Operator::without(prepared, x);
   }
 };
+
+template <class Transform>
+using Prepared = decltype(Transform::prepare({}, {}, 0, 0));
 
 // Calls visit(Type<Transform>{}) for the transform of rows of the floating type T.
 template <class T, class Visit>

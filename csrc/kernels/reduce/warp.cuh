@@ -12,14 +12,25 @@ inline const Policy& policy_for(const Context& context) {
   return context.target() >= Target::Clusters ? kHopperPolicy : kPortablePolicy;
 }
 
-template <class State>
-TX_DEVICE State shuffle_xor(State state, int mask) {
+// Applies move(number) to a number or to both of a pair.
+template <class State, class Move>
+TX_DEVICE State move_state(State state, Move move) {
   if constexpr (std::is_arithmetic_v<State>) {
-    return __shfl_xor_sync(kAllLanes, state, mask);
+    return move(state);
   } else {
     const auto [first, second] = state;
-    return {shuffle_xor(first, mask), shuffle_xor(second, mask)};
+    return {move(first), move(second)};
   }
+}
+
+template <class State>
+TX_DEVICE State shuffle(State state, int lane) {
+  return move_state(state, [lane](auto number) { return __shfl_sync(kAllLanes, number, lane); });
+}
+
+template <class State>
+TX_DEVICE State shuffle_xor(State state, int mask) {
+  return move_state(state, [=](auto number) { return __shfl_xor_sync(kAllLanes, number, mask); });
 }
 
 // Combines the lanes that differ only in bits [low, high) of their index. Each gets the result.

@@ -35,6 +35,9 @@ Edges checked_edges(const char* caller, const Edges& edges, const Tensor& by_seg
               ": expected fewer than ", reduce::kMaxEdges,
               " entries of index or weights, rows of x and segments, got ", size, ", ", sources,
               " and ", count);
+  TORCH_CHECK(size_after(by_segment, dim) < reduce::kMaxGatheredWidth, caller,
+              ": expected a row of x to hold fewer than ", reduce::kMaxGatheredWidth,
+              " elements, got ", size_after(by_segment, dim));
   if (validate || by_segment.is_cpu()) validate_edges(caller, edges, sources, count);
   return {contiguous(edges.index),   edges.weights,
           contiguous(edges.offsets), contiguous(edges.ends),
@@ -164,6 +167,12 @@ void EdgeBackend::gradient_by_source(const EdgeGradientArgs& args, EdgeSlopes sl
 Tensor EdgeBackend::gradient(const EdgeGradientArgs& given_args) const {
   Tensor out = given_args.empty_result();
   EdgeGradientArgs args = given_args;
+  // The terms were weighted in the result's type, and must be found again.
+  if (args.grad.scalar_type() == at::kDouble && args.dtype != at::kDouble && !is_linear(args.op)) {
+    args.x = args.x.to(at::kDouble);
+    args.dtype = at::kDouble;
+    return gradient(args).to(out.scalar_type());
+  }
   const int64_t sources = args.sources.expect_int();
   args.edges = checked_edges("_edge_gradient", args.edges, args.grad, sources, false);
   const Edges& edges = args.edges;

@@ -17,14 +17,24 @@ c10::List<OptionalTensor> at_dim(const Tensor& index, int64_t dim) {
   return indices;
 }
 
+// Rows are added up in a fixed order by indexing and index_put on CUDA, where they sort, and by
+// index_select and index_add on the CPU. The other pair uses atomics.
+Tensor rows_at(const Tensor& x, const Tensor& index, int64_t dim) {
+  return x.is_cpu() ? x.index_select(dim, index) : x.index(at_dim(index, dim));
+}
+
+Tensor add_rows_at(const Tensor& sums, const Tensor& index, int64_t dim, const Tensor& rows) {
+  return sums.is_cpu() ? sums.index_add(dim, index, rows)
+                       : sums.index_put(at_dim(index, dim), rows, /*accumulate=*/true);
+}
+
 Tensor zero_rows(const Tensor& like, int64_t dim, const c10::SymInt& rows) {
   c10::SymDimVector shape(like.sym_sizes());
   shape[dim] = rows;
   return like.new_zeros_symint(shape);
 }
 
-// The edges in the order of their segments. Indexing and an accumulating index_put sort on CUDA,
-// so all of this is deterministic.
+// The edges in the order of their segments.
 class SortedEdges {
  public:
   // `like` has the rank of x.
@@ -56,7 +66,7 @@ class SortedEdges {
 
   Tensor rows(const Tensor& x) const {
     if (!index_.defined()) return where_read(x);
-    return at::cat({x, zero_rows(x, dim, 1)}, dim).index(at_dim(index_, dim));
+    return rows_at(at::cat({x, zero_rows(x, dim, 1)}, dim), index_, dim);
   }
 
   Tensor weighted(const Tensor& rows) const {
@@ -67,9 +77,7 @@ class SortedEdges {
   // The adjoint of `rows`.
   Tensor sum_by_source(const Tensor& rows) const {
     if (!index_.defined()) return rows;
-    return zero_rows(rows, dim, sources_ + 1)
-        .index_put(at_dim(index_, dim), rows, /*accumulate=*/true)
-        .slice(dim, 0, -1);
+    return add_rows_at(zero_rows(rows, dim, sources_ + 1), index_, dim, rows).slice(dim, 0, -1);
   }
 
   Tensor sum_by_weight(const Tensor& rows) const {
@@ -126,7 +134,7 @@ Tensor EdgeReduceArgs::unfused() const {
 Tensor EdgeGradientArgs::unfused() const {
   const Tensor like = empty_result();
   const SortedEdges sorted(edges, grad, sources, grad.sym_size(edges.dim), "_edge_gradient");
-  const at::ScalarType wide = at::toOpMathType(dtype);
+  const at::ScalarType wide = c10::promoteTypes(at::toOpMathType(dtype), grad.scalar_type());
   const Tensor rows = x.defined() ? sorted.rows(x.to(wide)) : Tensor();
   const Tensor slopes = is_linear(op)
                             ? kSegmentExpand(grad, sorted.offsets, sorted.ends, sorted.size,
@@ -141,8 +149,7 @@ Tensor EdgeGradientArgs::unfused() const {
 Tensor take_rows_unfused(const Tensor& x, const Tensor& index, int64_t dim) {
   empty_taken_rows(x, index, dim);
   // Indexing would count a negative entry from the end.
-  return x.index(
-      at_dim(at::where(index.lt(0), x.sym_size(dim), index), c10::maybe_wrap_dim(dim, x.dim())));
+  return rows_at(x, at::where(index.lt(0), x.sym_size(dim), index), c10::maybe_wrap_dim(dim, x.dim()));
 }
 
 }  // namespace torch_ext::ops

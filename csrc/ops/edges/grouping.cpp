@@ -11,6 +11,8 @@ namespace torch_ext::ops {
 namespace {
 
 constexpr size_t kMaxEntries = 64;
+// Of one role, among those that are dead or slices of one tensor: most are never used again.
+constexpr int kMaxRivals = 4;
 // Layers that add self-loops build the same index anew at each call, so an entry outlives its
 // tensors by this many lookups.
 constexpr uint64_t kGraceLookups = 64;
@@ -22,6 +24,7 @@ class WeakMemory {
       : storage_(tensor.storage().getWeakStorageImpl()), offset_(tensor.storage_offset()) {}
 
   bool is_dead() const { return storage_.expired(); }
+  bool shares_storage(const WeakMemory& other) const { return storage_ == other.storage_; }
   bool operator==(const WeakMemory&) const = default;
 
  private:
@@ -91,7 +94,11 @@ Grouping Grouping::find(const GroupingRequest& request, const Timeline& timeline
   auto found = fitting([&](const Entry& entry) { return entry.memory == memory; });
   if (found == entries.end()) found = fitting([](const Entry& entry) { return entry.is_dead(); });
   if (found == entries.end()) {
-    entries.remove_if([&](const Entry& entry) { return entry.role == role && entry.is_dead(); });
+    int rivals = 1;
+    entries.remove_if([&](const Entry& entry) {
+      return entry.role == role && (entry.is_dead() || entry.memory[0].shares_storage(memory[0])) &&
+             ++rivals > kMaxRivals;
+    });
     if (entries.size() == kMaxEntries) entries.pop_back();
     const int64_t words = reduce::GroupingArrays::words(keys.numel(), request.groups);
     entries.push_front({role, sizes, memory, allocate(words), now, now});

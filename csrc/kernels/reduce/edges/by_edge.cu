@@ -73,13 +73,65 @@ __global__ void __launch_bounds__(kReduceThreads)
   if (edge < edges && lane == 0) store_results(out, item, dot);
 }
 
-template <class T, class Transform, int kSize>
-void run(const EdgeGradient& gradient, const Context& context) {
-  const auto lanes = std::clamp<uint64_t>(gradient.gather.head_width / kSize, 1, kWarpSize);
+constexpr int kDotEdges = 4;
+
+// The gradient of the weights of a sum, such as attention's: a dot product for each edge and head.
+// A row waits for its index, so a lane takes several edges at once.
+template <class T, int kSize>
+__global__ void __launch_bounds__(kReduceThreads)
+    edge_dot_kernel(const __grid_constant__ GradientParams params) {
+  using V = ComputeType<T>;
+  const auto& [gather, slopes, outers, edges, of_weights, out] = params.gradient;
+  const int64_t item = thread_index() >> params.lanes_log2;
+  const int lane = threadIdx.x & ((1 << params.lanes_log2) - 1);
+  const int64_t group = item / gather.heads;
+  const int64_t head = item - group * gather.heads;
+  const int64_t first = group * kDotEdges;
+  const uint32_t width = gather.heads * gather.head_width;
+  wait_for_previous_kernel();
+
+  const auto ends = make_fragment<kDotEdges>([&](int i) {
+    const int64_t edge = min(first + i, edges - 1);
+    return Pair<int64_t>{gather.source(edge), slopes.owners[edge]};
+  });
+  Fragment<V, kDotEdges> dots{};
+#pragma unroll 1
+  for (int64_t col = head * gather.head_width + lane * kSize; col < (head + 1) * gather.head_width;
+       col += kSize << params.lanes_log2) {
+    const auto rows = make_fragment<kDotEdges>([&](int i) {
+      const auto [source, owner] = ends[i];
+      const auto row_of = [&](const Buffer& rows, uint32_t row) {
+        return Vector<T, kSize>::at(static_cast<const T*>(rows.data) + col + uint64_t{row} * width);
+      };
+      Fragment<Vector<T, kSize>, 2> pair{};
+      if (is_within(source, gather.sources) && is_within(owner, slopes.count))
+        pair = {row_of(gather.x, source), row_of(slopes.prepared, owner)};
+      return pair;
+    });
+#pragma unroll
+    for (int i = 0; i < kDotEdges; ++i) {
+      const auto x = convert_each<V>(rows[i][0].unpack());
+      const auto slope = convert_each<V>(rows[i][1].unpack());
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) dots[i] += slope[j] * x[j];
+    }
+  }
+  combine_lanes<Sum<V>>(dots, 0, params.lanes_log2);
+#pragma unroll
+  for (int i = 0; i < kDotEdges; ++i) {
+    if (first + i < edges && lane == 0)
+      store_results(out, (first + i) * gather.heads + head, Fragment<V, 1>{dots[i]});
+  }
+}
+
+// A lane of the kernel takes `size` columns of `edges` edges.
+void run(void (*kernel)(GradientParams), int size, int edges, const EdgeGradient& gradient,
+         const Context& context) {
+  const auto lanes = std::clamp<uint64_t>(gradient.gather.head_width / size, 1, kWarpSize);
   const int lanes_log2 = std::bit_width(lanes - 1);
-  const int64_t threads = gradient.edges * gradient.gather.heads << lanes_log2;
-  launch(edge_gradient_kernel<T, Transform, kSize>,
-         {ceil_div(threads, kReduceThreads), kReduceThreads}, {gradient, lanes_log2}, context);
+  const int64_t threads = ceil_div(gradient.edges, edges) * gradient.gather.heads << lanes_log2;
+  launch(kernel, {ceil_div(threads, kReduceThreads), kReduceThreads}, {gradient, lanes_log2},
+         context);
 }
 
 template <class Word>
@@ -102,12 +154,20 @@ void edge_gradient(const EdgeGradient& gradient, const Context& context) {
   const Slopes& slopes = gradient.slopes;
   const DType dtype = gradient.of_weights ? gather.x.dtype : gradient.out.dtype;
   visit_floating(dtype, [&]<class T>(Type<T>) {
-    if (slopes.kind == TransformKind::Expand && slopes.prepared.dtype == dtype &&
-        gather.head_width % kVectorSize<T> == 0) {
-      return run<T, Expand<ComputeType<T>>, kVectorSize<T>>(gradient, context);
+    constexpr int kSize = kVectorSize<T>;
+    const bool has_vectors = gather.head_width % kSize == 0;
+    if (slopes.kind == TransformKind::Expand && slopes.prepared.dtype == dtype) {
+      if (gradient.of_weights && !slopes.overlap() && gradient.outer == 1) {
+        return run(has_vectors ? edge_dot_kernel<T, kSize> : edge_dot_kernel<T, 1>,
+                   has_vectors ? kSize : 1, kDotEdges, gradient, context);
+      }
+      if (has_vectors) {
+        return run(edge_gradient_kernel<T, Expand<ComputeType<T>>, kSize>, kSize, 1, gradient,
+                   context);
+      }
     }
     visit_slopes<T>(slopes.kind, [&]<class Transform>(Type<Transform>) {
-      run<T, Transform, 1>(gradient, context);
+      run(edge_gradient_kernel<T, Transform, 1>, 1, 1, gradient, context);
     });
   });
 }

@@ -9,6 +9,8 @@ namespace torch_ext::reduce {
 
 // Edges, sources and segments are numbered in 32 bits.
 inline constexpr int64_t kMaxEdges = std::numeric_limits<int32_t>::max();
+// So are the bytes of a row.
+inline constexpr int64_t kMaxGatheredWidth = (int64_t{1} << 32) / sizeof(double);
 
 // What each edge takes from x, a contiguous [outer, sources, heads * head_width].
 struct Gather {
@@ -37,9 +39,6 @@ TX_HOST_DEVICE V weighted(V weight, V x) {
 #endif
   return Product<V>::combine(weight, x);
 }
-
-template <class Transform>
-using Prepared = decltype(Transform::prepare({}, {}, 0, 0));
 
 // The gradients of the edges' terms: Transform::apply of a term, summed over the edge's segments.
 struct Slopes {

@@ -7,12 +7,11 @@
 namespace torch_ext::reduce {
 
 // A row waits for its index, so more warps with shorter rounds hide more than rows in order need.
-template <class Element, Columns kColumns, int kBlocks = kColumns == Columns::Vectors ? 3 : 4,
-          int kRound = kLoadsInFlight, int kCost = 4>
+template <class Element, Columns kColumns, int kBlocks, int kRound = kLoadsInFlight>
 struct EdgeLayout : LaneLayout<Element, kColumns> {
   static constexpr int kBlocksPerSm = kBlocks;
   static constexpr int kRoundRows = kRound;
-  static constexpr int kSegmentCost = kCost;
+  static constexpr int kSegmentCost = 4;
 
   // A piece's offset counts edges.
   TX_DEVICE static uint32_t row_step(const Partition& /*partition*/) { return 1; }
@@ -49,12 +48,15 @@ class GatheredRows : public LaneColumns<RowLayout> {
       Weight weights[kRound];
       const auto load_rows = [&]<int kCount>(std::integral_constant<int, kCount>) {
         const auto sources = load_sources<kCount>(first, log2, last);
+        uint32_t greatest = 0;
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
+          greatest = max(greatest, sources[i]);
           loaded[i] = padded;
-          if (sources[i] != kNoRow)
-            loaded[i] = Vector<T, kSize>::at(corner_ + uint64_t{sources[i]} * width);
+          if (i <= last && sources[i] < static_cast<uint32_t>(gather_.sources))
+            loaded[i] = Vector<T, kSize>::at(row_address(sources[i], width));
         }
+        rows_needed_ = max(rows_needed_, min(greatest, ~1U) + 1);
 #pragma unroll
         for (int i = 0; i < kCount; ++i) weights[i] = 1;
         if (kWeighted && gather_.weights != nullptr) {
@@ -86,7 +88,7 @@ class GatheredRows : public LaneColumns<RowLayout> {
   }
 
   TX_DEVICE void check() const {
-    TX_DEVICE_CHECK(is_valid_, "index must lie within the rows of x");
+    TX_DEVICE_CHECK(rows_needed_ <= gather_.sources, "index must lie within the rows of x");
   }
 
  private:
@@ -94,7 +96,6 @@ class GatheredRows : public LaneColumns<RowLayout> {
   using Weight = ComputeType<T>;
   static constexpr int kSize = Layout::kSize;
   static constexpr int kRound = Layout::kRoundRows;
-  static constexpr uint32_t kNoRow = ~0U;
 
   template <class Operator, class Value>
   TX_DEVICE static Value term(Weight weight, Value x) {
@@ -104,24 +105,35 @@ class GatheredRows : public LaneColumns<RowLayout> {
     return weighted<Value>(weight, x);
   }
 
-  // Of the edges first, first + (1 << log2), ...: kNoRow past number `last`, or if out of range.
+  // In one instruction, which the compiler would not find.
+  TX_DEVICE const T* row_address(uint32_t source, uint32_t width) const {
+    const T* row;
+    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(row) : "r"(source), "r"(width * uint32_t{sizeof(T)}), "l"(corner_));
+    __builtin_assume(__isGlobal(row));
+    return row;
+  }
+
+  // Of the edges first, first + (1 << log2), ..., and 0 past number `last`.
   template <int kCount>
   TX_DEVICE Fragment<uint32_t, kCount> load_sources(uint32_t first, int log2, int last) {
-    const auto checked = [&](auto entry_at) {
-      const auto entries = make_fragment<kCount>(
-          [&](int i) { return i <= last ? entry_at(first + (i << log2)) : kNoRow; });
+    const auto load_from = [&]<class Entry>(const Entry* from) {
+      from += first;
       return make_fragment<kCount>([&](int i) {
-        const bool is_row = entries[i] < static_cast<uint32_t>(gather_.sources);
-        is_valid_ &= is_row | (i > last);
-        return is_row ? static_cast<uint32_t>(entries[i]) : kNoRow;
+        const Entry entry = i <= last ? *from : 0;
+        from = advance(from, uint32_t{1} << log2);
+        return entry;
       });
     };
-    const void* index = gather_.index.data;
-    if (gather_.index.dtype == DType::Int64)
-      return checked([&](uint32_t edge) { return static_cast<const uint64_t*>(index)[edge]; });
-    return checked([&](uint32_t edge) {
-      return index != nullptr ? static_cast<const uint32_t*>(index)[edge] : edge;
-    });
+    if (!gather_.index)
+      return make_fragment<kCount>([&](int i) { return i <= last ? first + (i << log2) : 0; });
+    if (gather_.index.dtype == DType::Int32)
+      return load_from(static_cast<const uint32_t*>(gather_.index.data));
+    const auto entries = load_from(static_cast<const uint64_t*>(gather_.index.data));
+    uint64_t all_bits = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) all_bits |= entries[i];
+    if (all_bits >> 32 != 0) rows_needed_ = ~0U;
+    return make_fragment<kCount>([&](int i) { return static_cast<uint32_t>(entries[i]); });
   }
 
   // The index is read in order, and a miss would stand before every load of a row.
@@ -129,15 +141,15 @@ class GatheredRows : public LaneColumns<RowLayout> {
     const Partition& partition = this->partition();
     const uint32_t ahead = first + (8 * kRound * kWarpSize >> Layout::col_lanes_log2(partition));
     if (gather_.index && ahead < static_cast<uint32_t>(partition.segments.rows)) {
-      prefetch_to_l2(static_cast<const char*>(gather_.index.data) +
-                     uint64_t{ahead} * (gather_.index.dtype == DType::Int64 ? 8 : 4));
+      prefetch_to_l2(gather_.index.address(ahead));
     }
   }
 
   const Gather& gather_;
   const T* corner_;
   uint32_t head_;
-  bool is_valid_ = true;
+  // By the entries of the index so far, which are read as unsigned.
+  uint32_t rows_needed_ = 0;
 };
 
 // Only the operators and types of training get a kernel for vectors, to keep the build short.
@@ -150,15 +162,24 @@ inline constexpr bool kGathersVectors = std::is_same_v<ComputeType<T>, float> &&
 template <class T, class Operator, class Sink>
 void reduce_gathered(const Segments& segments, const Gather& gather, const Sink& sink,
                      Context& context) {
-  if constexpr (kGathersVectors<T, Operator>) {
-    if (gather.head_width % kVectorSize<T> == 0) {
-      constexpr int kBlocks = sizeof(typename Operator::Local) * kVectorSize < T >> 32 ? 2 : 3;
-      return reduce_segments<GatheredRows<EdgeLayout<T, Columns::Vectors, kBlocks>>, Operator>(
-          segments, gather, sink, context);
+  const auto run = [&]<Columns kColumns, int kBlocks>() {
+    // A plain sum is most of all calls, and needs so few registers that another block fits.
+    if constexpr (std::is_same_v<Operator, Sum<float>>) {
+      if (gather.weights == nullptr && tuned("TX_G", 1) == 1) {
+        return reduce_segments<GatheredRows<EdgeLayout<T, kColumns, 4>, false>, Operator>(
+            segments, gather, sink, context);
+      }
+      if (gather.weights == nullptr && tuned("TX_G", 1) == 2) return reduce_segments<GatheredRows<EdgeLayout<T, kColumns, 3, kColumns == Columns::Vectors ? 8 : 16>, false>, Operator>(segments, gather, sink, context);  // TUNE
     }
+    reduce_segments<GatheredRows<EdgeLayout<T, kColumns, kBlocks>>, Operator>(segments, gather, sink,
+                                                                              context);
+  };
+  if constexpr (kGathersVectors<T, Operator>) {
+    constexpr size_t kStateBytes = kVectorSize<T> * sizeof(typename Operator::Local);
+    if (gather.head_width % kVectorSize<T> == 0)
+      return run.template operator()<Columns::Vectors, (kStateBytes > 32 ? 2 : 3)>();
   }
-  reduce_segments<GatheredRows<EdgeLayout<T, Columns::Elements, sizeof(T) == 8 ? 2 : 4>>, Operator>(
-      segments, gather, sink, context);
+  run.template operator()<Columns::Elements, sizeof(T) == 8 ? 2 : 4>();
 }
 
 }  // namespace torch_ext::reduce

@@ -27,10 +27,13 @@ struct SlopeArgs {
 };
 
 // The gradients that a row of x gets from its edges, as a source of the segmented reduction.
-template <class V, class Transform>
-class SlopeRows : public LaneColumns<EdgeLayout<V, Columns::Elements>> {
+template <class RowLayout, class Transform>
+class SlopeRows : public LaneColumns<RowLayout> {
+  using V = typename RowLayout::T;
+  static constexpr int kSize = RowLayout::kSize;
+
  public:
-  using Layout = EdgeLayout<V, Columns::Elements, sizeof(V) == 8 ? 2 : 3>;
+  using Layout = RowLayout;
   using Args = SlopeArgs;
 
   TX_DEVICE SlopeRows(const Partition& partition, const Place& place, const Share& share,
@@ -43,39 +46,42 @@ class SlopeRows : public LaneColumns<EdgeLayout<V, Columns::Elements>> {
                 this->col()),
         head_((place.first_col + this->col()) / args.gather.head_width) {}
 
-  TX_DEVICE Fragment<V, 1> fold(const Sum<V>& /*op*/, const Piece& piece) const {
+  TX_DEVICE Fragment<V, kSize> fold(const Sum<V>& /*op*/, const Piece& piece) const {
     const auto& [gather, slopes] = args_;
     const uint32_t width = Layout::width(this->partition());
-    const V x = Transform::kInputs > 0 && piece.rows > 0
-                    ? load_segment_values<V, 1>(gather.x, first_x_ + this->segment_offset(piece))[0]
-                    : 0;
-    const auto gradient = [&](Prepared<Transform> prepared, V weight) {
-      return weight * Transform::apply(prepared, weighted(weight, x), 0);
+    Fragment<V, kSize> x{}, sum{};
+    if (Transform::kInputs > 0 && piece.rows > 0)
+      x = load_segment_values<V, kSize>(gather.x, first_x_ + this->segment_offset(piece));
+    const auto load = [&](uint32_t segment) {
+      return load_vector<kSize>(corner_ + uint64_t{segment} * width);
     };
-    const int64_t end = piece.offset + piece.rows;
+    const auto add = [&](const Fragment<Prepared<Transform>, kSize>& prepared, V weight) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i)
+        sum[i] += weight * Transform::apply(prepared[i], weighted(weight, x[i]), 0);
+    };
+    const uint32_t end = piece.offset + piece.rows;
     const int step = 1 << piece.row_lanes_log2;
-    int64_t first = piece.offset + piece.row_lane;
-    Fragment<V, 1> sum{0};
+    uint32_t first = piece.offset + piece.row_lane;
     for (; slopes.overlap() && first < end; first += step) {
-      slopes.for_each_segment(first, [&](int64_t segment) {
-        sum[0] += gradient(corner_[segment * width], gather.weight<V>(first, head_));
-      });
+      slopes.for_each_segment(
+          first, [&](int64_t segment) { add(load(segment), gather.weight<V>(first, head_)); });
     }
     constexpr int kRound = Layout::kRoundRows;
 #pragma unroll 1
     for (; first < end; first += kRound * step) {
       const auto segments = make_fragment<kRound>([&](int i) {
-        const int64_t edge = first + i * step;
+        const uint32_t edge = first + i * step;
         return edge < end ? static_cast<const int32_t*>(slopes.owners.data)[edge] : -1;
       });
       const auto weights = make_fragment<kRound>(
           [&](int i) { return gather.weight<V>(min(first + i * step, end - 1), head_); });
-      const auto prepared = make_fragment<kRound>([&](int i) {
-        return segments[i] >= 0 ? corner_[int64_t{segments[i]} * width] : Prepared<Transform>{};
-      });
+      const auto prepared =
+          make_fragment<kRound>([&](int i) { return load(max(segments[i], 0)); });
 #pragma unroll
-      for (int i = 0; i < kRound; ++i)
-        sum[0] += segments[i] >= 0 ? gradient(prepared[i], weights[i]) : 0;
+      for (int i = 0; i < kRound; ++i) {
+        if (segments[i] >= 0) add(prepared[i], weights[i]);
+      }
     }
     this->template combine_row_lanes<Sum<V>>(sum, piece);
     return sum;
@@ -110,8 +116,15 @@ void source_gradient(const Segments& segments, const Gather& gather, const Slope
   visit_floating(out.dtype, [&]<class T>(Type<T>) {
     using V = ComputeType<T>;
     visit_slopes<T>(slopes.kind, [&]<class Transform>(Type<Transform>) {
-      reduce_segments<SlopeRows<V, Transform>, Sum<V>>(segments, {gather, slopes},
-                                                       ResultSink<Sum<V>>{{}, out}, context);
+      const auto run = [&]<class Layout>(Layout) {
+        reduce_segments<SlopeRows<Layout, Transform>, Sum<V>>(segments, {gather, slopes},
+                                                              ResultSink<Sum<V>>{{}, out}, context);
+      };
+      if constexpr (std::is_same_v<Transform, ExtremeGradient<float>>) {
+        if (gather.head_width % kVectorSize<T> == 0)
+          return run(EdgeLayout<V, Columns::Vectors, 3, kLoadsInFlight / 2>{});
+      }
+      run(EdgeLayout<V, Columns::Elements, sizeof(V) == 8 ? 2 : 3>{});
     });
   });
 }

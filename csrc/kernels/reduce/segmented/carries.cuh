@@ -29,12 +29,13 @@ struct Carries {
       chains[warp] = share.is_head(0) ? share.chain(0) : Chain{};
   }
 
-  // `col` is the lane's first column within the tile.
+  // `col` is the lane's first column within the tile. The segment's first row in the share has
+  // position `first` in the states.
   template <class Operator, class States>
   TX_DEVICE void store(const Partition& partition, const Share& share, int64_t warp, int segment,
-                       int col, const States& states) const {
+                       int col, const States& states, int first = 0) const {
     Total* to = (share.is_head(segment) ? heads : tails) + warp * partition.tile_cols + col;
-    const int64_t origin = share.rows_before(segment);
+    const int64_t origin = share.rows_before(segment) - first;
 #pragma unroll
     for (int i = 0; i < sizeof(states) / sizeof(states[0]); ++i)
       to[i] = Operator::widen(states[i], origin);

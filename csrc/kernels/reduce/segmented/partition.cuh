@@ -20,6 +20,7 @@ struct Partition {
   int col_lanes_log2;
   // A boundary costs as much as this many rows.
   int weight;
+  int tune[3];  // TUNE
 
   TX_HOST_DEVICE int64_t warps() const { return segments.outer * tiles * shares; }
   LaunchShape shape() const {
@@ -41,12 +42,12 @@ struct LaneLayout {
   static constexpr bool kSingle = kColumns == Columns::Single;
   // Columns for each lane.
   static constexpr int kSize = kColumns == Columns::Vectors ? kVectorSize<T> : 1;
-  static constexpr int kBlocksPerSm = kSize == 1 ? 4 : 2;
+  static constexpr int kBlocksPerSm = kSingle ? 3 : kSize == 1 ? 4 : 2;
   // The rows that a lane loads before it waits for any.
   static constexpr int kRoundRows =
       sizeof(T) == 4 || sizeof(T) * kSize == 2 ? 2 * kLoadsInFlight : kLoadsInFlight;
   // What a segment costs beside its rows, in rows: the more, the fewer bytes a row has.
-  static constexpr int kSegmentCost = kSingle ? 32 : kSize == 1 ? 16 : 8;
+  static constexpr int kSegmentCost = kSingle ? 8 : kSize == 1 ? 16 : 8;
 
   TX_DEVICE static uint32_t width(const Partition& partition) {
     return kSingle ? 1 : partition.segments.width;
@@ -58,14 +59,23 @@ struct LaneLayout {
   }
 };
 
+// Even tiles for a row that takes `lanes` lanes.
+struct Tiling {
+  int64_t tiles;
+  int col_lanes, col_lanes_log2;
+
+  explicit Tiling(int64_t lanes)
+      : tiles(ceil_div(lanes, kWarpSize)),
+        col_lanes(ceil_div(lanes, tiles)),
+        col_lanes_log2(std::bit_width(col_lanes - 1U)) {}
+};
+
+inline int tuned(const char* name, int otherwise) { const char* v = getenv(name); return v && *v ? atoi(v) : otherwise; }  // TUNE
 template <class Layout>
 Partition make_partition(const Segments& segments, int weight, const Context& context) {
   if (const char* v = getenv("TX_COST"); v && *v) weight = atoi(v);  // TUNE
   constexpr int kSize = Layout::kSize;
-  const int64_t lanes = segments.width / kSize;
-  const int64_t tiles = ceil_div(lanes, kWarpSize);
-  const unsigned col_lanes = ceil_div(lanes, tiles);
-  const int col_lanes_log2 = std::bit_width(col_lanes - 1);
+  const auto [tiles, col_lanes, col_lanes_log2] = Tiling(segments.width / kSize);
   const int round_rows = Layout::kRoundRows * kWarpSize >> col_lanes_log2;
 
   const int64_t resident =
@@ -78,8 +88,8 @@ Partition make_partition(const Segments& segments, int weight, const Context& co
       std::max({std::min(resident / (segments.outer * tiles), longest_path / round_rows),
                 ceil_div(path, 1 << 30), int64_t{1}});
   return {segments,       static_cast<int>(shares),
-          tiles,          static_cast<int>(col_lanes * kSize),
-          col_lanes_log2, weight};
+          tiles,          col_lanes * kSize,
+          col_lanes_log2, weight, {tuned("TX_PF", 2), tuned("TX_PO", 128), tuned("TX_PW", 0)}};
 }
 
 // A warp's place in the partition. Neighbouring warps take neighbouring columns.
@@ -113,13 +123,17 @@ struct Chain {
   int first_share, last_share;
 };
 
-// A stretch of the path. Its segments are numbered from 0; the first may have begun in an earlier
-// share (the head), and the last may go on in a later one (the tail).
-class Share {
- public:
+// Whole or clipped segments, which follow each other, and their rows.
+struct Stretch {
   int64_t first_segment;
   int segments;
   int64_t row_begin, row_end;
+};
+
+// A warp's part of the path. Its segments are numbered from 0; the first may have begun in an earlier
+// share (the head), and the last may go on in a later one (the tail).
+class Share : public Stretch {
+ public:
   // -1 where there is none. One segment may be both.
   int head, tail;
 
@@ -165,6 +179,17 @@ class Share {
     const int64_t end = all_.offsets[s + 1];
     return {s, end - begin, static_cast<int>(position(begin, s) / length_),
             static_cast<int>((position(end, s + 1) - 1) / length_)};
+  }
+
+  // Without the head and the tail.
+  TX_DEVICE Stretch uncut() const {
+    const int first = head + 1;
+    const int count = max(segments - first - (tail >= 0), 0);
+    const auto clipped = [&](int segment) {
+      return min(max(all_.offsets[first_segment + segment], row_begin), row_end);
+    };
+    if (count == 0) return {first_segment, 0, row_begin, row_begin};
+    return {first_segment + first, count, clipped(first), clipped(first + count)};
   }
 
   // How many rows of the segment lie before this share.

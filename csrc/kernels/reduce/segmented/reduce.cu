@@ -1,5 +1,6 @@
 // Segmented reduction of rows that lie in order.
 #include "kernels/reduce/segmented/reduce.cuh"
+#include "kernels/reduce/segmented/scan.cuh"
 
 namespace torch_ext::reduce {
 namespace {
@@ -21,16 +22,80 @@ struct DenseRows : Rows<RowLayout, 1> {
   TX_DEVICE void check() const {}
 };
 
+template <class Layout, class Operator>
+__global__ void __launch_bounds__(kReduceThreads, Layout::kBlocksPerSm) segment_scan_kernel(
+    const __grid_constant__ ReduceParams<DenseRows<Layout>, Operator, ResultSink<Operator>> params) {
+  using Rows = Scan<Layout, Operator, 1>;
+  __shared__ typename Rows::Memory memory[kReduceThreads / kWarpSize];
+  const auto& [partition, values, carries, sink] = params;
+  const int64_t warp = warp_index();
+  const Place place(partition, warp);
+  wait_for_previous_kernel();
+  if (warp >= partition.warps()) return;
+
+  const Share share(partition, place.share);
+  carries.record_chain(share, warp);
+  const int64_t first_result = segment_index(partition.segments, place, share.first_segment);
+  Rows rows(partition, place, share, memory[warp % std::size(memory)], values);
+  rows.run(
+      Operator(sink.reduction), [](auto x, auto) { return x; },
+      [&](const auto& window) {
+        window.for_each_ended(place.cols, [&](uint32_t segment, int col, Bounds bounds) {
+          const Fragment<typename Operator::Local, 1> state{rows.state_of(bounds, col)};
+          if (share.is_cut(segment)) {
+            carries.template store<Operator>(partition, share, warp, segment, col, state,
+                                             bounds.begin);
+          } else {
+            sink.template store<1>(first_result + uint64_t{segment} * Layout::width(partition) + col,
+                                   bounds.end - bounds.begin,
+                                   [&](int) { return Operator::widen(state[0], -bounds.begin); });
+          }
+        });
+      });
+}
+
+// Returns false if there is no kernel for this width: only the commonest operators have one for
+// more than single values.
+template <class T, class Operator, int kLanesLog2 = 0>
+bool scan_segments(const Segments& segments, const void* values, const ResultSink<Operator>& sink,
+                   Context& context) {
+  if (Tiling(segments.width).col_lanes_log2 == kLanesLog2) {
+    const auto go = [&]<class Layout>(Layout) {
+    launch_reduction(segment_scan_kernel<Layout, Operator>, segments, values, sink, context);
+    return true; };
+    if constexpr (std::is_same_v<Operator, Sum<float>> && !std::is_same_v<T, __half> && (kLanesLog2 == 0 || kLanesLog2 == 2 || kLanesLog2 >= 4)) {  // TUNE
+      if (tuned("TX_SCAN", 0) == 31) return go(WindowLayout<T, kLanesLog2, 31, 3>{});  // TUNE
+      if (tuned("TX_SCAN", 0) == 23) return go(WindowLayout<T, kLanesLog2, 23, 4>{});  // TUNE
+      if (tuned("TX_SCAN", 0) == 32) return go(WindowLayout<T, kLanesLog2, 31, 4>{});  // TUNE
+    }  // TUNE
+    return go(WindowLayout<T, kLanesLog2, 15>{});
+  }
+  if constexpr (kLanesLog2 < 5 && (std::is_same_v<Operator, Sum<float>> ||
+                                   std::is_same_v<Operator, Extreme<float>>)) {
+    return scan_segments<T, Operator, kLanesLog2 + 1>(segments, values, sink, context);
+  }
+  return false;
+}
+
 }  // namespace
 
 void segment_reduce(const Segments& segments, const Buffer& values, const Reduction& reduction,
                     const Buffer& out, Context& context) {
   visit_reduction(
       values.dtype, reduction.op, [&]<class T, class Operator>(Type<T>, Type<Operator>) {
-        visit_layout<T>(segments.width, {values.data, out.data}, [&]<class Layout>(Layout) {
-          reduce_segments<DenseRows<Layout>, Operator>(
-              segments, values.data, ResultSink<Operator>{reduction, out}, context);
-        });
+        const ResultSink<Operator> sink{reduction, out};
+        using Elements = LaneLayout<T, Columns::Elements>;
+        const bool by_vector = has_vectors<T>(segments.width, {values.data, out.data});
+        if constexpr (kScans<T>) {
+          if (!segments.starts && tuned("TX_SCAN", !by_vector) &&
+              scan_segments<T>(segments, values.data, sink, context))
+            return;
+        }
+        if (by_vector) {
+          return reduce_segments<DenseRows<LaneLayout<T, Columns::Vectors>>, Operator>(
+              segments, values.data, sink, context);
+        }
+        reduce_segments<DenseRows<Elements>, Operator>(segments, values.data, sink, context);
       });
 }
 

@@ -75,14 +75,21 @@ __global__ void __launch_bounds__(kReduceThreads, Source::Layout::kBlocksPerSm)
 }
 
 template <class Source, class Operator, class Sink>
-void reduce_segments(const Segments& segments, const typename Source::Args& source,
-                     const Sink& sink, Context& context) {
+void launch_reduction(void (*kernel)(ReduceParams<Source, Operator, Sink>), const Segments& segments,
+                      const typename Source::Args& source, const Sink& sink,
+                      Context& context) {
   using Layout = typename Source::Layout;
   const Partition partition = make_partition<Layout>(segments, Layout::kSegmentCost, context);
   const Carries<typename Operator::Total> carries(partition, context);
-  launch(segment_reduce_kernel<Source, Operator, Sink>, partition.shape(),
-         {partition, source, carries, sink}, context);
+  launch(kernel, partition.shape(), {partition, source, carries, sink}, context);
   combine_chains<Operator>(partition, carries, ChainSink<Sink>{sink}, context);
+}
+
+template <class Source, class Operator, class Sink>
+void reduce_segments(const Segments& segments, const typename Source::Args& source,
+                     const Sink& sink, Context& context) {
+  launch_reduction(segment_reduce_kernel<Source, Operator, Sink>, segments,
+                   source, sink, context);
 }
 
 }  // namespace torch_ext::reduce

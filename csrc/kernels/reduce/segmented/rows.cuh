@@ -78,6 +78,9 @@ class Rows : public LaneColumns<Layout> {
     int64_t index =
         corner_ + piece.offset + uint64_t{width} * static_cast<uint32_t>(piece.row_lane);
     int position = piece.row_lane;
+    if (const int ahead = this->partition().tune[2]; ahead && kInputs > 0 && piece.rows > 0 && piece.offset + ahead / sizeof(T) + 4096 < this->partition().segments.rows * width) {  // TUNE
+      for (int i = 0; i < 2; ++i) prefetch_to_l2(inputs_[0] + index + ahead / sizeof(T) + 2 * i * step);  // TUNE
+    }  // TUNE
 #pragma unroll 1
     for (int last = (piece.rows - 1 - piece.row_lane) >> piece.row_lanes_log2; last >= 0;
          last -= kRound) {
@@ -130,18 +133,10 @@ class Rows : public LaneColumns<Layout> {
   T* out_;
 };
 
-// Calls visit(layout). Only the floats of training get a kernel for single values, to keep the
-// build short.
-template <class T, class Visit>
-void visit_layout(int64_t width, std::initializer_list<const void*> pointers, Visit visit) {
+template <class T>
+bool has_vectors(int64_t width, std::initializer_list<const void*> pointers) {
   const auto aligned = [](const void* pointer) { return is_aligned(pointer, kVectorBytes); };
-  if (width % kVectorSize<T> == 0 && std::ranges::all_of(pointers, aligned)) {
-    return visit(LaneLayout<T, Columns::Vectors>{});
-  }
-  if constexpr (Float16<T> || std::is_same_v<T, float>) {
-    if (width == 1) return visit(LaneLayout<T, Columns::Single>{});
-  }
-  visit(LaneLayout<T, Columns::Elements>{});
+  return width % kVectorSize<T> == 0 && std::ranges::all_of(pointers, aligned);
 }
 
 // The index, in an [outer, count, width] tensor, of a tile's first column.

@@ -2,6 +2,7 @@
 // in cache. Only the segments that are cut between shares are reduced ahead, by an earlier launch.
 #include "kernels/reduce/segmented/carries.cuh"
 #include "kernels/reduce/segmented/cover.cuh"
+#include "kernels/reduce/segmented/scan.cuh"
 
 namespace torch_ext::reduce {
 namespace {
@@ -56,6 +57,75 @@ TX_DEVICE void clear_unused_rows(const Partition& partition, const Place& place,
   }
 }
 
+template <class Transform, class T>
+TX_DEVICE T transformed(Prepared<Transform> prepared, T x, T w) {
+  return convert<T>(
+      Transform::apply(prepared, convert<ComputeType<T>>(x), convert<ComputeType<T>>(w)));
+}
+
+// `prepared` is for each of the lane's columns.
+template <class Transform, class Layout, class Fragment>
+TX_DEVICE void write_rows(const Rows<Layout, Transform::kInputs>& rows, const Piece& piece,
+                          const Fragment& prepared) {
+  using T = typename Layout::T;
+  rows.for_each(piece, T{}, [&](bool is_inside, int, const auto& x, const auto& w, T* to) {
+    if (!is_inside) return;
+    store_vector(to, make_fragment<Layout::kSize>(
+                         [&](int i) { return transformed<Transform>(prepared[i], x[i], w[i]); }));
+  });
+}
+
+// The segments of single values that lie wholly in the share. What a segment prepares takes the
+// place of its state, and a row finds that at the next mark.
+template <class Transform, class Layout>
+TX_DEVICE void transform_by_scan(const Partition& partition, const Place& place, const Share& share,
+                                 const Rows<Layout, Transform::kInputs>& rows,
+                                 const TransformArgs& args) {
+  using Operator = typename Transform::Operator;
+  using T = typename Layout::T;
+  constexpr int kRun = Transform::kInputs == 2 ? 11 : 15;
+  using Values = Scan<WindowLayout<T, 0, kRun>, Operator, Transform::kInputs>;
+  __shared__ typename Values::Memory memory[kReduceThreads / kWarpSize];
+  const Stretch stretch = share.uncut();
+  const int64_t first_y = segment_index(partition.segments, place, stretch.first_segment);
+  T* const out =
+      static_cast<T*>(args.out.data) + place.outer * partition.segments.rows + stretch.row_begin;
+  Values values(partition, place, stretch, memory[warp_index() % std::size(memory)], args.x, args.w);
+  const auto prepared_at = [&](int row) -> auto& {
+    return values.template slot<Prepared<Transform>>(row);
+  };
+  values.run(Operator(args.reduction), Transform::term, [&](const auto& window) {
+    window.for_each_ended(1, [&](int segment, int /*col*/, Bounds bounds) {
+      if (const int ahead = segment + partition.tune[1]; args.y && partition.tune[1] && ahead < stretch.segments)
+        prefetch_to_l2(static_cast<const char*>(args.y.data) + (first_y + ahead) * size_of(args.y.dtype));
+      if (bounds.begin == bounds.end) return;
+      prepared_at(bounds.end - 1 - window.begin) =
+          Transform::prepare(args.reduction, Operator::widen(values.state_of(bounds, 0), 0),
+                             load_segment_values<ComputeType<T>, 1>(args.y, first_y + segment)[0],
+                             bounds.end - bounds.begin);
+    });
+    __syncwarp();
+    // Loading them again, from L1, frees their registers for the scan.
+    const auto loaded = values.load();
+    T* const to = out + window.begin + lane_id();
+    int next_mark = -1;
+#pragma unroll
+    for (int i = kRun - 1; i >= 0; --i) {
+      const uint32_t marks = window.marks_from(i * kWarpSize);
+      const uint32_t later = marks << lane_id();
+      const int own_mark = later != 0 ? i * kWarpSize + lane_id() + __clz(later) : next_mark;
+      if (own_mark >= 0)
+        to[i * kWarpSize] = transformed<Transform>(prepared_at(own_mark), loaded[0][i], loaded[1][i]);
+      if (marks != 0) next_mark = i * kWarpSize + __clz(marks);
+    }
+    if (window.open_since < window.begin) {
+      const Piece earlier{0, stretch.row_begin + window.open_since, window.begin - window.open_since,
+                          true, 5, lane_id()};
+      write_rows<Transform>(rows, earlier, Fragment<Prepared<Transform>, 1>{prepared_at(next_mark)});
+    }
+  });
+}
+
 template <class Layout, class Transform>
 __global__ void __launch_bounds__(kReduceThreads, Layout::kBlocksPerSm) segment_transform_kernel(
     const __grid_constant__ TransformParams<typename Transform::Operator::Total> params) {
@@ -82,8 +152,9 @@ __global__ void __launch_bounds__(kReduceThreads, Layout::kBlocksPerSm) segment_
   const int64_t first_y =
       segment_index(partition.segments, place, share.first_segment) + rows.col();
   // More rows for each lane would scatter a store over too many cache lines.
+  const bool scans = Layout::kSingle && writes;
   const WalkOptions options{.lane_rows = std::min(Layout::kRoundRows, 12),
-                            .cut_segments_only = params.phase == Phase::ReduceCutSegments};
+                            .cut_segments_only = scans || params.phase == Phase::ReduceCutSegments};
   walk<Layout>(partition, share, rows.has_cols(), options, [&](const Piece& piece) {
     const int64_t y_index = first_y + rows.segment_offset(piece);
     const bool is_cut = piece.active && share.is_cut(piece.segment);
@@ -119,14 +190,11 @@ __global__ void __launch_bounds__(kReduceThreads, Layout::kBlocksPerSm) segment_
     const auto y = load_segment_values<Compute, kSize>(args.y, y_index);
     const auto prepared = make_fragment<kSize>(
         [&](int i) { return Transform::prepare(args.reduction, totals[i], y[i], length); });
-    rows.for_each(piece, T{}, [&](bool is_inside, int, const auto& x, const auto& w, T* to) {
-      if (!is_inside) return;
-      store_vector(to, make_fragment<kSize>([&](int i) {
-                     return convert<T>(Transform::apply(prepared[i], convert<Compute>(x[i]),
-                                                        convert<Compute>(w[i])));
-                   }));
-    });
+    write_rows<Transform>(rows, piece, prepared);
   });
+  if constexpr (Layout::kSingle) {
+    if (scans) transform_by_scan<Transform>(partition, place, share, rows, args);
+  }
 }
 
 template <class Layout, class Transform>
@@ -163,9 +231,13 @@ void run(const Segments& segments, const TransformArgs& args, Context& context) 
 void segment_transform(const Segments& segments, const TransformArgs& args, Context& context) {
   visit_floating(args.out.dtype, [&]<class T>(Type<T>) {
     visit_transform<T>(args.kind, [&]<class Transform>(Type<Transform>) {
-      visit_layout<T>(
-          segments.width, {args.x, args.w, args.y.data, args.out.data},
-          [&](auto layout) { run<decltype(layout), Transform>(segments, args, context); });
+      if (has_vectors<T>(segments.width, {args.x, args.w, args.y.data, args.out.data}))
+        return run<LaneLayout<T, Columns::Vectors>, Transform>(segments, args, context);
+      if constexpr (kScans<T>) {
+        if (segments.width == 1)
+          return run<LaneLayout<T, Columns::Single>, Transform>(segments, args, context);
+      }
+      run<LaneLayout<T, Columns::Elements>, Transform>(segments, args, context);
     });
   });
 }

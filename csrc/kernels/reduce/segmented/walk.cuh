@@ -89,41 +89,19 @@ TX_DEVICE void walk(const Partition& partition, const Share& share, bool has_col
     int lanes_log2 = deal.row_lanes_log2;
     unsigned too_long = deal.too_long;
     const unsigned dealt = ~too_long & (count == kWarpSize ? kAllLanes : (1U << count) - 1);
-    const auto visit_segment = [&](int source, bool active, int log2) {
-      const int source_rows = __shfl_sync(kAllLanes, rows, source);
-      visit(Piece{first + source, __shfl_sync(kAllLanes, offset, source), active ? source_rows : 0,
-                  active, log2, lane_in_rows & ((1 << log2) - 1)});
-    };
-    const auto pop_long = [&] {
-      const int source = 31 - __clz(too_long);
-      too_long ^= 1U << source;
-      return source;
-    };
-
-    // Each visit below is a copy of the code. For single values, two more with constant lanes pay.
-    int next = 0;
-    if constexpr (Layout::kSingle) {
-      if (lanes_log2 == 0) {
-        const bool active = dealt >> lane & 1;
-        visit(Piece{first + lane, offset, active ? rows : 0, active, 0, 0});
-        next = count;
-      } else if (lanes_log2 == most_log2) {
-        too_long = dealt;
-        next = count;
-      }
 #pragma unroll 1
-      while (too_long != 0) visit_segment(pop_long(), true, 5);
-    }
-#pragma unroll 1
-    for (; next < count || too_long != 0; next += 1 << (most_log2 - lanes_log2)) {
+    for (int next = 0; next < count || too_long != 0; next += 1 << (most_log2 - lanes_log2)) {
       int source = next + (lane_in_rows >> lanes_log2);
       bool active = has_cols & (dealt >> source & 1);
       if (next >= count) {
-        source = pop_long();
+        source = 31 - __clz(too_long);
+        too_long ^= 1U << source;
         lanes_log2 = most_log2;
         active = has_cols;
       }
-      visit_segment(source, active, lanes_log2);
+      const int source_rows = shuffle(rows, source);
+      visit(Piece{first + source, shuffle(offset, source), active ? source_rows : 0, active,
+                  lanes_log2, lane_in_rows & ((1 << lanes_log2) - 1)});
     }
   }
   // Outside the loop, where the call does not crowd the registers. Bad segments were left empty.
