@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torch_ext._groups import Groups
 from torch_ext._library import ops
 from torch_ext._reductions import segment_expand, segment_reduce
 
-# torch_scatter takes these, and our kernels do not.
-_NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
 
-
-def _check_fits(name: str, indices: Tensor, values: Tensor) -> None:
+def check_fits(name: str, indices: Tensor, values: Tensor) -> None:
     leading = zip(indices.shape[:-1], values.shape, strict=False)
     if not 1 <= indices.dim() <= values.dim() or any(i not in (1, v) for i, v in leading):
         raise RuntimeError(
@@ -32,11 +30,11 @@ def _shifted(indices: Tensor, batch_shape: torch.Size, limit: int, step: int) ->
     return torch.where((flat >= 0) & (flat <= limit), flat + shift, -1)
 
 
-class BatchedSegments:
+class BatchedSegments(Groups):
     """Segments along the last dimension of `offsets`, for values that start with `batch_shape`."""
 
     def __init__(self, offsets: Tensor, values: Tensor, name: str) -> None:
-        _check_fits(name, offsets, values)
+        check_fits(name, offsets, values)
         self.offsets = offsets
         self.dim = offsets.dim() - 1
         self.count = offsets.shape[-1] - 1
@@ -46,7 +44,7 @@ class BatchedSegments:
 
     @classmethod
     def from_ids(cls, ids: Tensor, count: int, values: Tensor, name: str) -> "BatchedSegments":
-        _check_fits(name, ids, values)
+        check_fits(name, ids, values)
         rows = ids.shape[-1]
         shape = ids.shape[:-1]
         batches = math.prod(shape)
@@ -58,18 +56,10 @@ class BatchedSegments:
         return cls(offsets.reshape(*shape, count + 1), values, name)
 
     @property
-    def starts(self) -> Tensor:
-        """Broadcasts against a result, as does `lengths`."""
-        return self.offsets[..., :-1][self._trailing]
-
-    @property
     def lengths(self) -> Tensor:
         return self.offsets.diff()[self._trailing]
 
-    def reduce(self, x: Tensor, op: str, **options: Any) -> Tensor:
-        if x.dtype in _NARROW_INTEGERS:
-            dtype = options.pop("out_dtype", None)
-            return self.reduce(x.int(), op, **options).to(dtype)
+    def _reduce(self, x: Tensor, op: str, **options: Any) -> Tensor:
         if self.is_shared:
             return segment_reduce(x, op, offsets=self.offsets.flatten(), dim=self.dim, **options)
         rows = x.shape[self.dim]
@@ -78,9 +68,7 @@ class BatchedSegments:
         result = segment_reduce(x.flatten(0, self.dim), op, offsets=starts, ends=ends, **options)
         return torch.unflatten(result, 0, (*self.batch_shape, self.count))
 
-    def expand(self, y: Tensor, rows: int) -> Tensor:
-        if y.dtype in _NARROW_INTEGERS:
-            return self.expand(y.int(), rows).to(y.dtype)
+    def _expand(self, y: Tensor, rows: int) -> Tensor:
         if self.is_shared:
             return segment_expand(y, offsets=self.offsets.flatten(), size=rows, dim=self.dim)
         # One more segment, of zeros, takes the rows between a batch's last offset and the next.
@@ -89,3 +77,6 @@ class BatchedSegments:
         padded = F.pad(y, [0, 0] * (y.dim() - self.dim - 1) + [0, 1]).flatten(0, self.dim)
         result = segment_expand(padded, offsets=F.pad(bounds, (0, 1), value=size), size=size)
         return torch.unflatten(result, 0, (*self.batch_shape, rows))
+
+    def _to_rows(self, arg: Tensor) -> Tensor:
+        return arg + self.offsets[..., :-1][self._trailing]
