@@ -5,7 +5,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torch_ext._edges import take_rows
+from torch_ext._groups import NARROW_INTEGERS
 from torch_ext._reductions import segment_reduce
+
+_INTEGERS = (*NARROW_INTEGERS, torch.int32, torch.int64)
 
 
 def refusal(sparse: bool, scale_grad_by_freq: bool) -> str | None:
@@ -23,6 +26,11 @@ def _check_tensors(input: Tensor, weight: Tensor, offsets: Tensor | None) -> Non
             "embedding_bag: expected weight to be floating with 2 dimensions, "
             f"got {weight.dtype} of shape {list(weight.shape)}"
         )
+    if input.is_nested and (input.layout != torch.jagged or input.lengths() is not None):  # type: ignore[attr-defined]
+        raise ValueError(
+            "embedding_bag: expected a nested input to be jagged and without holes, got "
+            + ("one with lengths" if input.layout == torch.jagged else str(input.layout))
+        )
     if input.dim() not in (1, 2):
         raise ValueError(
             f"embedding_bag: expected input with 1 or 2 dimensions, got shape {list(input.shape)}"
@@ -38,10 +46,10 @@ def _check_tensors(input: Tensor, weight: Tensor, offsets: Tensor | None) -> Non
         )
     for name, indices in [("input", input), ("offsets", offsets)]:
         if indices is not None and (
-            indices.dtype not in (torch.int32, torch.int64) or indices.device != weight.device
+            indices.dtype not in _INTEGERS or indices.device != weight.device
         ):
             raise RuntimeError(
-                f"embedding_bag: expected {name} to be int32 or int64 on {weight.device}, "
+                f"embedding_bag: expected {name} to be integers on {weight.device}, "
                 f"got {indices.dtype} on {indices.device}"
             )
 
@@ -65,13 +73,17 @@ def _check_factors(factors: Tensor, input: Tensor, weight: Tensor, mode: str) ->
         )
 
 
+def _widened(indices: Tensor) -> Tensor:
+    return indices.long() if indices.dtype in NARROW_INTEGERS else indices
+
+
 def _boundaries(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> Tensor:
     """One more than there are bags."""
     if input.is_nested:
-        jagged: Tensor = input.offsets()  # type: ignore[attr-defined]
-        return jagged
+        offsets, include_last_offset = input.offsets(), True  # type: ignore[attr-defined]
     if offsets is None:
         return torch.arange(input.shape[0] + 1, device=input.device) * input.shape[1]
+    offsets = _widened(offsets)
     if offsets.shape[0] > 0:
         torch._assert_async(offsets[0] == 0, "embedding_bag: expected offsets to start at 0")
     elif include_last_offset:
@@ -161,7 +173,7 @@ def embedding_bag(
             f"embedding_bag: expected padding_idx from {-rows} to {rows - 1}, got {padding_idx}"
         )
 
-    index, bounds = _entries(input), _boundaries(input, offsets, include_last_offset)
+    index, bounds = _widened(_entries(input)), _boundaries(input, offsets, include_last_offset)
     factors = None if per_sample_weights is None else _entries(per_sample_weights)
     if max_norm is not None:
         _renormalise(weight, index, bounds, max_norm, norm_type)
