@@ -25,6 +25,7 @@ def test_only_an_unknown_size_synchronises_and_only_once(cuda, reduce):
     src, out = torch.ones(4, 2, device=cuda), torch.zeros(3, 2, device=cuda)
     index, indptr = (torch.tensor(x, device=cuda) for x in ([0, 0, 2, 2], [0, 2, 2, 4]))
     assert count_synchronisations(lambda: compat.segment_coo(src, index, reduce=reduce)) == 1
+    assert count_synchronisations(lambda: compat.scatter(src, index, 0, reduce=reduce)) == 1
     assert count_synchronisations(lambda: compat.gather_csr(out, indptr)) == 1
     with no_synchronisation():
         compat.segment_coo(src, index, out, reduce=reduce)
@@ -52,12 +53,17 @@ def test_nan_wins_and_an_infinity_is_a_value(device, reduce, sign):
 
 
 MALFORMED = {
+    "scatter(x.expand(2, 3), indices([[0, 1, 2], [0, 0, 0]]), dim_size=2)": "index",
+    "embedding_bag(indices([0, 1]), x[:, None], indices([1]))": "offsets",
+    "embedding_bag(indices([0, 3]), x[:, None], indices([0]))": "index",
     "segment_coo(x, indices([1, 0, 1]), dim_size=2)": "segment_ids",
     "segment_csr(x, indices([0, 2, 1]))": "offsets",
     "segment_csr(x, indices([0, 4]))": "offsets",
     "segment_reduce(x, 'sum', lengths=indices([1, 1]))": "lengths",
     "segment_reduce(x, 'sum', lengths=indices([2, 2]), unsafe=True)": "offsets",
     "segment_reduce(x, 'sum', lengths=indices([2, -1]), unsafe=True)": "offsets",
+    "gather_coo(x, indices([2, -1]))": "index",
+    "gather_coo(x, indices([3, 0]))": "index",
 }
 
 
@@ -67,7 +73,7 @@ def test_malformed_segments_raise_on_the_cpu(call):
         eval(call, vars(compat) | {"x": torch.ones(3), "indices": torch.tensor})
 
 
-@pytest.mark.parametrize("call", [*MALFORMED][:4])
+@pytest.mark.parametrize("call", [*MALFORMED][:7])
 def test_malformed_segments_assert_on_the_device(cuda, call):
     # A failed assertion ends the CUDA context, hence a process of its own.
     process = run_python(f"""
