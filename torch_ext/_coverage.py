@@ -52,11 +52,11 @@ class Miss:
 
 @dataclass(frozen=True)
 class Unfused:
-    """A recognised MLP, or a loss that was asked for, whose layers ran one by one."""
+    """A recognised MLP, a loss that was asked for, or a graph layer, which ran step by step."""
 
     name: str
     kind: str
-    #: "MLP" or "loss".
+    #: "MLP", "loss" or "messages".
     block: str
     reason: str
     cure: str

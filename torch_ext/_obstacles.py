@@ -21,7 +21,7 @@ class Obstacle(NamedTuple):
     cure: str
 
 
-#: Each is told of the blocks that run: the module, "MLP" or "loss", and the obstacle if any.
+#: Each is told of the blocks that run: the module, the kind of block, and the obstacle if any.
 LISTENERS: list[Callable[[Module, str, Obstacle | None], None]] = []
 _DISTRIBUTED = ("DTensor", "AsyncCollectiveTensor")
 

@@ -5,6 +5,7 @@ Pickled models name ``_new_layer``, ``_new_mlp`` and ``_new_language_model``.
 
 import enum
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from torch_ext._classes import (
     pickles_as_usual,
     swap_class,
 )
+from torch_ext._embedding_bag import EmbeddingBag, why_not
 from torch_ext._fused_loss import (
     HEAD,
     OWN_FORWARD,
@@ -46,13 +48,28 @@ class Standing(enum.Enum):
     NO_LAYER = enum.auto()
 
 
-def _replacements() -> dict[type, type]:
+def _linear_layers() -> dict[type, type]:
+    """Those that ``filter`` is asked about, and that blocks are made of."""
     classes: dict[type, type] = {torch.nn.Linear: Linear}
     # A model can hold a Conv1D only if that module is loaded.
     if hugging_face := sys.modules.get("transformers.pytorch_utils"):
         from torch_ext._conv1d import Conv1D
 
         classes[hugging_face.Conv1D] = Conv1D
+    return classes
+
+
+def _graph_layers() -> Any:
+    """None unless the program has imported PyTorch Geometric."""
+    if sys.modules.get("torch_geometric.nn") is None:
+        return None
+    return importlib.import_module("torch_ext._graph_layers")
+
+
+def _replacements() -> dict[type, type]:
+    classes = _linear_layers() | {torch.nn.EmbeddingBag: EmbeddingBag}
+    if graphs := _graph_layers():
+        classes[graphs.Linear.__base__] = graphs.Linear
     return classes
 
 
@@ -127,9 +144,13 @@ def standing_of(module: Module) -> Standing:
     return Standing.OWN_FORWARD if _converted(cls) is cls else Standing.CONVERTIBLE
 
 
+def _is_linear(module: Module | None) -> bool:
+    return isinstance(module, tuple(_linear_layers()))
+
+
 def _is_layer(module: Module) -> bool:
     """An adapter counts as its layer, since the block is an MLP again once that is merged."""
-    return isinstance(module._modules.get("base_layer", module), tuple(_replacements()))
+    return _is_linear(module._modules.get("base_layer", module))
 
 
 def _find_recipes(module: Module, original: Any) -> bool:
@@ -138,6 +159,16 @@ def _find_recipes(module: Module, original: Any) -> bool:
     if any(recipes):
         vars(module)[RECIPES] = recipes
     return any(recipes)
+
+
+def _convert_unfiltered(module: Module) -> None:
+    """The layers that ``filter`` is not asked about, since it may read a Linear's attributes."""
+    if isinstance(module, torch.nn.EmbeddingBag) and why_not(module) is not None:
+        return
+    if standing_of(module) is Standing.CONVERTIBLE:
+        swap_class(module, _converted(own_class(module)))
+    elif graphs := _graph_layers():
+        swap_class(module, graphs.converted_class(own_class(module)))
 
 
 def _convert_mlp(module: Module) -> None:
@@ -185,9 +216,10 @@ def convert(
 
     Args:
         model: any module.
-        filter: is asked ``filter(name, layer)`` about each layer, which stays if it is false.
+        filter: is asked ``filter(name, layer)`` about each of those, which stays if it is false.
         blocks: runs each module that computes an MLP as one :func:`mlp`, in the calls where nothing
-            can tell the difference.
+            can tell the difference. Also moves ``torch.nn.EmbeddingBag``, and the layers and
+            aggregations of PyTorch Geometric.
         fuse_loss: runs the head and the loss of a Transformers causal language model as one
             :func:`linear_cross_entropy`. In training mode, a call with ``labels`` then returns no
             logits. Where that cannot be done the model runs as before; :func:`coverage` says why.
@@ -199,7 +231,10 @@ def convert(
         if not isinstance(value, bool):
             raise TypeError(f"convert: expected {option} to be True or False, got {value!r}")
     for name, layer in model.named_modules():
-        if standing_of(layer) is Standing.CONVERTIBLE and (filter is None or filter(name, layer)):
+        if not _is_linear(layer):
+            if blocks:
+                _convert_unfiltered(layer)
+        elif standing_of(layer) is Standing.CONVERTIBLE and (filter is None or filter(name, layer)):
             swap_class(layer, _converted(own_class(layer)))
     if blocks:
         # Children first: a module that only calls an MLP is then no second one.

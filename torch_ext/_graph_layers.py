@@ -1,0 +1,140 @@
+"""The classes that PyTorch Geometric's layers and aggregations become.
+
+Each class of a layer's ancestry gets a twin right before it in the order of lookup, so that a
+subclass's ``super()`` reaches ours too. Pickled models name ``Linear`` and ``_new_twin``.
+"""
+
+import functools
+import inspect
+from types import FunctionType
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch_geometric import nn as geometric
+from torch_geometric.nn import Aggregation, GATConv, MessagePassing
+
+from torch_ext._blas import is_supported
+from torch_ext._classes import made_from, namesake, pickles_as_usual
+from torch_ext._edges import take_rows
+from torch_ext._fused_messages import call_propagate
+from torch_ext._graph_functions import REPLACEMENTS, is_index, unwrapped
+from torch_ext._message_recipe import message_recipe
+from torch_ext._obstacles import call_obstacle, global_obstacle, is_plain
+from torch_ext._products import plain_linear
+from torch_ext._rebinding import Function, Rebinding
+
+_ROOTS = (MessagePassing, Aggregation)
+_REDUCTIONS = {
+    geometric.SumAggregation.forward: "sum",
+    geometric.MeanAggregation.forward: "mean",
+    geometric.MinAggregation.forward: "min",
+    geometric.MaxAggregation.forward: "max",
+}
+
+
+class Linear(geometric.Linear):  # type: ignore[misc]
+    """PyG's linear layer, which is no ``torch.nn.Linear``, on our kernels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if is_supported(x) and is_supported(weight):
+            return plain_linear(x, weight, bias, None)
+        return F.linear(x, weight, bias)
+
+
+def _index_select(self: Any, src: Tensor, index: Tensor) -> Any:
+    if is_plain(src) and is_index(index):
+        return take_rows(src, unwrapped(index), self.node_dim)
+    return MessagePassing._index_select(self, src, index)
+
+
+def _set_jittable_templates(self: Any, *args: Any, **kwargs: Any) -> None:
+    """PyG writes its generated methods into the class of the layer, which must be the original."""
+    stock = object.__new__(self._original)
+    vars(stock).update(inspector=self.inspector, fuse=self.fuse)
+    stock._set_jittable_templates(*args, **kwargs)
+
+
+def _can_fold(layer: Any, edge_attr: Tensor) -> bool:
+    projection = layer.lin_edge
+    return (
+        isinstance(projection, Linear)
+        and type(projection).forward is Linear.forward
+        and (call_obstacle(projection, "lin_edge") or global_obstacle()) is None
+        and projection.bias is None
+        and is_plain(projection.weight)
+        and is_plain(edge_attr)
+        and edge_attr.dim() <= 2
+    )
+
+
+def _folding_edge_features(stock: Function) -> Function:
+    """GAT widens each edge's features only to score them. Two linear maps in a row are one."""
+
+    def edge_update(
+        self: Any, alpha_j: Tensor, alpha_i: Any, edge_attr: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if edge_attr is not None and alpha_j.shape[0] > 0 and _can_fold(self, edge_attr):
+            weight = self.lin_edge.weight.view(self.heads, self.out_channels, -1)
+            folded = (weight * self.att_edge.view(self.heads, -1, 1)).sum(1)
+            features = edge_attr.unsqueeze(1) if edge_attr.dim() == 1 else edge_attr
+            alpha_j, edge_attr = alpha_j + plain_linear(features, folded, None, None), None
+        return stock(self, alpha_j, alpha_i, edge_attr, *args, **kwargs)
+
+    return edge_update
+
+
+def _rebound_methods(cls: type) -> dict[str, Any]:
+    """PyG has no hook for the scatters and softmaxes that its own methods call."""
+    methods = {}
+    for name, stock in vars(cls).items():
+        if type(stock) is FunctionType:
+            rebinding = Rebinding("torch_geometric", REPLACEMENTS)
+            if (ours := rebinding.apply(stock)) is not stock:
+                if cls is GATConv and name == "edge_update":
+                    ours = _folding_edge_features(ours)
+                methods[name] = rebinding.method(cls, name, ours)
+    return methods
+
+
+def _inherits(cls: type, root: type, *methods: str) -> bool:
+    return all(getattr(cls, name) is getattr(root, name) for name in methods)
+
+
+def _layer_members(cls: Any) -> dict[str, Any]:
+    def propagate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call_propagate(self, cls.propagate, args, kwargs)
+
+    collects_as_usual = _inherits(cls, MessagePassing, "_collect", "_lift", "_index_select")
+    members = {
+        "propagate": propagate,
+        # What PyG binds to a layer after explaining it.
+        "_jinja_propagate": propagate,
+        "_message_recipe": message_recipe(cls.message) if collects_as_usual else None,
+        "_update_arguments": tuple(inspect.signature(cls.update).parameters)[2:],
+    }
+    if cls is MessagePassing:
+        members |= {f.__name__: f for f in (_index_select, _set_jittable_templates)}
+    return members
+
+
+def _aggregation_members(cls: Any) -> dict[str, Any]:
+    reduces_as_usual = _inherits(cls, Aggregation, "reduce", "__call__")
+    return {"_reduction": _REDUCTIONS.get(cls.forward) if reduces_as_usual else None}
+
+
+@functools.cache
+def _twin(cls: type) -> type:
+    members = _layer_members(cls) if issubclass(cls, MessagePassing) else _aggregation_members(cls)
+    bases = [_twin(base) for base in cls.__bases__ if issubclass(base, _ROOTS)]
+    return namesake(cls, cls, *bases, **_rebound_methods(cls) | members | made_from(cls, _new_twin))
+
+
+def _new_twin(original: type) -> Any:
+    return object.__new__(_twin(original))
+
+
+def converted_class(cls: type) -> type:
+    """``cls`` itself, unless it is an unconverted graph layer or aggregation."""
+    return _twin(cls) if issubclass(cls, _ROOTS) and pickles_as_usual(cls) else cls
