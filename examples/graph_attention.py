@@ -53,11 +53,13 @@ class GraphAttention(nn.Module):
         q, k, v = self.qkv(x).unflatten(1, (3, self.heads, -1)).unbind(1)
         # Passing `size` keeps the step free of synchronisation.
         queries = tx.segment_expand(q, offsets=batch.edge_offsets, size=len(batch.neighbours))
-        scores = (queries * k[batch.neighbours]).sum(-1, keepdim=True) * q.shape[-1] ** -0.5
+        scores = (queries * k[batch.neighbours]).sum(-1) * q.shape[-1] ** -0.5
         weights = tx.segment_softmax(scores, offsets=batch.edge_offsets)
-        return tx.segment_reduce(weights * v[batch.neighbours], offsets=batch.edge_offsets).flatten(
-            1
+        # The neighbours' values are read, weighted and summed in one kernel.
+        mixed = tx.segment_reduce(
+            v, offsets=batch.edge_offsets, index=batch.neighbours, weights=weights
         )
+        return mixed.flatten(1)
 
 
 class Classifier(nn.Module):
