@@ -11,7 +11,19 @@ from typing import Any
 
 import torch
 
-from benchmarks import blocks, crowded, fused, gather, gemm, layers, llms, models, reduce, segment
+from benchmarks import (
+    blocks,
+    crowded,
+    fused,
+    gather,
+    gemm,
+    graphs,
+    layers,
+    llms,
+    models,
+    reduce,
+    segment,
+)
 from benchmarks.timing import OURS, REFERENCE, Case, Result, race
 
 
@@ -63,7 +75,7 @@ def main() -> None:
     known: dict[str, Callable[[], Iterable[Case | Result]]] = {}
     known |= gemm.families(args.seed) | fused.FAMILIES | reduce.FAMILIES | segment.FAMILIES
     known |= crowded.FAMILIES | layers.FAMILIES | blocks.FAMILIES | gather.FAMILIES
-    known |= models.FAMILIES | llms.FAMILIES
+    known |= graphs.FAMILIES | models.FAMILIES | llms.FAMILIES
     for pattern in args.families:
         if not any(fnmatch(name, pattern) for name in known):
             parser.error(f"expected a family among {', '.join(known)}, got {pattern!r}")
