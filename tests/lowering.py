@@ -64,6 +64,16 @@ def blocks():
     )
 
 
+def masks():
+    """From the log, "[...]" for a causal mask that was dropped, and the reason for another."""
+    return _logged(
+        {
+            "dropped the causal mask": _features,
+            "kept the mask": lambda message: message.partition(": ")[2],
+        }
+    )
+
+
 def rewritten(function, then="eager", **options):
     """Compiles with our rewrite of Dynamo's graph, and another backend in Inductor's place."""
 
@@ -101,18 +111,18 @@ def _results(function, inputs, widens=False):
     return [y, *(grad for grad in grads if grad is not None)]
 
 
-def check_fused(function, inputs, expected, compiled=None, dtype=torch.float16):
+def check_fused(function, inputs, expected, compiled=None, dtype=torch.float16, log=blocks):
     """The log is as expected, and the results and gradients are as near to fp64 as eager's."""
-    with blocks() as logged:
+    with log() as logged:
         ours = _results(compiled or rewritten(function), inputs)
     assert logged == expected, logged
     assert_as_accurate(ours, _results(function, inputs), _results(function, inputs, True), dtype)
 
 
-def check_left(function, inputs, reason, **options):
+def check_left(function, inputs, reason, log=blocks, **options):
     """Nothing is fused, so the bits are eager's. `reason` is None where no block is seen."""
     results = []
-    with blocks() as logged:
+    with log() as logged:
         for f in (rewritten(function, **options), function):
             torch.manual_seed(0)
             results.append(_results(f, inputs))

@@ -8,13 +8,12 @@ from typing import Any, ClassVar
 
 import torch
 from torch._inductor import config
-from torch._subclasses import FakeTensor
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from torch_ext._blas import is_supported
 from torch_ext._compile.calls import call_of, value_readers
+from torch_ext._compile.effects import is_plain, may_alias, tensors_of
 from torch_ext._compile.graph import aten, is_tensor, recorded, value
 from torch_ext._compile.layers import Layer
 from torch_ext._compile.sizes import Sizes
@@ -65,26 +64,10 @@ class Block(ABC):
         return None
 
 
-def _tensors(nodes: Any) -> list[torch.Tensor]:
-    return [x for x in tree_leaves([*map(recorded, nodes)]) if isinstance(x, torch.Tensor)]
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
-
-
-def _may_alias(these: Any, those: Any) -> bool:
-    return any(
-        not (_is_plain(x) and _is_plain(y)) or x.untyped_storage() is y.untyped_storage()
-        for x in _tensors(these)
-        for y in _tensors(those)
-    )
-
-
 def _unsuitable_tensors(block: Block) -> str | None:
-    tensors, layer = _tensors([*block.nodes, *block.operands]), block.layers[0]
+    tensors, layer = tensors_of([*block.nodes, *block.operands]), block.layers[0]
     product = value(layer.product)
-    if not all(map(_is_plain, tensors)) or not is_supported(product):
+    if not all(map(is_plain, tensors)) or not is_supported(product):
         return "it has tensors other than plain, dense floating ones"
     if any(tensor.device != product.device for tensor in tensors):
         return "it spans several devices"
@@ -96,7 +79,7 @@ def _unsuitable_tensors(block: Block) -> str | None:
     ):
         return "on a GPU only 16-bit operands on Hopper run fused"
     sizes = Sizes(block.first)
-    if not all(sizes.knows(tensor.shape) for tensor in _tensors(block.nodes)):
+    if not all(sizes.knows(tensor.shape) for tensor in tensors_of(block.nodes)):
         return "its sizes depend on data"
     return None
 
@@ -117,7 +100,7 @@ def _own_mutations(block: Block) -> str | None:
         if (call := call_of(node)).in_place:
             later = [reader for reader in block.nodes if reader > node]
             older = [each for reader in later for each in reader.all_input_nodes if each < node]
-            if call.input not in block.nodes or _may_alias([node], older):
+            if call.input not in block.nodes or may_alias([node], older):
                 return f"{node} overwrites a tensor that is still needed"
     return None
 
@@ -138,7 +121,7 @@ def _interruptions(block: Block) -> str | None:
         call = call_of(node)
         only_reads = (call.name and not call.in_place) or node.target is getattr
         read = [each for layer in block.layers if layer.product < node for each in layer.operands]
-        if not only_reads and _may_alias(node.all_input_nodes, set(read) - block.nodes):
+        if not only_reads and may_alias(node.all_input_nodes, set(read) - block.nodes):
             return f"{node} may change one of its operands"
     if any(node.meta.get("custom") != block.last.meta.get("custom") for node in block.nodes):
         return "its steps have different streams or annotations"

@@ -28,6 +28,9 @@ _PARAMETERS = {
     "log_softmax": "input dim ...",
     "nll_loss": _OF_LOSS,
     "cross_entropy": f"{_OF_LOSS} label_smoothing",
+    "expand": "input ...",
+    "repeat_interleave": "input repeats dim output_size",
+    "attention": "input key value attn_mask dropout_p is_causal scale enable_gqa",
 }
 _SPELLINGS = {
     "add": "iadd",
@@ -41,6 +44,8 @@ _SPELLINGS = {
     "permute": "transpose swapaxes swapdims movedim t T mT",
     "split": "chunk tensor_split",
     "size": "sym_size numel sym_numel shape",
+    "expand": "expand_as broadcast_to",
+    "attention": "scaled_dot_product_attention",
 }
 _NAMES = {spelling: name for name, others in _SPELLINGS.items() for spelling in others.split()}
 _IN_PLACE_OPERATORS = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
@@ -89,6 +94,8 @@ def call_of(node: Node) -> Call:
         return _UNKNOWN
     parameters = _PARAMETERS[name].split()
     arguments = dict(zip(parameters, node.args, strict=False)) | node.kwargs
+    if "query" in arguments:
+        arguments["input"] = arguments.pop("query")
     fits = len(node.args) <= len(parameters) and arguments.keys() <= set(parameters)
     if not (fits or "..." in parameters) or "out" in arguments or "input" not in arguments:
         return _UNKNOWN
@@ -102,6 +109,14 @@ def constant(argument: Any) -> float | None:
     if isinstance(number, torch.SymInt | torch.SymFloat) and number.node.expr.is_number:
         return (int if isinstance(number, torch.SymInt) else float)(number.node.expr)
     return number if isinstance(number, int | float) else None
+
+
+def template_of(node: Node) -> Node | None:
+    """The tensor from which a call such as ``new_ones`` or ``zeros_like`` takes no values."""
+    fills = spelling(node).removeprefix("new_").removesuffix("_like")
+    is_alike = fills in ("zeros", "ones", "full") and fills != spelling(node)
+    template: Any = node.args[0] if is_alike and node.args else None
+    return template if is_tensor(template) else None
 
 
 def reads_metadata(node: Node) -> bool:

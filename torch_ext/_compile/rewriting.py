@@ -1,4 +1,4 @@
-"""Replaces losses and MLPs with our operators.
+"""Replaces losses and MLPs with our operators, and causal masks with ``is_causal``.
 
 They have backward passes of their own, so this happens on Dynamo's graph, before autograd.
 """
@@ -8,21 +8,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._higher_order_ops.invoke_subgraph import invoke_subgraph
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from torch_ext._compile.attention import drop_causal_masks
 from torch_ext._compile.block import AUTOCAST_SWITCHES, Block, obstacle
 from torch_ext._compile.calls import call_of, reads_metadata, spelling
+from torch_ext._compile.effects import subgraph_of
 from torch_ext._compile.graph import aten, insert, is_tensor, recorded, value
 from torch_ext._compile.loss import find_losses
 from torch_ext._compile.mlp import find_mlps
 from torch_ext._compile.sizes import Sizes
 
 logger = logging.getLogger("torch_ext")
-_CALLS_OF_SUBGRAPHS = (tag_activation_checkpoint, invoke_subgraph)
 
 
 def _follow_in_place_calls(graph: Graph) -> None:
@@ -114,12 +113,14 @@ def _regions(
         objection = f"the graph has {hiding}"
     yield module, objection
     for node in module.graph.nodes:
-        if node.target in _CALLS_OF_SUBGRAPHS:
-            yield from _regions(getattr(module, node.args[0].target), objection)
+        if subgraph := subgraph_of(node):
+            yield from _regions(subgraph, objection)
 
 
 def fuse_blocks(root: GraphModule) -> None:
-    for module, objection in _regions(root, None):
+    regions = dict(_regions(root, None))
+    drop_causal_masks([module.graph for module, objection in regions.items() if not objection])
+    for module, objection in regions.items():
         _follow_in_place_calls(module.graph)
         # Losses first: the last layer of an MLP may be the output layer, where more is gained.
         for find in (find_losses, find_mlps):
