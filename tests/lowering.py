@@ -54,11 +54,12 @@ def folds():
 
 
 def blocks():
-    """From the log, "mlp [...]" or "loss [...]" for a fused block, and the reason for another."""
+    """From the log, "mlp", "loss" or "sum" with what was fused, and the reason for another."""
     return _logged(
         {
             "fused torch_ext.mlp": lambda message: f"mlp {_features(message)}",
             "fused torch_ext.linear_cross_entropy": lambda message: f"loss {_features(message)}",
+            "fused torch_ext._edge_reduce": lambda message: f"sum {_features(message)}",
             "did not fuse": lambda message: message.partition(": ")[2],
         }
     )

@@ -14,6 +14,7 @@ from torch_ext._compile.calls import call_of, constant
 from torch_ext._compile.constants import Constants, NotConstantError
 from torch_ext._compile.effects import first_writer, is_plain, tensors_of
 from torch_ext._compile.graph import insert, same_shape, value
+from torch_ext._compile.steps import in_place_of
 
 logger = logging.getLogger("torch_ext")
 
@@ -64,6 +65,7 @@ def _before_repeat(repeated: Node, reader: Node) -> Node | None:
     return source if fits and not first_writer(repeated, reader, [source, repeated]) else None
 
 
+@torch.enable_grad()
 def _has_grouped_kernel(node: Node, operands: list[torch.Tensor]) -> bool:
     """Otherwise ``enable_gqa`` would lead to the unfused formula, or to no kernel at all."""
     query, key, values = (each.to(value(node).dtype) for each in operands)
@@ -94,12 +96,12 @@ def _grouped(node: Node) -> dict[str, Any]:
 
 def _drop_mask(node: Node, may_group: bool) -> None:
     graph, order = node.graph, value(node).dim_order()
-    with graph.inserting_before(node):
+    with in_place_of(node):
         grouped = _grouped(node) if may_group else {}
         options = call_of(node).arguments | grouped | {"attn_mask": None, "is_causal": True}
         operands = tuple(options.pop(name) for name in ("input", "key", "value"))
         result = graph.call_function(F.scaled_dot_product_attention, operands, options)
-        result.meta = dict(node.meta)
+        result.meta["example_value"] = value(node)
         # Another kernel may lay its result out otherwise, where a later view would fail.
         result = insert(torch.Tensor.contiguous, insert(torch.permute, result, order))
         result = insert(torch.permute, result, [*map(order.index, range(len(order)))])

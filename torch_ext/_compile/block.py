@@ -1,56 +1,28 @@
 """A part of Dynamo's graph that one of our operators computes, and what forbids replacing it."""
 
-import operator
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from torch._inductor import config
-from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Node
 
 from torch_ext._blas import is_supported
-from torch_ext._compile.calls import call_of, value_readers
+from torch_ext._compile.calls import call_of
 from torch_ext._compile.effects import is_plain, may_alias, tensors_of
-from torch_ext._compile.graph import aten, is_tensor, recorded, value
+from torch_ext._compile.graph import is_tensor, value
 from torch_ext._compile.layers import Layer
 from torch_ext._compile.sizes import Sizes
+from torch_ext._compile.steps import Steps
 from torch_ext._library import ops
-
-AUTOCAST_SWITCHES = (_enter_autocast, _exit_autocast)
-# The last comes from a module that is built on the spot, as in CrossEntropyLoss()(logits, targets).
-_HARMLESS_EFFECTS = (*AUTOCAST_SWITCHES, aten._assert_scalar.default, torch._C._log_api_usage_once)
 
 
 @dataclass(frozen=True)
-class Block(ABC):
+class Block(Steps):
     op: ClassVar[Any]
 
     layers: list[Layer]
-    # All that the operator replaces. Only the last may have readers outside.
     nodes: set[Node]
-
-    @property
-    def first(self) -> Node:
-        return min(self.nodes)
-
-    @property
-    def last(self) -> Node:
-        return max(self.nodes)
-
-    def strangers(self) -> Iterator[Node]:
-        """The other nodes that run between its first and its last."""
-        node, last = self.first, self.last
-        while (node := node.next) is not last:
-            if node not in self.nodes:
-                yield node
-
-    @property
-    @abstractmethod
-    def operands(self) -> list[Node]:
-        """The tensors that the operator reads."""
 
     @abstractmethod
     def insert_arguments(self, sizes: Sizes) -> tuple[list[Node], dict[str, Any]]:
@@ -84,16 +56,6 @@ def _unsuitable_tensors(block: Block) -> str | None:
     return None
 
 
-def _other_readers(block: Block) -> str | None:
-    for node in sorted(block.nodes)[:-1]:
-        for reader in value_readers(node):
-            if reader.op == "output":
-                return f"{node} is an output of the graph"
-            if reader not in block.nodes or node in block.operands:
-                return f"{node} is also read by {reader}"
-    return None
-
-
 def _own_mutations(block: Block) -> str | None:
     """An in-place step is like any other while nothing reads what it overwrote."""
     for node in sorted(block.nodes):
@@ -105,26 +67,14 @@ def _own_mutations(block: Block) -> str | None:
     return None
 
 
-def _may_change_state(node: Node) -> bool:
-    """A call that gives nothing is there for its effect, such as a switch of the grad mode."""
-    if node.op in ("placeholder", "get_attr") or node.target in _HARMLESS_EFFECTS:
-        return False
-    is_operator = getattr(node.target, "__module__", None) == operator.add.__module__
-    return node.op == "call_module" or (recorded(node) is None and not is_operator)
-
-
 def _interruptions(block: Block) -> str | None:
     """The operator runs in the last node's place, so it reads the layers' operands later."""
     for node in block.strangers():
-        if _may_change_state(node):
-            return f"{node} comes between its steps"
         call = call_of(node)
         only_reads = (call.name and not call.in_place) or node.target is getattr
         read = [each for layer in block.layers if layer.product < node for each in layer.operands]
         if not only_reads and may_alias(node.all_input_nodes, set(read) - block.nodes):
             return f"{node} may change one of its operands"
-    if any(node.meta.get("custom") != block.last.meta.get("custom") for node in block.nodes):
-        return "its steps have different streams or annotations"
     return None
 
 
@@ -132,5 +82,11 @@ def obstacle(block: Block) -> str | None:
     """Why the block must stay as it is, if it must."""
     if config.emulate_precision_casts:
         return "emulate_precision_casts asks for its roundings"
-    checks = (_unsuitable_tensors, _other_readers, _own_mutations, _interruptions)
+    checks = (
+        _unsuitable_tensors,
+        Steps.other_readers,
+        _own_mutations,
+        Steps.change_of_state,
+        _interruptions,
+    )
     return next(filter(None, (check(block) for check in checks)), None) or block.own_obstacle()

@@ -29,6 +29,10 @@ _PARAMETERS = {
     "nll_loss": _OF_LOSS,
     "cross_entropy": f"{_OF_LOSS} label_smoothing",
     "expand": "input ...",
+    **dict.fromkeys(["index_select", "gather"], "input dim index"),
+    "embedding": "input weight padding_idx max_norm norm_type scale_grad_by_freq sparse",
+    "index_add": "input dim index source alpha",
+    "scatter_add": "input dim index src",
     "repeat_interleave": "input repeats dim output_size",
     "attention": "input key value attn_mask dropout_p is_causal scale enable_gqa",
 }
@@ -48,6 +52,13 @@ _SPELLINGS = {
     "attention": "scaled_dot_product_attention",
 }
 _NAMES = {spelling: name for name, others in _SPELLINGS.items() for spelling in others.split()}
+# Which argument gives only a shape, a type or a device.
+_TEMPLATES = {
+    **dict.fromkeys(
+        ["new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"], 0
+    ),
+    **dict.fromkeys(["expand_as", "view_as", "reshape_as", "type_as", "to"], 1),
+}
 _IN_PLACE_OPERATORS = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
 
 
@@ -112,11 +123,10 @@ def constant(argument: Any) -> float | None:
 
 
 def template_of(node: Node) -> Node | None:
-    """The tensor from which a call such as ``new_ones`` or ``zeros_like`` takes no values."""
-    fills = spelling(node).removeprefix("new_").removesuffix("_like")
-    is_alike = fills in ("zeros", "ones", "full") and fills != spelling(node)
-    template: Any = node.args[0] if is_alike and node.args else None
-    return template if is_tensor(template) else None
+    """The tensor from which a call such as ``new_ones`` or ``expand_as`` takes no values."""
+    place = _TEMPLATES.get(spelling(node), len(node.args))
+    template: Any = node.args[place] if place < len(node.args) else None
+    return template if is_tensor(template) and node.args.count(template) == 1 else None
 
 
 def reads_metadata(node: Node) -> bool:

@@ -77,7 +77,7 @@ class Constants:
             return results[self.arguments[node]]
         if (template := template_of(node)) and template not in results:
             like = value(template)
-            shape = value(node).shape if spelling(node).endswith("_like") else ()
+            shape = value(node).shape if spelling(node).endswith(("_like", "_as")) else ()
             zero = torch.zeros((), dtype=like.dtype, device=like.device)
             results = results | {template: zero.expand(shape)}
         args, kwargs = map_arg((node.args, node.kwargs), results.__getitem__)

@@ -1,6 +1,6 @@
-"""Replaces losses and MLPs with our operators, and causal masks with ``is_causal``.
+"""Replaces losses, MLPs and aggregations with our operators, and drops causal masks.
 
-They have backward passes of their own, so this happens on Dynamo's graph, before autograd.
+These have backward passes of their own, so this happens on Dynamo's graph, before autograd.
 """
 
 import logging
@@ -12,14 +12,16 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from torch_ext._compile.aggregation import fuse_aggregations
 from torch_ext._compile.attention import drop_causal_masks
-from torch_ext._compile.block import AUTOCAST_SWITCHES, Block, obstacle
+from torch_ext._compile.block import Block, obstacle
 from torch_ext._compile.calls import call_of, reads_metadata, spelling
 from torch_ext._compile.effects import subgraph_of
 from torch_ext._compile.graph import aten, insert, is_tensor, recorded, value
 from torch_ext._compile.loss import find_losses
 from torch_ext._compile.mlp import find_mlps
 from torch_ext._compile.sizes import Sizes
+from torch_ext._compile.steps import AUTOCAST_SWITCHES, in_place_of
 
 logger = logging.getLogger("torch_ext")
 
@@ -69,11 +71,8 @@ def _insert_operator(block: Block, sizes: Sizes) -> Node:
 def _replace(block: Block) -> None:
     last, sizes = block.last, Sizes(block.first)
     _detach_metadata_readers(block, sizes)
-    node = last.prev
-    with last.graph.inserting_before(last), torch.no_grad():
+    with in_place_of(last):
         last.replace_all_uses_with(_insert_operator(block, sizes))
-    while (node := node.next) is not last:
-        node.meta = {k: v for k, v in last.meta.items() if k != "example_value"} | node.meta
     for node in sorted(block.nodes, reverse=True):
         node.graph.erase_node(node)
 
@@ -127,4 +126,5 @@ def fuse_blocks(root: GraphModule) -> None:
             for node in list(module.graph.nodes):
                 if not node._erased:
                     _fuse_first(list(find(node)), objection)
+        fuse_aggregations(module.graph, objection)
         module.recompile()

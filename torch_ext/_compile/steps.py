@@ -1,0 +1,79 @@
+"""Nodes of Dynamo's graph that one call is to replace, in the place of the last."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+from torch.fx import Node
+
+from torch_ext._compile.calls import value_readers
+from torch_ext._compile.graph import aten, recorded
+
+AUTOCAST_SWITCHES = (_enter_autocast, _exit_autocast)
+# The last comes from a module that is built on the spot, as in CrossEntropyLoss()(logits, targets).
+_HARMLESS_EFFECTS = (*AUTOCAST_SWITCHES, aten._assert_scalar.default, torch._C._log_api_usage_once)
+
+
+def _may_change_state(node: Node) -> bool:
+    """A call that gives nothing is there for its effect, such as a switch of the grad mode."""
+    if node.op in ("placeholder", "get_attr") or node.target in _HARMLESS_EFFECTS:
+        return False
+    is_operator = getattr(node.target, "__module__", None) == operator.add.__module__
+    return node.op == "call_module" or (recorded(node) is None and not is_operator)
+
+
+class Steps(ABC):
+    # Only the last may have readers outside.
+    nodes: set[Node]
+
+    @property
+    def first(self) -> Node:
+        return min(self.nodes)
+
+    @property
+    def last(self) -> Node:
+        return max(self.nodes)
+
+    @property
+    @abstractmethod
+    def operands(self) -> list[Node]:
+        """The tensors that the operator reads."""
+
+    def strangers(self) -> Iterator[Node]:
+        """The other nodes that run between its first and its last."""
+        node, last = self.first, self.last
+        while (node := node.next) is not last:
+            if node not in self.nodes:
+                yield node
+
+    def readers_of(self, node: Node) -> list[Node]:
+        return value_readers(node)
+
+    def other_readers(self) -> str | None:
+        for node in sorted(self.nodes)[:-1]:
+            for reader in self.readers_of(node):
+                if reader.op == "output":
+                    return f"{node} is an output of the graph"
+                if reader not in self.nodes or node in self.operands:
+                    return f"{node} is also read by {reader}"
+        return None
+
+    def change_of_state(self) -> str | None:
+        if node := next(filter(_may_change_state, self.strangers()), None):
+            return f"{node} comes between its steps"
+        if any(node.meta.get("custom") != self.last.meta.get("custom") for node in self.nodes):
+            return "its steps have different streams or annotations"
+        return None
+
+
+@contextmanager
+def in_place_of(last: Node) -> Iterator[None]:
+    """New nodes come before it, and take its annotations."""
+    node = last.prev
+    with last.graph.inserting_before(last), torch.no_grad():
+        yield
+    while (node := node.next) is not last:
+        node.meta = {k: v for k, v in last.meta.items() if k != "example_value"} | node.meta
