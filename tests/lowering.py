@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from support import assert_as_accurate
+from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 from torch._guards import detect_fake_mode
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
@@ -14,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_ext._compile.lowering import LoweringPass
 from torch_ext._compile.rewriting import fuse_blocks
+from torch_ext._compile.steps import AUTOCAST_SWITCHES
 
 # For tests of products, whose layers would otherwise make an MLP on some devices.
 without_blocks = mock.patch("torch_ext._compile.rewriting.fuse_blocks", lambda graph: None)
@@ -79,8 +81,13 @@ def rewritten(function, then="eager", **options):
     """Compiles with our rewrite of Dynamo's graph, and another backend in Inductor's place."""
 
     def backend(graph, inputs):
+        traced = set(graph.graph.nodes)
         fuse_blocks(graph)
         graph.graph.lint()
+        # The tests switch the caches off, which refuse a graph for one call that they do not know.
+        for node in set(graph.graph.nodes) - traced:
+            if node.target not in AUTOCAST_SWITCHES:
+                check_node_safe(node)
         return torch._dynamo.lookup_backend(then)(graph, inputs)
 
     torch._dynamo.reset_code_caches()

@@ -52,6 +52,13 @@ def with_a_sink(q):
     return mask
 
 
+def with_a_sink_in_columns(q):
+    mask = torch.ones_like(q[0, 0].T, dtype=torch.bool)
+    mask.copy_(triangle(q))
+    mask.T.reshape(-1)[N] = True
+    return mask
+
+
 def with_one_other_head(q):
     mask = triangle(q).repeat(2, 4, 1, 1)
     mask[1, 3, -1, 0] = False
@@ -80,6 +87,7 @@ OTHERS = {
     "ones to add": (lambda q: triangle(q).to(q.dtype), "not the causal one"),
     "finite": (lambda q: filled(q, -1e4), "not the causal one"),
     "written through a view": (with_a_sink, "not the causal one"),
+    "written through a reshape": (with_a_sink_in_columns, "not the causal one"),
     "one other head": (with_one_other_head, "not the causal one"),
     "broadcast": (lambda q: triangle(q)[-1:], "not square"),
     "padding": (lambda q: triangle(q) & (q[0, 0, 0] < 9), "depends on l_q_"),

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from torch_ext._compile.calls import call_of, constant
 from torch_ext._compile.constants import Constants, NotConstantError
 from torch_ext._compile.effects import first_writer, is_plain, tensors_of
-from torch_ext._compile.graph import insert, same_shape, value
+from torch_ext._compile.graph import aten, insert, same_shape, value
 from torch_ext._compile.steps import in_place_of
 
 logger = logging.getLogger("torch_ext")
@@ -103,7 +103,7 @@ def _drop_mask(node: Node, may_group: bool) -> None:
         result = graph.call_function(F.scaled_dot_product_attention, operands, options)
         result.meta["example_value"] = value(node)
         # Another kernel may lay its result out otherwise, where a later view would fail.
-        result = insert(torch.Tensor.contiguous, insert(torch.permute, result, order))
+        result = insert(aten.contiguous.default, insert(torch.permute, result, order))
         result = insert(torch.permute, result, [*map(order.index, range(len(order)))])
     node.replace_all_uses_with(result)
     graph.erase_node(node)

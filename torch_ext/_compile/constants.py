@@ -76,10 +76,12 @@ class Constants:
         if node in self.arguments:
             return results[self.arguments[node]]
         if (template := template_of(node)) and template not in results:
-            like = value(template)
-            shape = value(node).shape if spelling(node).endswith(("_like", "_as")) else ()
-            zero = torch.zeros((), dtype=like.dtype, device=like.device)
-            results = results | {template: zero.expand(shape)}
+            # The strides decide whether a later reshape gives a view, which can be written through.
+            like, made = value(template), value(node)
+            takes_shape = spelling(node).endswith(("_like", "_as"))
+            layout = (made.shape, made.stride()) if takes_shape else ((), ())
+            stand_in = torch.empty_strided(*layout, dtype=like.dtype, device=like.device)
+            results = results | {template: stand_in}
         args, kwargs = map_arg((node.args, node.kwargs), results.__getitem__)
         target: Any = node.target
         function = getattr(torch.Tensor, target) if node.op == "call_method" else target
