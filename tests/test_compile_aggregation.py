@@ -102,6 +102,11 @@ def test_spellings(device, name):
     check(function, graph(device), expected, "aot_eager")
 
 
+def test_a_function_that_pytorch_geometric_wraps(device):
+    pytest.importorskip("torch_geometric")
+    check(lambda x, i, t, w: summed(torch.index_select(x, 0, i), t), graph(device), SUM)
+
+
 def test_heads(device):
     check(weighted, graph(device, row=(HEADS, WIDTH), weight=(HEADS, 1)), WEIGHTED)
 

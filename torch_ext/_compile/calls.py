@@ -93,7 +93,9 @@ def spelling(node: Node) -> str:
         # Our public linear has other parameters than PyTorch's.
         return name if target._qualified_op_name.startswith(("aten::", "torch_ext::_")) else ""
     is_function = any(vars(module).get(name) is target for module in (torch, F, operator))
-    return name if is_function or getattr(torch.Tensor, name, None) is target else ""
+    # PyTorch Geometric wraps torch.index_select, and Dynamo records the function inside.
+    is_builtin = any(getattr(each, name, None) is target for each in (torch.Tensor, torch._VF))
+    return name if is_function or is_builtin else ""
 
 
 def call_of(node: Node) -> Call:
