@@ -64,7 +64,10 @@ def reference(x, op, starts, ends):
         return result.scatter_reduce(0, column(segment).expand_as(values), values, how)
 
     if op in ("sum", "mean"):
-        return scatter(rows, "sum", 0) / (column(lengths) if op == "mean" else 1)
+        # The leading bits add up without error. A plain sum of fp64 would be worse than ours.
+        leading = rows.detach().float().double().nan_to_num(0, 0, 0)
+        total = scatter(leading, "sum", 0) + scatter(rows - leading, "sum", 0)
+        return total / (column(lengths) if op == "mean" else 1)
     if op == "prod":
         return scatter(rows, "prod", 1)
     extreme = scatter(rows, "amin", INF) if op.endswith("min") else scatter(rows, "amax", -INF)
