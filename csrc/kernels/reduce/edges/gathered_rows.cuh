@@ -163,13 +163,13 @@ template <class T, class Operator, class Sink>
 void reduce_gathered(const Segments& segments, const Gather& gather, const Sink& sink,
                      Context& context) {
   const auto run = [&]<Columns kColumns, int kBlocks>() {
-    // A plain sum is most of all calls, and needs so few registers that another block fits.
+    // A plain sum is most of all calls, and leaves registers for longer rounds.
     if constexpr (std::is_same_v<Operator, Sum<float>>) {
-      if (gather.weights == nullptr && tuned("TX_G", 1) == 1) {
-        return reduce_segments<GatheredRows<EdgeLayout<T, kColumns, 4>, false>, Operator>(
+      if (gather.weights == nullptr) {
+        constexpr int kRound = kColumns == Columns::Vectors ? 8 : 16;
+        return reduce_segments<GatheredRows<EdgeLayout<T, kColumns, 3, kRound>, false>, Operator>(
             segments, gather, sink, context);
       }
-      if (gather.weights == nullptr && tuned("TX_G", 1) == 2) return reduce_segments<GatheredRows<EdgeLayout<T, kColumns, 3, kColumns == Columns::Vectors ? 8 : 16>, false>, Operator>(segments, gather, sink, context);  // TUNE
     }
     reduce_segments<GatheredRows<EdgeLayout<T, kColumns, kBlocks>>, Operator>(segments, gather, sink,
                                                                               context);

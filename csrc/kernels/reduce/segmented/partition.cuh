@@ -79,7 +79,6 @@ Partition make_partition(const Segments& segments, int weight, const Context& co
   const int round_rows = Layout::kRoundRows * kWarpSize >> col_lanes_log2;
 
   const int64_t resident =
-      (getenv("TX_WAVES") && *getenv("TX_WAVES") ? atoi(getenv("TX_WAVES")) : 1) *  // TUNE
       int64_t{context.sm_count()} * Layout::kBlocksPerSm * kReduceThreads / kWarpSize;
   const int64_t path = segments.rows + weight * segments.count;
   // Overlapping segments can hold any number of rows, which only the device knows.

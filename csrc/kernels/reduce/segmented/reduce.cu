@@ -66,7 +66,10 @@ bool scan_segments(const Segments& segments, const void* values, const ResultSin
     if constexpr (std::is_same_v<Operator, Sum<float>> && !std::is_same_v<T, __half> && (kLanesLog2 == 0 || kLanesLog2 == 2 || kLanesLog2 >= 4)) {  // TUNE
       if (tuned("TX_SCAN", 0) == 31) return go(WindowLayout<T, kLanesLog2, 31, 3>{});  // TUNE
       if (tuned("TX_SCAN", 0) == 23) return go(WindowLayout<T, kLanesLog2, 23, 4>{});  // TUNE
-      if (tuned("TX_SCAN", 0) == 32) return go(WindowLayout<T, kLanesLog2, 31, 4>{});  // TUNE
+    }  // TUNE
+    if constexpr (kLanesLog2 == 0 && !std::is_same_v<T, __half> && (std::is_same_v<Operator, Sum<float>> || std::is_same_v<Operator, Extreme<float>> || std::is_same_v<Operator, ArgExtreme<float>>)) {  // TUNE
+      if (tuned("TX_SCAN", 0) == 16) return go(WindowLayout<T, 0, 16>{});  // TUNE
+      if constexpr (std::is_same_v<Operator, Sum<float>>) if (tuned("TX_SCAN", 0) == 24) return go(WindowLayout<T, 0, 24>{});  // TUNE
     }  // TUNE
     return go(WindowLayout<T, kLanesLog2, 15>{});
   }

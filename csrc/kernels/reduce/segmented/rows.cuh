@@ -78,9 +78,6 @@ class Rows : public LaneColumns<Layout> {
     int64_t index =
         corner_ + piece.offset + uint64_t{width} * static_cast<uint32_t>(piece.row_lane);
     int position = piece.row_lane;
-    if (const int ahead = this->partition().tune[2]; ahead && kInputs > 0 && piece.rows > 0 && piece.offset + ahead / sizeof(T) + 4096 < this->partition().segments.rows * width) {  // TUNE
-      for (int i = 0; i < 2; ++i) prefetch_to_l2(inputs_[0] + index + ahead / sizeof(T) + 2 * i * step);  // TUNE
-    }  // TUNE
 #pragma unroll 1
     for (int last = (piece.rows - 1 - piece.row_lane) >> piece.row_lanes_log2; last >= 0;
          last -= kRound) {

@@ -17,6 +17,7 @@ class Scan {
   static constexpr int kRun = Layout::kRoundRows;
   static constexpr int kColLanes = 1 << Layout::kColLanesLog2;
   static constexpr int kRowLanes = kWarpSize / kColLanes;
+  static constexpr int kPadding = Layout::kLoadsRuns ? kVectorSize<typename Operator::Local> : 0;
 
  public:
   using T = typename Layout::T;
@@ -26,8 +27,8 @@ class Scan {
   using Loaded = Fragment<Fragment<T, kRun>, 2>;
 
   // A warp's shared memory.
-  struct Memory {
-    State slots[kRun * kWarpSize];
+  struct alignas(kVectorBytes) Memory {
+    State slots[(kRun + kPadding) * kWarpSize];
     typename Window::Marks marks;
   };
 
@@ -43,6 +44,10 @@ class Scan {
         (place.outer * partition.segments.rows + stretch.row_begin) * Layout::width(partition);
     inputs_[0] = static_cast<const T*>(x) + corner;
     inputs_[1] = static_cast<const T*>(w) + corner;
+    if constexpr (Layout::kLoadsRuns) {
+      static_assert(kInputs == 1);
+      window_.begin = -static_cast<int>(reinterpret_cast<uintptr_t>(inputs_[0]) % kVectorBytes / sizeof(T));
+    }
   }
 
   // Calls visit(window) for each window in which a segment ends, once its slots hold the states of
@@ -54,8 +59,7 @@ class Scan {
     State carry = Operator::identity();
 #pragma unroll 1
     for (; window_.has_more(); window_.advance()) {
-      const Loaded loaded = load();
-      prefetch();
+      const Loaded loaded = Layout::kLoadsRuns ? load_run(convert<T>(op.neutral())) : load();
       const bool has_ends = window_.mark_ends();
       if constexpr (kInputs > 0) {
         const auto terms = make_fragment<kRun>([&](int i) {
@@ -72,7 +76,7 @@ class Scan {
   template <class Kept = State>
   TX_DEVICE Kept& slot(int row, int col = 0) const {
     static_assert(sizeof(Kept) <= sizeof(State));
-    return reinterpret_cast<Kept&>(memory_.slots[row * kColLanes + col]);
+    return reinterpret_cast<Kept&>(memory_.slots[row * kColLanes + col + static_cast<unsigned>(row) / kRun * kPadding]);
   }
 
   // Of a segment that ends in the window.
@@ -114,28 +118,29 @@ class Scan {
   TX_DEVICE static int col() { return lane_id() % kColLanes; }
   TX_DEVICE static int row_lane() { return lane_id() / kColLanes; }
 
-  // A later window lies in one piece of memory, of which each tile of columns fetches its part.
-  TX_DEVICE void prefetch() const {
-    constexpr int kStep = 64 / sizeof(T);
-    constexpr int size = Window::kRows;
-    const int ahead = window_.begin + partition_.tune[0] * size;
-    if (!partition_.tune[0] || ahead + size > rows_) return;
-    const int64_t first = uint64_t{Layout::width(partition_)} * static_cast<uint32_t>(ahead) + first_col_ * size;
-#pragma unroll
-    for (int i = 0; i < ceil_div(kRun, kStep); ++i) {
-      const int at = (i * kWarpSize + lane_id()) * kStep;
-#pragma unroll
-      for (int input = 0; input < kInputs; ++input) {
-        if (at < cols_ * size) prefetch_to_l2(inputs_[input] + first + at);
+  // Entry i is row i of this lane's run. The window starts on a vector, maybe before the stretch.
+  TX_DEVICE Loaded load_run(T padding) const {
+    Loaded loaded{};
+    if constexpr (Layout::kLoadsRuns) {
+      const int first = window_.begin + lane_id() * kRun;
+      const T* const from = inputs_[0] + first;
+      Vector<T, kRun> run;
+      if (window_.begin >= 0 && window_.begin + Window::kRows <= rows_) {
+        run = Vector<T, kRun>::at(from);
+      } else {
+        run = Vector<T, kRun>::of(
+            make_fragment<kRun>([&](int i) { return is_within(first + i, rows_) ? from[i] : padding; }));
       }
+      loaded[0] = run.unpack();
     }
+    return loaded;
   }
 
   TX_DEVICE State fold(const Operator& op, const Terms& terms) const {
     Fragment<State, 1> state{Operator::identity()};
 #pragma unroll
     for (int i = 0; i < kRun; ++i)
-      state[0] = op.fold(state[0], terms[i], window_.begin + row_lane() + i * kRowLanes);
+      state[0] = op.fold(state[0], terms[i], window_.begin + (Layout::kLoadsRuns ? row_lane() * kRun + i : row_lane() + i * kRowLanes));
     combine_lanes<Operator>(state, Layout::kColLanesLog2, 5);
     return state[0];
   }
@@ -144,18 +149,19 @@ class Scan {
   TX_DEVICE State scan(const Operator& op, Terms terms, State carry) const {
     using Value = typename Operator::Value;
     const int first = row_lane() * kRun;
-    if constexpr (kRowLanes > 1) {
+    if constexpr (kRowLanes > 1 && !Layout::kLoadsRuns) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) slot<Value>(i * kRowLanes, lane_id()) = terms[i];
       __syncwarp();
       terms = make_fragment<kRun>([&](int i) { return slot<Value>(first + i, col()); });
     }
     const uint32_t marks = window_.marks_from(first) & ~(~0U >> kRun);
+    State* const states = &slot(first, col());
     State state = row_lane() == 0 ? carry : Operator::identity();
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       state = op.fold(state, terms[i], window_.begin + first + i);
-      slot(first + i, col()) = state;
+      states[i * kColLanes] = state;
       if (marks & 1U << 31 >> i) state = Operator::identity();
     }
     if constexpr (kRowLanes > 1) state = join_runs(state, marks);

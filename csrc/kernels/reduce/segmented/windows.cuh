@@ -2,6 +2,7 @@
 // do. It takes a fixed window of rows at a time, and marks the last row of each segment in it.
 #pragma once
 
+#include "kernels/core/stream.cuh"
 #include "kernels/reduce/segmented/partition.cuh"
 
 namespace torch_ext::reduce {
@@ -11,12 +12,14 @@ struct Bounds {
   int begin, end;
 };
 
-// A window has kRun rows for each lane. An odd run keeps the lanes in different banks.
+// A window has kRun rows for each lane. An odd run keeps the lanes in different banks. A run of
+// single values that fills vectors is loaded by its own lane, and padded in shared memory instead.
 template <class Element, int kLanesLog2, int kRun, int kBlocks = 4>
 struct WindowLayout : LaneLayout<Element, kLanesLog2 == 0 ? Columns::Single : Columns::Elements> {
   static constexpr int kColLanesLog2 = kLanesLog2;
   static constexpr int kRoundRows = kRun;
   static constexpr int kWindowRows = kRun * kWarpSize >> kLanesLog2;
+  static constexpr bool kLoadsRuns = kLanesLog2 == 0 && kRun % kVectorSize<Element> == 0;
   static constexpr int kBlocksPerSm = kBlocks;
   static constexpr int kSegmentCost = kLanesLog2 == 0 ? 8 : 3;
 };
