@@ -5,7 +5,7 @@ from torch_ext._blas import addmm, baddbmm, matmul
 from torch_ext._blocks import linear_cross_entropy, mlp
 from torch_ext._override import override_matmul
 from torch_ext._plan import gemm_plan
-from torch_ext._products import MATMUL_OPS, gemm, linear, splitk_reduce
+from torch_ext._products import MATMUL_OPS, gemm, grouped_gemm, linear, splitk_reduce
 from torch_ext._reductions import reduce, segment_expand, segment_reduce, segment_softmax
 
 __version__ = "0.1.0"
@@ -17,6 +17,7 @@ __all__ = [
     "compat",
     "gemm",
     "gemm_plan",
+    "grouped_gemm",
     "linear",
     "linear_cross_entropy",
     "matmul",

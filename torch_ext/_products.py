@@ -117,6 +117,39 @@ def plain_linear(input: Tensor, weight: Tensor, bias: Tensor | None, split_k: in
     return result
 
 
+def grouped_gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    offsets: Tensor,
+    alpha: float | Tensor = 1,
+    beta: float | Tensor = 1,
+    bias: Tensor | None = None,
+    activation: Activation | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Computes :func:`gemm` for each of G groups, which cut an axis of length T.
+
+    With ``a`` ``[T, K]`` and ``b`` ``[G, K, N]``, the groups cut the rows, and the result is
+    ``[T, N]``. With ``a`` ``[M, T]`` and ``b`` ``[T, N]``, they cut the sum, as in a weight's
+    gradient, and the result is ``[G, M, N]``.
+
+    ``offsets`` has G + 1 entries, int32 or int64, that do not decrease and lie from 0 to T. Group
+    g runs from ``offsets[g]`` to ``offsets[g + 1]``. ``bias`` is ``[G, N]``. A row in no group,
+    and an empty group, count as a product of 0 without bias. The rest is as in :func:`gemm`.
+
+    In fp64, and on GPUs other than Hopper, the host reads ``offsets``, which synchronises.
+    """
+    arguments = (a, b, c, bias, *_factors(alpha, beta), out_dtype, activation, offsets)
+    if out is None:
+        result: Tensor = ops._grouped_gemm_autocast.default(*arguments)
+        return result
+    ops._grouped_gemm_into.default(*arguments, out)
+    return out
+
+
 def splitk_reduce(
     partials: Tensor,
     c: Tensor | None = None,

@@ -16,10 +16,10 @@ const char* approximation(Activation gelu) { return gelu == Activation::Gelu ? "
 
 }  // namespace
 
-Activation parse_activation(ActivationName name) {
+Activation parse_activation(ActivationName name, const char* op) {
   const auto* found = std::ranges::find(kNames, name);
-  TORCH_CHECK(found != kNames.end(),
-              "gemm: expected activation to be None, 'relu', 'gelu', 'gelu_tanh' or 'silu', got '",
+  TORCH_CHECK(found != kNames.end(), op,
+              ": expected activation to be None, 'relu', 'gelu', 'gelu_tanh' or 'silu', got '",
               name.value_or(""), "'");
   return static_cast<Activation>(found - kNames.begin());
 }

@@ -8,7 +8,7 @@ namespace torch_ext::ops {
 
 using ActivationName = std::optional<std::string_view>;
 
-Activation parse_activation(ActivationName name);
+Activation parse_activation(ActivationName name, const char* op = "gemm");
 // For an operator that needs one.
 Activation parse_activation_of(const char* op, std::string_view name);
 ActivationName name_of(Activation activation);

@@ -38,16 +38,8 @@ void check_linear(const GemmArgs& args) {
   if (given(args.scaling.c)) check_residual("linear", *args.scaling.c, input, weight);
 }
 
-// What autocast_operand gave for each.
-struct Uncast {
-  Tensor a, b;
-};
-
 Tensor gemm_of(const GemmArgs& args, const Uncast& uncast) {
-  if (!(uncast.a.defined() || uncast.b.defined()) || !tracks_gradient(args) || has_tangent(args))
-    return run_gemm(args);
-  return run_gemm_with_gradients_for(args, uncast.a.defined() ? uncast.a : args.a,
-                                     uncast.b.defined() ? uncast.b : args.b);
+  return run_with_uncast<Gemm, run_gemm_with_gradients_for>(args, uncast);
 }
 
 // As in PyTorch, a bias may have any shape that broadcasts to the result.
@@ -138,14 +130,27 @@ struct PublicGemm {
 
 }  // namespace
 
-ResultSpec Gemm::check(const Args& args, std::optional<at::ScalarType> dtype_of_out) {
+ResultSpec check_epilogue(const char* op, const GemmArgs& args, c10::SymDimVector shape,
+                          std::optional<at::ScalarType> dtype_of_out) {
   const Tensor& a = args.a;
-  check_operands(kName, first(args), {"b", args.b});
-  ResultSpec result{product_shape(a, args.b),
+  ResultSpec result{std::move(shape),
                     args.out_dtype.value_or(dtype_of_out.value_or(a.scalar_type()))};
-  check_operand_or_float(kName, args.out_dtype ? "out_dtype" : "out", result.dtype, a);
-  if (given(args.scaling.c)) check_operand_or_float(kName, "c", args.scaling.c->scalar_type(), a);
-  check_scaling(kName, args.scaling, result.shape, first(args));
+  check_operand_or_float(op, args.out_dtype ? "out_dtype" : "out", result.dtype, a);
+  if (given(args.scaling.c)) check_operand_or_float(op, "c", args.scaling.c->scalar_type(), a);
+  check_scaling(op, args.scaling, result.shape, {"a", a});
+  return result;
+}
+
+void check_product_memory(const char* op, const GemmArgs& args, const Tensor& out) {
+  check_scaling_memory(op, args.scaling, out);
+  check_no_overlap(op, out, {"a", args.a});
+  check_no_overlap(op, out, {"b", args.b});
+  if (given(args.bias)) check_no_overlap(op, out, {"bias", *args.bias});
+}
+
+ResultSpec Gemm::check(const Args& args, std::optional<at::ScalarType> dtype_of_out) {
+  check_operands(kName, first(args), {"b", args.b});
+  ResultSpec result = check_epilogue(kName, args, product_shape(args.a, args.b), dtype_of_out);
   if (given(args.bias)) check_bias(kName, {"bias", *args.bias}, result.shape.back(), first(args));
   const int64_t split_k = args.split_k.value_or(1);
   TORCH_CHECK(1 <= split_k && split_k <= kMaxSplitK,
@@ -154,10 +159,7 @@ ResultSpec Gemm::check(const Args& args, std::optional<at::ScalarType> dtype_of_
 }
 
 void Gemm::check_memory(const Args& args, const Tensor& out) {
-  check_scaling_memory(kName, args.scaling, out);
-  check_no_overlap(kName, out, first(args));
-  check_no_overlap(kName, out, {"b", args.b});
-  if (given(args.bias)) check_no_overlap(kName, out, {"bias", *args.bias});
+  check_product_memory(kName, args, out);
 }
 
 Tensor run_gemm(const GemmArgs& args) { return call_flat(args, GemmOperator::call); }
@@ -167,18 +169,14 @@ void run_gemm_into(const GemmArgs& args, const Tensor& out) {
 }
 
 std::tuple<Tensor, Tensor> run_gemm_with_pre_activation(const GemmArgs& args) {
-  static const auto op = GemmOperator::handle<std::tuple<Tensor, Tensor>>("_with_pre_activation");
-  return call_flat(args, [](const auto&... flat) { return op.call(flat...); });
+  return run_with_pre_activation<Gemm>(args);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string options =
       "Tensor? bias, Tensor? alpha_tensor, Tensor? beta_tensor, float alpha, float beta, "
       "ScalarType? out_dtype, int? split_k, str? activation";
-  const std::string arguments = "Tensor a, Tensor b, Tensor? c, " + options;
-  GemmOperator::define(library, arguments);
-  library.def(("_gemm_with_pre_activation(" + arguments + ") -> (Tensor, Tensor)").c_str(),
-              {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+  define_product<Gemm>(library, "Tensor a, Tensor b, Tensor? c, " + options);
   define_public_overloads<PublicGemm>(
       library, "gemm", "Tensor a, Tensor b, Tensor? c=None",
       "Tensor? bias=None, str? activation=None, ScalarType? out_dtype=None, int? split_k=None");
@@ -192,8 +190,6 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def("_runs_on_cublas(Device device, ScalarType dtype) -> bool", TORCH_FN(runs_on_cublas));
 
   using c10::DispatchKey;
-  GemmOperator::wrap<compute_with_pre_activation<nullptr>>(library, DispatchKey::Meta,
-                                                           "_gemm_with_pre_activation");
   GemmOperator::wrap<linear>(library, DispatchKey::CompositeImplicitAutograd, "_linear");
   GemmOperator::wrap<autocast<linear_of, at::kCUDA>>(library, DispatchKey::AutocastCUDA, "_linear");
   GemmOperator::wrap<autocast<linear_of, at::kCPU>>(library, DispatchKey::AutocastCPU, "_linear");

@@ -36,6 +36,7 @@ struct Gemm {
             parse_activation(activation)};
   }
 
+  static auto& product(auto& args) { return args; }
   static Named first(const Args& args) { return {"a", args.a}; }
   static ResultSpec check(const Args& args, std::optional<at::ScalarType> dtype_of_out);
   static void check_memory(const Args& args, const Tensor& out);
@@ -67,23 +68,65 @@ inline bool has_tangent(const GemmArgs& args) {
   return call_flat(args, [](const auto&... flat) { return has_tangent(flat...); });
 }
 
-template <GemmOperator::Compute kCompute>
-std::tuple<Tensor, Tensor> compute_with_pre_activation(GemmArgs args) {
-  TORCH_CHECK(args.activation != Activation::None,
-              "_gemm_with_pre_activation: expected an activation, got None");
-  const Tensor out = GemmOperator::allocate_result(args);
-  args.pre_activation = at::empty_symint(out.sym_sizes(), out.options());
+// The rest serves every operator whose Args hold a GemmArgs, which Op::product returns.
+
+// Checks all of the epilogue but the bias, for a result of this shape.
+ResultSpec check_epilogue(const char* op, const GemmArgs& args, c10::SymDimVector shape,
+                          std::optional<at::ScalarType> dtype_of_out);
+void check_product_memory(const char* op, const GemmArgs& args, const Tensor& out);
+
+template <class Op, typename ScaledOperator<Op>::Compute kCompute>
+std::tuple<Tensor, Tensor> compute_with_pre_activation(typename Op::Args args) {
+  GemmArgs& product = Op::product(args);
+  TORCH_CHECK(product.activation != Activation::None, "_", Op::kName,
+              "_with_pre_activation: expected an activation, got None");
+  const Tensor out = ScaledOperator<Op>::allocate_result(args);
+  product.pre_activation = at::empty_symint(out.sym_sizes(), out.options());
   if constexpr (kCompute != nullptr) {
     if (out.numel() > 0) kCompute(args, out);
   }
-  return {out, args.pre_activation};
+  return {out, product.pre_activation};
+}
+
+template <class Op>
+std::string name_with_pre_activation() {
+  return c10::str("_", Op::kName, "_with_pre_activation");
+}
+
+template <class Op>
+const auto& operator_with_pre_activation() {
+  static const auto op =
+      ScaledOperator<Op>::template handle<std::tuple<Tensor, Tensor>>("_with_pre_activation");
+  return op;
+}
+
+template <class Op>
+std::tuple<Tensor, Tensor> run_with_pre_activation(const typename Op::Args& args) {
+  return call_flat(
+      args, [](const auto&... flat) { return operator_with_pre_activation<Op>().call(flat...); });
+}
+
+// Defines the private operators from their common arguments.
+template <class Op>
+void define_product(torch::Library& library, const std::string& arguments) {
+  const std::string name = name_with_pre_activation<Op>();
+  ScaledOperator<Op>::define(library, arguments);
+  library.def(c10::str(name, "(", arguments, ") -> (Tensor, Tensor)").c_str(),
+              {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+  ScaledOperator<Op>::template wrap<compute_with_pre_activation<Op, nullptr>>(
+      library, c10::DispatchKey::Meta, name);
+}
+
+template <class Op, typename ScaledOperator<Op>::Compute kCompute>
+void implement_product(torch::Library& library, c10::DispatchKey backend) {
+  ScaledOperator<Op>::template implement<kCompute>(library, backend);
+  ScaledOperator<Op>::template wrap<compute_with_pre_activation<Op, kCompute>>(
+      library, backend, name_with_pre_activation<Op>());
 }
 
 template <GemmOperator::Compute kCompute>
 void implement_gemm(torch::Library& library, c10::DispatchKey backend) {
-  GemmOperator::implement<kCompute>(library, backend);
-  GemmOperator::wrap<compute_with_pre_activation<kCompute>>(library, backend,
-                                                            "_gemm_with_pre_activation");
+  implement_product<Gemm, kCompute>(library, backend);
 }
 
 }  // namespace torch_ext::ops
