@@ -2,7 +2,7 @@
 
 from torch_ext import _integrations, compat, nn  # noqa: F401
 from torch_ext._blas import addmm, baddbmm, matmul
-from torch_ext._blocks import linear_cross_entropy, mlp
+from torch_ext._blocks import linear_cross_entropy, mlp, moe
 from torch_ext._override import override_matmul
 from torch_ext._plan import gemm_plan
 from torch_ext._products import MATMUL_OPS, gemm, grouped_gemm, linear, splitk_reduce
@@ -22,6 +22,7 @@ __all__ = [
     "linear_cross_entropy",
     "matmul",
     "mlp",
+    "moe",
     "nn",
     "override_matmul",
     "reduce",

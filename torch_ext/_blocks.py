@@ -1,4 +1,4 @@
-"""Whole blocks of a model: the output layer with its loss, and the MLP."""
+"""Whole blocks of a model: the output layer with its loss, the MLP, and the mixture of experts."""
 
 from typing import Literal
 
@@ -84,5 +84,45 @@ def mlp(
         down_bias=down_bias,
         activation=activation,
         residual=residual,
+    )
+    return result
+
+
+def moe(
+    input: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    activation: Activation = "silu",
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor:
+    """Computes, for each token, the weighted sum of the gated MLPs of its experts.
+
+    No token is dropped. For the backward pass it keeps the input, the routing and the
+    pre-activations, and nothing else.
+
+    Args:
+        input: ``[..., H]``.
+        expert_ids: ``[..., k]``, of int64 or int32. An id below 0, or of E and above, marks a slot
+            that another rank serves: it adds nothing, and gets zero gradient.
+        expert_weights: ``[..., k]``, of any floating dtype; fp64 only beside fp64.
+        up: ``[E, 2 * I, H]``, the gate's half first, of the dtype of ``input``.
+        down: ``[E, H, I]``.
+        activation: ``"silu"``, ``"gelu"``, ``"gelu_tanh"`` or ``"relu"``.
+        up_bias: ``[E, 2 * I]``, of that dtype or ``torch.float32``.
+        down_bias: ``[E, H]``.
+    """
+    result: Tensor = ops.moe.default(
+        input,
+        expert_ids,
+        expert_weights,
+        up,
+        down,
+        activation=activation,
+        up_bias=up_bias,
+        down_bias=down_bias,
     )
     return result

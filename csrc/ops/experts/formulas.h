@@ -1,0 +1,27 @@
+// The parts of moe in differentiable operators.
+#pragma once
+
+#include "ops/experts/kernels.h"
+
+namespace torch_ext::ops {
+
+// Ids are compared in fp32.
+inline constexpr int64_t kMaxExperts = int64_t{1} << 24;
+
+Routing sort_slots(const Tensor& expert_ids, const c10::SymInt& experts);
+
+// By slot, [S], in the type that `dtype` is computed in, and 0 for a slot of another rank.
+Tensor own_weights(const Tensor& expert_weights, const Tensor& expert_ids,
+                   const c10::SymInt& experts, at::ScalarType dtype);
+
+// The gate's half and the other one.
+std::pair<Tensor, Tensor> halves_of(const Tensor& pre_activations);
+
+// From the input to the pre-activations, and from those to the result.
+Tensor moe_up_formula(const Tensor& input, const Routing& routing, const Tensor& up,
+                      const OptionalTensor& up_bias);
+Tensor moe_down_formula(const Tensor& pre_activations, const Routing& routing,
+                        const Tensor& expert_ids, const Tensor& expert_weights, const Tensor& down,
+                        const OptionalTensor& down_bias, Activation activation);
+
+}  // namespace torch_ext::ops

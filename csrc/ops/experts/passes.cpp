@@ -1,0 +1,213 @@
+// The kernels of moe and of its private operators. Each temporary goes as early as it can.
+#include <ATen/ops/arange.h>
+#include <ATen/ops/zeros.h>
+
+#include "ops/edges/operators.h"
+#include "ops/experts/formulas.h"
+#include "ops/experts/moe.h"
+#include "ops/experts/steps.h"
+#include "ops/grouped/operator.h"
+#include "ops/reduce/layout.h"
+
+namespace torch_ext::ops {
+namespace {
+
+Tensor dense_matrix(const Tensor& x) { return on_vector_boundary(x.contiguous(), x.size(1)); }
+
+// As a matrix whose rows a kernel can gather in vectors. A copy costs far less than composed steps.
+Tensor token_rows(const Tensor& by_token) {
+  Tensor rows = as_rows(by_token);
+  const bool has_vectors = rows.stride(1) == 1 && rows.stride(0) >= rows.size(1) &&
+                           rows.stride(0) * rows.element_size() % kVectorBytes == 0 &&
+                           is_aligned(rows.const_data_ptr(), kVectorBytes);
+  return has_vectors ? rows : dense_matrix(rows);
+}
+
+// Undefined without a type.
+Tensor empty_gradient(const Tensor& like, c10::SymIntArrayRef shape, OptionalDtype dtype) {
+  return dtype ? at::empty_symint(shape, like.options().dtype(*dtype)) : Tensor();
+}
+
+Tensor empty_weight_gradient(const Tensor& weight, OptionalDtype dtype, bool by_columns) {
+  if (!dtype || !by_columns) return empty_gradient(weight, weight.sym_sizes(), dtype);
+  return empty_gradient(weight, weight.mT().sym_sizes(), dtype).mT();
+}
+
+Tensor empty_bias_gradient(const Tensor& weight, OptionalDtype dtype) {
+  return empty_gradient(weight, weight.sym_sizes().slice(0, 2), dtype);
+}
+
+// Adds up each token's rows, into the shape of `by_token`. `weights` are by slot, if defined.
+Tensor sum_by_token(const Tensor& by_place, const Routing& routing, const Tensor& weights,
+                    const Tensor& by_token, at::ScalarType dtype) {
+  const int64_t slots = by_place.size(0);
+  if (by_place.numel() == 0) return at::zeros(by_token.sizes(), by_token.options().dtype(dtype));
+  const int64_t tokens = by_token.numel() / by_place.size(1);
+  TORCH_CHECK(tokens > 0 && slots % tokens == 0,
+              "moe: expected equally many slots for each token, got ", slots, " for ", tokens);
+  const Tensor offsets = at::arange(0, slots + 1, slots / tokens, routing.places.options());
+  const EdgeReduceArgs sum{.x = by_place,
+                           .edges = {routing.places, weights, offsets},
+                           .count = tokens,
+                           .op = "sum",
+                           .out_dtype = dtype};
+  return sum.call().view(by_token.sizes());
+}
+
+MoeForwardResults forward_pass(const MoeKernels* kernels, const MoeArgs& args,
+                               bool keeps_pre_activations) {
+  Moe::check(args);
+  const auto& [input, ids, weights, up, down, activation, up_bias, down_bias] = args;
+  Tensor pre_activations = at::empty_symint({ids.sym_numel(), up.sym_size(1)}, input.options());
+  const auto results = [&](const Tensor& result, const Routing& routing) -> MoeForwardResults {
+    return {result,        pre_activations, routing.offsets,
+            routing.slots, routing.tokens,  routing.places};
+  };
+  if (kernels == nullptr) {
+    return results(at::empty_symint(input.sym_sizes(), input.options()),
+                   empty_routing(ids, up.sym_size(0)));
+  }
+
+  const int64_t experts = up.size(0);
+  TORCH_CHECK(experts <= kMaxExperts, "moe: expected up of at most ", kMaxExperts, " experts, got ",
+              experts);
+  constexpr int64_t kMaxSlots = std::numeric_limits<int32_t>::max();
+  TORCH_CHECK(ids.numel() < kMaxSlots, "moe: expected expert_ids of fewer than ", kMaxSlots,
+              " entries, got ", ids.numel());
+  const MoeSteps steps{kernels};
+  const Routing routing = steps.route(as_rows(ids).contiguous(), experts);
+  Tensor hidden = at::empty({ids.numel(), down.size(2)}, input.options());
+  steps.hidden_forward(token_rows(input), routing, up, up_bias, activation, keeps_pre_activations,
+                       pre_activations, hidden);
+  if (!keeps_pre_activations) pre_activations.reset();
+  const Tensor outputs =
+      run_grouped_gemm({{.a = hidden, .b = down.mT(), .bias = down_bias}, routing.offsets});
+  hidden.reset();
+  const at::ScalarType dtype = input.scalar_type();
+  return results(
+      sum_by_token(outputs, routing, own_weights(weights, ids, experts, dtype), input, dtype),
+      routing);
+}
+
+Tensor infer(const MoeKernels* kernels, const MoeArgs& args) {
+  return std::get<0>(forward_pass(kernels, args, false));
+}
+
+MoeForwardResults train(const MoeKernels* kernels, const MoeArgs& args) {
+  return forward_pass(kernels, args, true);
+}
+
+MoeDownBackward::Results down_pass(const MoeKernels* kernels, const MoeDownBackward& args) {
+  args.check();
+  const Tensor& down = args.down;
+  const Tensor& weights = args.expert_weights;
+  const auto empty_pre_activation_grads = [&] {
+    return at::empty_symint(args.pre_activations.sym_sizes(), down.options());
+  };
+  if (kernels == nullptr) {
+    return {
+        args.wants_pre_activations ? empty_pre_activation_grads() : Tensor(),
+        args.wants_weights ? at::empty_symint(weights.sym_sizes(), weights.options()) : Tensor(),
+        empty_weight_gradient(down, args.down_dtype, args.by_columns),
+        empty_bias_gradient(down, args.bias_dtype)};
+  }
+
+  const MoeSteps steps{kernels};
+  const Routing routing = routing_of(args.routing);
+  const int64_t experts = down.size(0);
+  const Tensor grad = token_rows(args.grad);
+  const Tensor pre_activations = dense_matrix(args.pre_activations);
+  const Tensor scores = kTakeRows(
+      own_weights(weights, args.expert_ids, experts, down.scalar_type()), routing.slots, 0);
+  // An expert's bias meets the gradients of its tokens along these.
+  const Edges edges{routing.tokens, scores, routing.offsets};
+  Tensor pre_activation_grads, weights_grad, down_grad, bias_grad, scaled_hidden;
+  if (args.down_dtype) scaled_hidden = at::empty({scores.size(0), down.size(2)}, down.options());
+  if (args.wants_pre_activations || args.wants_weights) {
+    pre_activation_grads = empty_pre_activation_grads();
+    const Tensor score_grads = at::empty(scores.sizes(), scores.options());
+    steps.hidden_backward(grad, routing, scores, down, args.activation, pre_activations,
+                          pre_activation_grads, scaled_hidden, score_grads);
+    if (!args.wants_pre_activations) pre_activation_grads.reset();
+    if (args.wants_weights) {
+      if (given(args.down_bias)) {
+        score_grads.add_(EdgeGradientArgs{*args.down_bias,
+                                          grad,
+                                          edges,
+                                          grad.size(0),
+                                          "sum",
+                                          {},
+                                          grad.scalar_type(),
+                                          /*of_weights=*/true}
+                             .call());
+      }
+      weights_grad =
+          kTakeRows(score_grads, routing.places, 0).to(weights.scalar_type()).view(weights.sizes());
+    }
+  } else if (args.down_dtype) {
+    scale_hidden(pre_activations, scores, args.activation, scaled_hidden);
+  }
+  if (args.down_dtype) {
+    down_grad = empty_weight_gradient(down, args.down_dtype, args.by_columns);
+    steps.weight_gradient(scaled_hidden, grad, routing, down_grad.mT());
+  }
+  if (args.bias_dtype) {
+    bias_grad = EdgeReduceArgs{grad, edges, experts, "sum", {}, {}, args.bias_dtype}.call();
+  }
+  return {pre_activation_grads, weights_grad, down_grad, bias_grad};
+}
+
+MoeUpBackward::Results up_pass(const MoeKernels* kernels, const MoeUpBackward& args) {
+  args.check();
+  const Tensor& up = args.up;
+  if (kernels == nullptr) {
+    return {empty_gradient(up, args.input.sym_sizes(), args.input_dtype),
+            empty_weight_gradient(up, args.up_dtype, args.by_columns),
+            empty_bias_gradient(up, args.bias_dtype)};
+  }
+
+  const Routing routing = routing_of(args.routing);
+  const Tensor grad = dense_matrix(args.grad);
+  Tensor input_grad, up_grad, bias_grad;
+  // First, so that its rows by place are gone before up's gradient is allocated.
+  if (args.input_dtype) {
+    input_grad = sum_by_token(run_grouped_gemm({{.a = grad, .b = up}, routing.offsets}), routing,
+                              {}, args.input, *args.input_dtype);
+  }
+  if (args.up_dtype) {
+    up_grad = empty_weight_gradient(up, args.up_dtype, args.by_columns);
+    MoeSteps{kernels}.weight_gradient(grad, token_rows(args.input), routing, up_grad);
+  }
+  if (args.bias_dtype) {
+    bias_grad = kSegmentReduce(grad, "sum", routing.offsets, {}, 0, {}, {}, args.bias_dtype, false);
+  }
+  return {input_grad, up_grad, bias_grad};
+}
+
+// As Packed, with a backend's kernels.
+template <auto kPack, auto kPass>
+struct Pass;
+
+template <class Args, class... Flat, Args (*kPack)(Flat...), auto kPass>
+struct Pass<kPack, kPass> {
+  const MoeKernels* kernels;
+
+  auto operator()(Flat... flat) const {
+    const KernelGuard guard;
+    return kPass(kernels, kPack(flat...));
+  }
+};
+
+}  // namespace
+
+void implement_moe(torch::Library& library, c10::DispatchKey backend, const MoeKernels* kernels) {
+  const auto implement = [&](const char* name, auto pass) {
+    library.impl(name, torch::dispatch(backend, std::move(pass)));
+  };
+  implement(Moe::kName, Pass<Moe::pack, infer>{kernels});
+  implement("_moe_forward", Pass<Moe::pack, train>{kernels});
+  implement(MoeDownBackward::kName, Pass<MoeDownBackward::pack, down_pass>{kernels});
+  implement(MoeUpBackward::kName, Pass<MoeUpBackward::pack, up_pass>{kernels});
+}
+
+}  // namespace torch_ext::ops
