@@ -1,8 +1,8 @@
 // Runs a product and then a pointwise step of the MLP on it, fused or one after the other. Both
 // round the product to the operands' type first, as PyTorch's layers do.
 //
-// Steps has kIsForward, and Plain and Gated: templates of an ActivationPoint that meet StripPass's
-// Step.
+// Steps has kIsForward, kOfExperts, and Plain and Gated: templates of an ActivationPoint that meet
+// StripPass's Step. Experts are always gated.
 #pragma once
 
 #include "kernels/blocks/activation_point.cuh"
@@ -20,13 +20,13 @@ struct HiddenParams {
 };
 
 template <class T, class Steps, class Visit>
-TX_DEVICE void with_pass(const HiddenParams& params, Visit visit) {
+TX_DEVICE void with_pass(const HiddenParams& params, const int& row_end, Visit visit) {
   activations::visit(params.activation, [&]<class Kind>(Kind) {
     using Point = ActivationPoint<T, Kind>;
-    if (params.is_gated) {
-      visit(StripPass<T, typename Steps::template Gated<Point>>(params.tensors));
-    } else {
-      visit(StripPass<T, typename Steps::template Plain<Point>>(params.tensors));
+    if (Steps::kOfExperts || params.is_gated) {
+      visit(StripPass<T, typename Steps::template Gated<Point>>(params.tensors, row_end));
+    } else if constexpr (!Steps::kOfExperts) {
+      visit(StripPass<T, typename Steps::template Plain<Point>>(params.tensors, row_end));
     }
   });
 }
@@ -51,7 +51,9 @@ class HiddenEpilogue {
       values.combine_bias([](const auto& x, const auto& b) { return add(x, b); });
     }
     const auto rounded = values.rounded();
-    with_pass<T, Steps>(params_, [&](const auto& pass) { rounded.run(pass); });
+    // A parameter takes no register.
+    const int& row_end = Steps::kOfExperts ? values.tile().row_end : params_.tensors.rows;
+    with_pass<T, Steps>(params_, row_end, [&](const auto& pass) { rounded.run(pass); });
   }
 
  private:
@@ -92,10 +94,18 @@ __global__ void __launch_bounds__(kPassWarps* kWarpSize)
   const int col = (blockIdx.x % blocks_per_row * kPassWarps + threadIdx.x / kWarpSize) * kStripCols;
   wait_for_previous_kernel();
   if (col >= tensors.cols) return;
-  with_pass<T, Steps>(params, [&](const auto& pass) {
+  with_pass<T, Steps>(params, tensors.rows, [&](const auto& pass) {
     const auto place = pass.place(row, col);
     pass.run(place, pass.load(place), pass.load(tensors.outputs[0], place));
   });
+}
+
+template <class Step, bool kIsForward>
+gemm::Shape with_step(gemm::Shape shape) {
+  // The forward step costs about as much as a plain store through the staging buffers.
+  shape.smooth_activation = !kIsForward;
+  shape.c_bytes = kIsForward ? 0 : 2 * Step::kInputs;
+  return shape;
 }
 
 // The fused kernel has few tiles and cannot split K, so a small product may be faster without it.
@@ -107,10 +117,7 @@ std::optional<gemm::Plan> fused_plan(const gemm::Problem& problem, const gemm::F
       gemm::path_for(problem.a.view.dtype, false, forced, context) != gemm::Path::Hopper) {
     return std::nullopt;
   }
-  gemm::Shape fused = whole_tile_shape(problem, context);
-  // The forward step costs about as much as a plain store through the staging buffers.
-  fused.smooth_activation = !kIsForward;
-  fused.c_bytes = kIsForward ? 0 : 2 * Step::kInputs;
+  const gemm::Shape fused = with_step<Step, kIsForward>(whole_tile_shape(problem, context));
   const gemm::Plan plan = gemm::choose_plan(fused, forced);
   if (forced.plan) return plan == *forced.plan ? std::optional(plan) : std::nullopt;
   const gemm::Shape plain = gemm::hopper::shape_of(problem, 0, context);
@@ -132,6 +139,7 @@ void run_hidden(gemm::Problem problem, const Hidden& hidden, PassTensors tensors
                             std::to_string(row_bytes) + " bytes");
   }
   tensors.row_bytes = static_cast<unsigned>(row_bytes);
+  std::ranges::fill(tensors.output_row_bytes, tensors.row_bytes);
   const HiddenParams params{tensors, hidden.activation, hidden.gate != nullptr};
   problem.output.out = {tensors.outputs[0], dtype, {.row = hidden.pitch, .col = 1}};
   visit_floating(dtype, [&]<class T>(Type<T>) {

@@ -1,39 +1,9 @@
 // From the gradient of the hidden values, those of the pre-activations, and the values once more.
 #include "kernels/blocks/hidden.cuh"
+#include "kernels/blocks/steps.cuh"
 #include "kernels/reduce/splitk.h"
 
 namespace torch_ext::blocks {
-
-struct BackwardSteps {
-  static constexpr bool kIsForward = false;
-
-  template <class Point>
-  struct Plain {
-    static constexpr int kInputs = 1, kOutputs = 2;
-    static constexpr bool kSums = true;
-
-    template <class C>
-    TX_DEVICE static Fragment<C, kOutputs> apply(C grad, Fragment<C, kInputs> up) {
-      const Point at{up[0]};
-      return {at.backward(grad), at.value()};
-    }
-  };
-
-  template <class Point>
-  struct Gated {
-    static constexpr int kInputs = 2, kOutputs = 3;
-    static constexpr bool kSums = false;
-
-    template <class C>
-    TX_DEVICE static Fragment<C, kOutputs> apply(C grad, Fragment<C, kInputs> inputs) {
-      const C up = inputs[0];
-      const Point gate{inputs[1]};
-      const C activated = gate.value();
-      return {multiply(grad, activated), gate.backward(multiply(grad, up)),
-              multiply(activated, up)};
-    }
-  };
-};
 
 void hidden_backward(const gemm::Problem& product, const Hidden& hidden,
                      const MatrixView& bias_grads, const gemm::Forced& forced, Context& context) {

@@ -18,8 +18,17 @@ struct PassTensors {
   // Null, or for each strip of rows, the first output's column sums: wide, and padded as the rest.
   void* sums;
   int rows, cols;
-  unsigned row_bytes;
+  // Of the inputs, and of each output.
+  unsigned row_bytes, output_row_bytes[3];
+  // For a scored step: a factor for each row, and for each strip of columns, a value for each row.
+  const float* scores;
+  float* dots;
 };
+
+// Such a step gets x times its row's score. Its last output is multiplied by the score too, after
+// its dot product with x is taken.
+template <class Step>
+concept Scored = Step::kScored;
 
 // Step has kInputs, kOutputs, and apply(x, inputs), which gives the outputs for single values. With
 // kSums, the first is a multiple of x, and its columns are added up.
@@ -43,8 +52,8 @@ class StripPass {
     int row, col;
   };
 
-  TX_DEVICE explicit StripPass(const PassTensors& tensors)
-      : tensors_(tensors), lane_(opaque(lane_id())) {}
+  TX_DEVICE StripPass(const PassTensors& tensors, const int& row_end)
+      : tensors_(tensors), row_end_(row_end), lane_(opaque(lane_id())) {}
 
   // What follows from it would otherwise be computed once, and hold registers in the main loop.
   TX_DEVICE int lane() const { return lane_; }
@@ -58,8 +67,8 @@ class StripPass {
   // pushing the operands out of L2.
   TX_DEVICE Vectors load(const void* matrix, const Place& at) const {
     return make_fragment<kVectors>([&](int i) {
-      const int row = min(at.row + i * kRowStep, tensors_.rows - 1);
-      return Vector<T>{__ldcs(reinterpret_cast<const uint4*>(address(matrix, row, at.col)))};
+      const int row = min(at.row + i * kRowStep, row_end_ - 1);
+      return Vector<T>{__ldcs(reinterpret_cast<const uint4*>(address(matrix, tensors_.row_bytes, row, at.col)))};
     });
   }
 
@@ -75,12 +84,12 @@ class StripPass {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const int row = at.row + i * kRowStep;
-      const bool is_inside = row < tensors_.rows && at.col < tensors_.cols;
-      const auto outputs = apply(!Step::kSums || is_inside ? product[i] : Vector<T>{}, inputs, i);
+      const bool is_inside = row < row_end_ && at.col < tensors_.cols;
+      const auto outputs = apply_in_row(widen(!Step::kSums || is_inside ? product[i] : Vector<T>{}), inputs, i, at);
 #pragma unroll
       for (int j = 0; j < Step::kOutputs; ++j) {
         store_if(is_inside && (j == 0 || tensors_.outputs[j] != nullptr),
-                 address(tensors_.outputs[j], row, at.col), narrow<T>(outputs[j]).words[0]);
+                 address(tensors_.outputs[j], tensors_.output_row_bytes[j], row, at.col), narrow<T>(outputs[j]).words[0]);
       }
       sums = i == 0 ? outputs[0] : add(sums, outputs[0]);
     }
@@ -96,10 +105,10 @@ class StripPass {
   }
 
  private:
-  TX_DEVICE uint64_t address(const void* matrix, unsigned row, unsigned col) const {
+  TX_DEVICE static uint64_t address(const void* matrix, unsigned row_bytes, unsigned row, unsigned col) {
     // Left to itself, the compiler spends five instructions on each row.
     uint64_t result = reinterpret_cast<uint64_t>(static_cast<const T*>(matrix) + col);
-    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(result) : "r"(row), "r"(tensors_.row_bytes));
+    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(result) : "r"(row), "r"(row_bytes));
     return result;
   }
 
@@ -110,9 +119,8 @@ class StripPass {
         "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(int{condition}));
   }
 
-  TX_DEVICE static auto apply(const Vector<T>& product, const Inputs& inputs, int i) {
+  TX_DEVICE static auto apply(const Values& x, const Inputs& inputs, int i) {
     constexpr int kInputs = std::max(Step::kInputs, 1);
-    const Values x = widen(product);
     const auto wide = make_fragment<kInputs>([&](int j) { return widen(inputs[j][i]); });
     Fragment<Values, Step::kOutputs> outputs;
 #pragma unroll
@@ -123,6 +131,32 @@ class StripPass {
       for (int j = 0; j < Step::kOutputs; ++j) outputs[j][e] = results[j];
     }
     return outputs;
+  }
+
+  TX_DEVICE auto apply_in_row(const Values& x, const Inputs& inputs, int i, const Place& at) const {
+    if constexpr (Scored<Step>) {
+      const int row = at.row + i * kRowStep;
+      const float score = tensors_.scores[min(row, row_end_ - 1)];
+      auto outputs = apply(make_fragment<kSize>([&](int e) { return x[e] * score; }), inputs, i);
+      Values& last = outputs[Step::kOutputs - 1];
+      float dot = 0;
+#pragma unroll
+      for (int e = 0; e < kSize; ++e) {
+        dot = fmaf(x[e], last[e], dot);
+        last[e] *= score;
+      }
+#pragma unroll
+      for (int distance = 1; distance < kLanesPerRow; distance *= 2) {
+        dot += __shfl_xor_sync(kAllLanes, dot, distance);
+      }
+      const unsigned strip = static_cast<unsigned>(at.col) / (kSize * kLanesPerRow);
+      if (row < row_end_ && lane_ % kLanesPerRow == 0) {
+        tensors_.dots[uint64_t{strip} * static_cast<unsigned>(tensors_.rows) + row] = dot;
+      }
+      return outputs;
+    } else {
+      return apply(x, inputs, i);
+    }
   }
 
   TX_DEVICE void store_sums(const Place& at, Values sums) const {
@@ -138,6 +172,7 @@ class StripPass {
   }
 
   const PassTensors& tensors_;
+  const int& row_end_;
   unsigned lane_;
 };
 

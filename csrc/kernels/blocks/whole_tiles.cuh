@@ -12,12 +12,15 @@ using gemm::Math;
 template <Float16 T>
 inline constexpr Math kMathOf = std::is_same_v<T, __half> ? Math::Fp16 : Math::Bf16;
 
-inline gemm::Shape whole_tile_shape(const gemm::Problem& problem, const Context& context) {
-  gemm::Shape shape = gemm::hopper::shape_of(problem, /*split_k=*/1, context);
+inline gemm::Shape in_whole_tiles(gemm::Shape shape) {
   shape.has_tile = gemm::block_tile;
   shape.keeps_operands = shape.long_epilogue = true;
   shape.out_by_vector = true;
   return shape;
+}
+
+inline gemm::Shape whole_tile_shape(const gemm::Problem& problem, const Context& context) {
+  return in_whole_tiles(gemm::hopper::shape_of(problem, /*split_k=*/1, context));
 }
 
 template <class T, HasOwnParams E>

@@ -11,7 +11,7 @@ namespace torch_ext {
 class Divisor {
  public:
   Divisor() = default;
-  explicit Divisor(int value)
+  TX_HOST_DEVICE explicit Divisor(int value)
       : value_(value),
         shift_(31 + std::bit_width(static_cast<uint32_t>(value - 1))),
         multiplier_(static_cast<uint32_t>(ceil_div(uint64_t{1} << shift_, value))) {}

@@ -27,6 +27,11 @@ bool is_oversized(const Shape& shape, const Plan& plan) {
          std::ranges::any_of(kConsumerShapes, is_narrower_cover);
 }
 
+// The gathering warps hold the sources of no more than two boxes of rows.
+bool can_gather(const Shape& shape, const Plan& plan) {
+  return !shape.a.is_gathered || !shape.a.k_major || plan.tile_rows() <= 2 * kMmaRows;
+}
+
 // The rounding error of an fp32 sum grows with its length. For a thin product cuBLAS adds in a
 // tree, and short slices keep us as accurate; they cost little there.
 bool needs_short_slices(const Shape& shape) {
@@ -102,6 +107,7 @@ std::vector<Plan> candidate_plans(const Shape& given) {
         for (const auto& [cluster_rows, cluster_cols] : kClusterShapes) {
           Plan plan{consumer, pingpong, cluster_rows, cluster_cols, swapped};
           if (shape.long_epilogue && (!pingpong || plan.cluster_size() == 4)) continue;
+          if (!can_gather(shape, plan)) continue;
           if (!shape.has_kernel(consumer) || !plan.can_multicast() || is_oversized(shape, plan))
             continue;
           add_splits(shape, plan, plans);
@@ -141,7 +147,7 @@ Plan choose_plan(const Shape& shape, const Forced& forced) {
   const Plan& plan = *forced.plan;
   const bool splits = plan.split_k > 1 || plan.stream_k;
   const bool fits = shape.has_kernel(plan.consumer) && !(plan.swapped && shape.keeps_operands) &&
-                    !(splits && shape.split_k == 1);
+                    !(splits && shape.split_k == 1) && can_gather(shape, plan);
   return fits ? plan : choose_plan(shape);
 }
 

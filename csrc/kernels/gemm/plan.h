@@ -76,6 +76,8 @@ struct OperandTraits {
   bool k_major = true;
   // The stored rows are a multiple of 128 bytes apart.
   bool rows_on_lines = true;
+  // Each block then loads all of it for itself.
+  bool is_gathered = false;
   bool operator==(const OperandTraits&) const = default;
 };
 
@@ -103,6 +105,8 @@ struct Shape {
   bool keeps_operands = false;
   // Only ping-pong hides it, and it needs the SMs that clusters of four leave over.
   bool long_epilogue = false;
+  // The matrices have m rows only on average.
+  bool has_uneven_rows = false;
 
   bool has_kernel(ConsumerShape shape) const { return shape.suits(math) && has_tile(math, shape); }
   int64_t k_blocks() const { return ceil_div(k, block_k(math)); }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <limits>
+#include <optional>
 
 #include "kernels/core/output.h"
 
@@ -14,6 +15,10 @@ struct Operand {
   MatrixView view;
   // Batch sizes of 1 where the operand is broadcast.
   Coord size;
+  // If set, an operand that lies the other way is not aligned, and so is packed.
+  std::optional<bool> needed_k_major;
+  // Only for an aligned operand of 16 bits in a grouped product: stored row i is the view's index[i].
+  const int32_t* index = nullptr;
 
   Operand(const MatrixView& matrix, const Coord& batch, int64_t rows, int64_t k)
       : view(matrix),
@@ -22,6 +27,7 @@ struct Operand {
 
   // Whether k, rather than m or n, is the dimension that is closest in memory.
   bool k_major() const {
+    if (needed_k_major) return *needed_k_major;
     const Coord& stride = view.stride;
     if (size.row == 1 || size.col == 1) return stride.row != 1 && stride.col <= 1;
     return stride.row == 0 || (stride.col != 0 && stride.col <= stride.row);

@@ -16,16 +16,15 @@ TileOrder make_order(const Plan& plan, int rows, int cols, int inner_batch, int 
                         (plan.tile_rows() * plan.cluster_rows);
   const int square = static_cast<int>(std::lround(std::sqrt(workers * aspect)));
   const int band_rows = std::clamp(square, 1, rows);
-  return {.tile_rows = plan.tile_rows(),
+  TileOrder order{.tile_rows = plan.tile_rows(),
           .tile_cols = plan.tile_cols(),
           .cluster = {plan.cluster_rows, plan.cluster_cols},
           .cols = cols,
-          .full_bands = rows / band_rows,
-          .per_matrix = Divisor(rows * cols),
           .per_band = Divisor(band_rows * cols),
           .band_rows = Divisor(band_rows),
-          .last_band_rows = Divisor(std::max(rows % band_rows, 1)),
           .inner_batch = Divisor(inner_batch)};
+  order.set_rows(rows);
+  return order;
 }
 
 // A claim should outlast the drawing of the next, and the stages that a loader runs ahead: about
@@ -46,12 +45,6 @@ Schedule dealt_out(Schedule schedule, int workers) {
 }
 
 }  // namespace
-
-void Schedule::set_claim_length(int length) {
-  const int count = workers.value();
-  claim_reach = std::min(length, ceil_div(items, count)) * count;
-  claims = items / claim_reach * count + std::min(items % claim_reach, count);
-}
 
 std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int k_blocks,
                                      int sm_count) {

@@ -19,6 +19,12 @@ struct TileOrder {
   int cols, full_bands;
   Divisor per_matrix, per_band, band_rows, last_band_rows, inner_batch;
 
+  TX_HOST_DEVICE void set_rows(int rows) {
+    full_bands = rows / band_rows;
+    per_matrix = Divisor(rows * cols);
+    last_band_rows = Divisor(std::max(rows % band_rows, 1));
+  }
+
   TX_HOST_DEVICE TileOrigin origin(int tile, int rank) const {
     const int batch = tile / per_matrix;
     const int band = tile % per_matrix / per_band;
@@ -72,8 +78,12 @@ struct Schedule {
   }
 
   // Cuts the items into claims of up to `length` each.
-  void set_claim_length(int length);
-  bool needs_counter() const { return claims > workers.value(); }
+  TX_HOST_DEVICE void set_claim_length(int length) {
+    const int count = workers.value();
+    claim_reach = std::min(length, ceil_div(items, count)) * count;
+    claims = items / claim_reach * count + std::min(items % claim_reach, count);
+  }
+  TX_HOST_DEVICE bool needs_counter() const { return claims > workers.value(); }
 };
 
 // The tiles of one claim.

@@ -10,10 +10,6 @@
 namespace torch_ext::ops {
 namespace {
 
-CudaContext context_for_products(const Tensor& tensor) {
-  return {tensor.device(), spare_sms(tensor.device())};
-}
-
 blocks::Hidden describe(const HiddenTensors& tensors, const Tensor& any) {
   const auto data = [](const Tensor& tensor) { return matrix_view(tensor).data; };
   return {tensors.activation, any.stride(0),         data(tensors.hidden),   data(tensors.up),

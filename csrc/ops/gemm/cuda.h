@@ -25,6 +25,10 @@ inline int spare_sms(c10::Device device) {
   return spare;
 }
 
+inline CudaContext context_for_products(const Tensor& tensor) {
+  return {tensor.device(), spare_sms(tensor.device())};
+}
+
 inline void check_dimensions(int64_t m, int64_t n, int64_t k) {
   TORCH_CHECK(std::max({m, n, k}) <= gemm::kMaxDimension, "gemm: expected M, N and K of at most ",
               gemm::kMaxDimension, ", got ", m, ", ", n, " and ", k);

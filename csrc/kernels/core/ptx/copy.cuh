@@ -56,6 +56,20 @@ TX_DEVICE void copy_vector_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
+TX_DEVICE void copy_vector_or_zeros(uint32_t to, const void* from, bool reads) {
+  asm volatile(
+      "{ .reg .pred ignores; setp.eq.s32 ignores, %2, 0;"
+      "  cp.async.cg.shared.global [%0], [%1], 16, ignores; }" ::"r"(to),
+      "l"(from), "r"(int{reads})
+      : "memory");
+}
+
+// One of the barrier's arrivals, made once this thread's copies so far have landed.
+TX_DEVICE void arrive_after_copies(Mbarrier barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address)
+               : "memory");
+}
+
 TX_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>

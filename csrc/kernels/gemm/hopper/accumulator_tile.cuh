@@ -23,13 +23,15 @@ struct RowPart {
   }
 };
 
-template <class T, int kRows, int kCols>
+template <class T, int kRows, int kCols, bool kGrouped>
 class AccumulatorTile {
+  using Mover = ResultMover<T, kRows, kCols, kGrouped>;
+
  public:
   static constexpr ConsumerShape kShape{kRows, kCols};
 
   TX_DEVICE AccumulatorTile(Accumulators<kRows, kCols>& registers, const ConsumerTile& tile,
-                            ResultMover<T, kRows, kCols>& mover)
+                            Mover& mover)
       : registers_(registers), tile_(tile), mover_(mover) {}
 
   template <class Step>
@@ -90,7 +92,7 @@ class AccumulatorTile {
  private:
   Accumulators<kRows, kCols>& registers_;
   const ConsumerTile& tile_;
-  ResultMover<T, kRows, kCols>& mover_;
+  Mover& mover_;
 };
 
 }  // namespace torch_ext::gemm::hopper

@@ -9,6 +9,7 @@ namespace torch_ext::gemm::hopper {
 class DenseScheduler {
  public:
   using Params = Schedule;
+  static constexpr bool kGrouped = false;
 
   TX_DEVICE explicit DenseScheduler(const Schedule& schedule) : schedule_(schedule) {}
 

@@ -36,6 +36,19 @@ TX_DEVICE void for_each_k_block(Fragment<Fragments, kBands>& accumulators, Pipel
   for (int band = 0; band < kBands; ++band) ptx::pin_registers(accumulators[band]);
 }
 
+// For a consumer with nothing to multiply, whose releases and turns the others still wait for.
+template <int kLag>
+TX_DEVICE void pass_k_blocks(Pipeline& pipeline, int k_blocks, const Turn<kLag>& turn) {
+#pragma unroll 1
+  for (int k_block = 0; k_block < k_blocks; ++k_block, pipeline.advance()) {
+    turn.wait_before(k_block);
+    pipeline.wait_until_full();
+    __syncwarp();
+    pipeline.release(pipeline.stage());
+  }
+  turn.pass();
+}
+
 // With both operands in shared memory.
 template <Math kMath, bool kAKMajor, bool kBKMajor, class Fragments, int kBands, int kLag>
 TX_DEVICE void multiply_from_stages(Fragment<Fragments, kBands>& accumulators,

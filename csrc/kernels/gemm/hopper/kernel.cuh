@@ -87,7 +87,7 @@ TX_DEVICE void convert_tiles(const BlockParams& block, Pipeline& pipeline, int c
   }
 }
 
-template <MainLoop L, Epilogue E, class Params>
+template <MainLoop L, Epilogue E, bool kGrouped, class Params>
 TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp) {
   const BlockParams& block = params.block;
   const ResultParams& result = params.result;
@@ -98,7 +98,7 @@ TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp)
   using Stored = TypeOf<traits_of(L::kMath).stored>;
   const int consumer = warp / kWarpgroupWarps;
   const int first_row = block.pingpong ? 0 : consumer * kRows;
-  ResultMover<Stored, kRows, kCols> mover(result, warp);
+  ResultMover<Stored, kRows, kCols, kGrouped> mover(result, warp);
   wait_for_previous_kernel();
   const E epilogue = make_epilogue<E>(params);
 
@@ -112,6 +112,12 @@ TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp)
       continue;
     }
     ConsumerTile own(tile, first_row);
+    // Half of the groups end before a consumer's rows. Only a reader holds a stage for converters.
+    if (kGrouped && !traits_of(L::kMath).converts && own.row >= own.row_end) {
+      pass_k_blocks(pipeline, k_blocks, Turn<kLag>(block, pipeline, consumer, ring.count(), k_blocks));
+      if (own.is_last) break;
+      continue;
+    }
     if (own.partial == WorkTile::kWhole) mover.prefetch(own, epilogue.reads_c());
 
     Accumulators<kRows, kCols> accumulators;
@@ -128,7 +134,7 @@ TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp)
       mover.store_partial(accumulators, own,
                           result.partials + own.partial * floats + first_row * kCols);
     } else if (own.col < own.col_end) {
-      AccumulatorTile<Stored, kRows, kCols> values(accumulators, own, mover);
+      AccumulatorTile<Stored, kRows, kCols, kGrouped> values(accumulators, own, mover);
       epilogue(values);
     }
     if constexpr (HasOwnParams<E>) own.is_last = from_lane_0(ring.wait_by_warp().is_last);
@@ -178,6 +184,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
       if (ptx::elect_one()) schedule_tiles<S>(params.scheduler);
     } else if (P::takes_part(params.producer, warp)) {
       load_tiles<S, P, L::kMath>(params, pipeline, warp);
+    } else if constexpr (CopiesByWarp<P>) {
+      P::copy_tiles(params.producer, block, pipeline, warp);
     }
     // The next kernel may start only when every warp has said so.
     __syncwarp();
@@ -186,7 +194,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
     // Together the roles keep all the registers that the block starts with.
     constexpr int kOfBlock = 65536 / kBlocksPerSm<L> / kThreads / 8 * 8 * (1 + kConsumers);
     ptx::grow_registers<(kOfBlock - L::kProducerRegisters) / kConsumers / 8 * 8>();
-    consume_tiles<L, E>(params, pipeline, warp - kWarpgroupWarps);
+    consume_tiles<L, E, S::kGrouped>(params, pipeline, warp - kWarpgroupWarps);
   }
 #else
   __trap();

@@ -18,6 +18,8 @@ inline constexpr int kThreads = kWarps * kWarpSize;
 // warps do that instead, and warp 0 loads as well.
 TX_HOST_DEVICE constexpr int first_loader(Math math) { return traits_of(math).converts ? 0 : 1; }
 inline constexpr int kConverterWarps = 2;
+// The last two, where an operand is gathered.
+inline constexpr int kGatherWarps = 2;
 // So many tiles may be published and not yet finished.
 inline constexpr int kRingTiles = 8;
 
@@ -52,8 +54,8 @@ struct BlockParams {
   int stage_bytes;
   // Within a stage, which starts with a.
   int b_offset;
-  // The threads that fill each stage.
-  int loaders;
+  // The warps that fill each stage, and how many of their threads arrive at its barrier.
+  int loaders, loading_threads;
   // Of b, in each stage.
   int converted_boxes;
   bool a_k_major, b_k_major;

@@ -1,7 +1,7 @@
 // The ring of shared-memory stages between the producer and the consumers.
 #pragma once
 
-#include "kernels/core/ptx/barrier.cuh"
+#include "kernels/core/ptx/copy.cuh"
 #include "kernels/gemm/hopper/params.h"
 
 namespace torch_ext::gemm::hopper {
@@ -46,7 +46,7 @@ class Pipeline {
     const int readers = block_.pingpong ? kWarpgroupWarps : kConsumerWarps;
 #pragma unroll 1
     for (int stage = index; stage < block_.stages.value(); stage += count) {
-      full(stage).init(block_.loaders);
+      full(stage).init(block_.loading_threads);
       if (converts) converted(stage).init(kConverterWarps);
       empty(stage).init(readers * block_.cluster.size());
     }
@@ -139,6 +139,15 @@ class StageWriter {
     if (--left_in_lap_ > 0) return;
     parity_ ^= 1;
     start_lap();
+  }
+
+  // By a whole warp: copy(the stage's address) starts asynchronous copies.
+  template <class Copy>
+  TX_DEVICE void fill_by_copies(Copy copy) {
+    wait_until_empty();
+    copy(address_);
+    ptx::arrive_after_copies(full_);
+    advance();
   }
 
   // A block must outlive the other blocks' arrivals at its barriers. A cluster barrier is no proof

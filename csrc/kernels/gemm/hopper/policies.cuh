@@ -10,6 +10,8 @@ namespace torch_ext::gemm::hopper {
 template <class S>
 concept Scheduler = requires(S scheduler, const typename S::Params& params) {
   S(params);
+  // Whether its tiles may end within the result, and name a group in origin.outer.
+  {bool{S::kGrouped}};
   // These two run side by side before the block's first barrier. What they leave for the others
   // goes into shared::kScheduler.
   S::set_up(params);
@@ -33,6 +35,13 @@ concept Producer = requires(const P producer, const typename P::Params& params,
   P(params, block, warp);
   // Acquires and fills one stage for each k block. It calls back before it reads global memory.
   producer.load(tile, stages, before_loading);
+};
+
+// One whose other warps, which have not taken part, may load with all of their threads.
+template <class P>
+concept CopiesByWarp = requires(const typename P::Params& params, const BlockParams& block,
+                                const Pipeline& pipeline, int warp) {
+  P::copy_tiles(params, block, pipeline, warp);
 };
 
 // Multiplies one consumer's part of a tile out of the stages.

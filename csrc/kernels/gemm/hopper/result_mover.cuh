@@ -6,8 +6,8 @@
 
 namespace torch_ext::gemm::hopper {
 
-// The tensors are of the operands' type T, or fp32.
-template <class T, int kRows, int kCols>
+// The tensors are of the operands' type T, or fp32. kGrouped is the scheduler's.
+template <class T, int kRows, int kCols, bool kGrouped>
 class ResultMover {
   static constexpr int kBands = kRows / kMmaRows;
   static constexpr int kBiasPerThread = ceil_div(kCols, kWarpgroupSize);
@@ -191,12 +191,14 @@ class ResultMover {
   // From the staging buffer to the result, or to the pre-activation.
   template <class Out>
   TX_DEVICE void send(const Strip<Out>& strip, const Cursor<Out>& cursor, bool is_result) {
-    if (__builtin_expect(params_.out_by_vector && cursor.suits_tma(), 1)) {
+    // TMA would write on into the next group.
+    const bool is_cut = kGrouped && cursor.row + kStripRows > cursor.tile.row_end;
+    if (__builtin_expect(params_.out_by_vector && cursor.suits_tma() && !is_cut, 1)) {
       ptx::fence_for_tma();
       __syncwarp();
       if (ptx::elect_one()) {
         ptx::tma_store(params_.maps[is_result ? 0 : 1],
-                       {cursor.col(), cursor.row, cursor.tile.inner, cursor.tile.outer},
+                       {cursor.col(), cursor.row, cursor.tile.inner, kGrouped ? 0 : cursor.tile.outer},
                        strip.address());
       }
       ++stores_;
@@ -241,7 +243,8 @@ class ResultMover {
     const int first = (bias_along_rows() ? tile.row : tile.col) + threadIdx.x % kWarpgroupSize;
     const int last = (bias_along_rows() ? tile.row_end : tile.col_end) - 1;
     const int64_t offset =
-        min(first + i * kWarpgroupSize, last) * (bias.stride.row + bias.stride.col);
+        min(first + i * kWarpgroupSize, last) * (bias.stride.row + bias.stride.col) +
+ (kGrouped ? max(tile.outer, 0) * bias.stride.outer : 0);
     return static_cast<const char*>(bias.data) + offset * (bias.dtype == DType::Float ? 4 : 2);
   }
 
@@ -249,6 +252,10 @@ class ResultMover {
   TX_DEVICE void load_bias(const ConsumerTile& tile) {
 #pragma unroll
     for (int i = 0; i < kBiasPerThread; ++i) {
+      if (kGrouped && tile.outer < 0) {
+        bias_bits_[i] = 0;
+        continue;
+      }
       const char* address = bias_address(tile, i);
       bias_bits_[i] = params_.output.bias.dtype == DType::Float
                           ? *reinterpret_cast<const uint32_t*>(address)

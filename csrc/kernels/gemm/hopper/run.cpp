@@ -77,6 +77,28 @@ LoadJob take_half(LoadJob& job) {
   return half;
 }
 
+void deal_out_loads(const Problem& problem, const Plan& plan, DenseParams& params,
+                    const Context& context) {
+  const Math math = math_of(problem);
+  const auto job_for = [&](bool is_b) {
+    return describe_operand(is_b ? problem.b : problem.a, is_b,
+                            is_b ? plan.tile_cols() : plan.tile_rows(), math, params, context);
+  };
+  BlockParams& block = params.block;
+  LoadJob& first = params.producer.jobs[first_loader(math)];
+  first = job_for(problem.a.index != nullptr);
+  if (problem.a.index != nullptr || problem.b.index != nullptr) {
+    block.loaders = 1 + kGatherWarps;
+    block.loading_threads = 1 + kGatherWarps * kWarpSize;
+    return;
+  }
+  LoadJob& second = params.producer.jobs[2];
+  second = job_for(true);
+  LoadJob& longer = first.boxes > second.boxes ? first : second;
+  block.loaders = block.loading_threads = longer.boxes > 1 && !traits_of(math).converts ? 3 : 2;
+  if (block.loaders == 3) params.producer.jobs[3] = take_half(longer);
+}
+
 Coord stored_size(const Problem& problem) {
   Coord size = problem.size;
   const Output& output = problem.output;
@@ -102,13 +124,7 @@ DenseParams make_params(const Problem& problem, const Plan& plan, const Context&
   block.b_k_major = b.k_major();
   block.pingpong = plan.pingpong;
 
-  LoadJob& of_a = params.producer.jobs[first_loader(math)];
-  LoadJob& of_b = params.producer.jobs[2];
-  of_a = describe_operand(a, false, plan.tile_rows(), math, params, context);
-  of_b = describe_operand(b, true, plan.tile_cols(), math, params, context);
-  LoadJob& longer = of_a.boxes > of_b.boxes ? of_a : of_b;
-  block.loaders = longer.boxes > 1 && !traits_of(math).converts ? 3 : 2;
-  if (block.loaders == 3) params.producer.jobs[3] = take_half(longer);
+  deal_out_loads(problem, plan, params, context);
 
   ResultParams& result = params.result;
   result.c_by_vector = output.c.has_whole_vectors(size.col);
@@ -145,7 +161,7 @@ Shape shape_of(Problem problem, int split_k, const Context& context) {
   const auto traits = [](const Operand& operand) {
     const bool on_lines = operand.is_aligned() ? operand.storage().has_rows_on_lines()
                                                : packed_row_bytes(operand) % kLineBytes == 0;
-    return OperandTraits{operand.k_major(), on_lines};
+    return OperandTraits{operand.k_major(), on_lines, operand.index != nullptr};
   };
   return {size.outer * size.inner,
           size.row,

@@ -40,13 +40,7 @@ class TmaProducer {
     int left_after_wrap = tile.k_first - tile.k_begin;
     before_loading();
     for (;;) {
-#pragma unroll 1
-      do {
-        load_stage(stages, map_, at);
-        stages.advance();
-        at.x += job_.x_step;
-        at.y += job_.y_step;
-      } while (--left > 0);
+      load_stages(stages, at, left);
       if (left_after_wrap == 0) return;
       at = corner_at(tile.k_begin);
       left = left_after_wrap;
@@ -70,6 +64,17 @@ class TmaProducer {
   TX_DEVICE static const CUtensorMap* in_register(const CUtensorMap* map) {
     return reinterpret_cast<const CUtensorMap*>(
         __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(map), 0));
+  }
+
+  // At least one, for the k blocks from the one at `at` on.
+  TX_DEVICE void load_stages(StageWriter& stages, ptx::BoxCorner at, int count) const {
+#pragma unroll 1
+    do {
+      load_stage(stages, map_, at);
+      stages.advance();
+      at.x += job_.x_step;
+      at.y += job_.y_step;
+    } while (--count > 0);
   }
 
   TX_DEVICE void load_stage(const StageWriter& stages, const CUtensorMap& map,

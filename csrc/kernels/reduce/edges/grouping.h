@@ -14,6 +14,7 @@ struct GroupingHeader {
 struct GroupingArrays {
   static constexpr int64_t kHeaderWords = sizeof(GroupingHeader) / sizeof(int32_t);
 
+  // On CUDA it may be null, for a sort that is not kept.
   GroupingHeader* header;
   // For each place in the sorted order, the edge, and its other end, or -1 if that is no row.
   int32_t* edge;

@@ -186,9 +186,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     regroup_kernel(const __grid_constant__ RegroupParams params) {
   __shared__ Shared shared;
   const Unsorted& unsorted = params.unsorted;
-  const GroupingHeader header = *params.kept.header;
-  const uint64_t fingerprint = take_fingerprint(params, shared);
-  if (__syncthreads_or(threadIdx.x == 0 && fingerprint == header.fingerprint)) return;
+  GroupingHeader header{};
+  if (params.kept.header != nullptr) {
+    const GroupingHeader before = *params.kept.header;
+    header = {take_fingerprint(params, shared), before.sorts + 1};
+    if (__syncthreads_or(threadIdx.x == 0 && header.fingerprint == before.fingerprint)) return;
+  }
 
   Entry* const borrowed = reinterpret_cast<Entry*>(params.kept.edge);
   const auto before_last = [&](int passes) { return passes % 2 == 0 ? params.sorted : borrowed; };
@@ -205,7 +208,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
                   before_last(left - 1), shared);
   }
   write_grouping(params);
-  if (blockIdx.x == 0 && threadIdx.x == 0) *params.kept.header = {fingerprint, header.sorts + 1};
+  if (params.kept.header != nullptr && blockIdx.x == 0 && threadIdx.x == 0) *params.kept.header = header;
   // After the last barrier, which the other threads would wait at.
   TX_DEVICE_CHECK(is_valid || !unsorted.checks_keys,
                   "the index of a scatter must lie within the rows of its result");

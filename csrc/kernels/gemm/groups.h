@@ -1,0 +1,28 @@
+// Products over groups whose bounds only the device knows.
+#pragma once
+
+#include "kernels/gemm/plan.h"
+#include "kernels/gemm/problem.h"
+#include "kernels/reduce/indices.h"
+
+namespace torch_ext::gemm {
+
+// Where groups cut the rows, b has an inner matrix for each. Where they cut the sum, the result has.
+// The bias has an outer one for each in both cases.
+struct Groups {
+  // count + 1 entries. Unless they rise within [0, length], a device assertion fails.
+  reduce::Indices offsets;
+  int64_t count;
+  int64_t length;
+  bool cut_sum;
+};
+
+constexpr bool group_tile(Math math, ConsumerShape shape) {
+  return shape == ConsumerShape{64, 128} || block_tile(math, shape) ||
+         (traits_of(math).bytes() == 2 && shape == ConsumerShape{64, 256});
+}
+
+// With the linear epilogue, where path_for gives Hopper. No operand is empty.
+void run_grouped(Problem problem, const Groups& groups, const Forced& forced, Context& context);
+
+}  // namespace torch_ext::gemm

@@ -1,0 +1,92 @@
+// The one block that reads a grouped product's offsets, and leaves its scheduler a table of them.
+#include <cub/block/block_scan.cuh>
+
+#include "kernels/core/launch.cuh"
+#include "kernels/gemm/hopper/grouped.h"
+
+namespace torch_ext::gemm::hopper {
+namespace {
+
+constexpr int kCutThreads = 256;
+
+struct CutParams {
+  Groups groups;
+  GroupSchedule schedule;
+  int tile_rows;
+  unsigned* counter;
+};
+
+// Groups -1 and `count` are the rows before the first offset and after the last.
+TX_DEVICE Span span_of(const Groups& groups, int64_t group) {
+  if (group > groups.count) return {};
+  const int64_t begin = group < 0 ? 0 : groups.offsets[group];
+  const int64_t end = group < groups.count ? groups.offsets[group + 1] : groups.length;
+  TX_DEVICE_CHECK(0 <= begin && begin <= end && end <= groups.length,
+                  "the offsets of groups must be in order and lie within the rows");
+  const bool is_group = reduce::is_within(group, groups.count) && begin < end;
+  return {static_cast<int>(begin), static_cast<int>(end),
+          is_group ? static_cast<int>(group) : Span::kNoGroup};
+}
+
+// Returns how many rows of a cluster's tiles there are.
+TX_DEVICE int cut_rows(const CutParams& params) {
+  using Scan = cub::BlockScan<int, kCutThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage scan;
+  __shared__ Span spans[kCutThreads];
+  __shared__ int firsts[kCutThreads];
+  const int cluster_rows = params.schedule.order.cluster.rows;
+  const int height = params.tile_rows * cluster_rows;
+  int written = 0;
+  for (int64_t first_group = -1; first_group <= params.groups.count; first_group += kCutThreads) {
+    const Span own = span_of(params.groups, first_group + threadIdx.x);
+    // No thread writes before all have passed their checks.
+    __syncthreads();
+    spans[threadIdx.x] = own;
+    int count;
+    Scan(scan).ExclusiveSum(ceil_div(own.end - own.begin, height) * cluster_rows,
+                            firsts[threadIdx.x], count);
+    __syncthreads();
+    for (int tile = threadIdx.x; tile < count; tile += kCutThreads) {
+      const int holder =
+          reduce::count_leading(kCutThreads, [&](int i) { return firsts[i] <= tile; }) - 1;
+      Span span = spans[holder];
+      span.begin += (tile - firsts[holder]) * params.tile_rows;
+      params.schedule.spans[written + tile] = span;
+    }
+    written += count;
+  }
+  return written / cluster_rows;
+}
+
+__global__ void __launch_bounds__(kCutThreads)
+    cut_groups_kernel(const __grid_constant__ CutParams params) {
+  const Groups& groups = params.groups;
+  Schedule schedule = params.schedule;
+  wait_for_previous_kernel();
+  if (groups.cut_sum) {
+    for (int64_t group = threadIdx.x; group < groups.count; group += kCutThreads) {
+      params.schedule.spans[group] = span_of(groups, group);
+    }
+  } else {
+    const int rows = cut_rows(params);
+    // A tile's row is then the number of its span.
+    schedule.order.tile_rows = 1;
+    schedule.order.set_rows(rows);
+    schedule.items = schedule.whole_tiles = rows * schedule.order.cols;
+    schedule.set_claim_length(schedule.claim_reach / schedule.workers);
+  }
+  if (threadIdx.x != 0) return;
+  *params.counter = 0;
+  schedule.counter = schedule.needs_counter() ? params.counter : nullptr;
+  *params.schedule.exact = schedule;
+}
+
+}  // namespace
+
+void cut_groups(const Groups& groups, const GroupSchedule& schedule, int tile_rows,
+                Context& context) {
+  launch(cut_groups_kernel, {1, kCutThreads},
+         {groups, schedule, tile_rows, context.allocate_array<unsigned>(1)}, context);
+}
+
+}  // namespace torch_ext::gemm::hopper

@@ -1,0 +1,138 @@
+// The producer of a grouped product. One operand of 16 bits may be gathered, by warps of its own.
+#pragma once
+
+#include "kernels/gemm/hopper/grouped.h"
+#include "kernels/gemm/hopper/tile_ring.cuh"
+#include "kernels/gemm/hopper/tma_producer.cuh"
+
+namespace torch_ext::gemm::hopper {
+
+// One of the gathering warps. Each takes half of the stage's rows, 32 at a time, and a lane holds
+// the source of one of those.
+class RowGatherer {
+  static constexpr int kBlockK = block_k(Math::Bf16);
+  static constexpr int kLanesPerRow = kBlockKBytes / kVectorBytes;
+  static constexpr int kRowStep = kWarpSize / kLanesPerRow;
+  static constexpr int kZeros = -1;
+
+ public:
+  TX_DEVICE RowGatherer(const GroupProducerParams& params, const BlockParams& block, int half)
+      : job_(params.gather), block_(block), cuts_sum_(params.cuts_sum), half_(half) {}
+
+  // Lane 0 holds the tile.
+  TX_DEVICE void load(const WorkTile& tile, StageWriter& stages) const {
+    cuts_sum_ ? load_along_sum(tile, stages) : load_along_rows(tile, stages);
+  }
+
+ private:
+  // Of a, in a tile of one box or two.
+  TX_DEVICE void load_along_rows(const WorkTile& tile, StageWriter& stages) const {
+    const int first = half_ * job_.boxes * kWarpSize;
+    const int row = from_lane_0(tile.origin.row) + first + lane_id();
+    const int end = from_lane_0(tile.row_end);
+    const int sources = source_if(row < end, row);
+    const int later_sources = source_if(job_.boxes > 1 && row + kWarpSize < end, row + kWarpSize);
+    int k = from_lane_0(tile.k_first);
+#pragma unroll 1
+    for (int left = from_lane_0(tile.k_blocks); left > 0; --left, k += kBlockK) {
+      stages.fill_by_copies([&](uint32_t stage) {
+        copy_rows(sources, k, stage + first * kBlockKBytes);
+        if (job_.boxes > 1) copy_rows(later_sources, k, stage + (first + kWarpSize) * kBlockKBytes);
+      });
+    }
+  }
+
+  TX_DEVICE void load_along_sum(const WorkTile& tile, StageWriter& stages) const {
+    const int col = from_lane_0(job_.is_of_b ? tile.origin.col : tile.origin.row);
+    const int offset = (job_.is_of_b ? block_.b_offset : 0) + half_ * kWarpSize * kBlockKBytes;
+    int k = from_lane_0(tile.k_first) + half_ * kWarpSize + lane_id();
+    int next_sources = source_if(k >= from_lane_0(tile.k_begin), k);
+#pragma unroll 1
+    for (int left = from_lane_0(tile.k_blocks); left > 0; --left) {
+      const int sources = next_sources;
+      k += kBlockK;
+      next_sources = source_if(left > 1, k);
+      stages.fill_by_copies([&](uint32_t stage) {
+#pragma unroll 1
+        for (int box = 0; box < job_.boxes; ++box) {
+          copy_rows(sources, col + box * kBlockK, stage + offset + box * kBoxBytes);
+        }
+      });
+    }
+  }
+
+  TX_DEVICE int source_if(bool is_inside, int place) const {
+    return is_inside ? job_.index[place] : kZeros;
+  }
+
+  // A line of each lane's source, from `first_col` on.
+  TX_DEVICE void copy_rows(int sources, int first_col, uint32_t to) const {
+    const unsigned byte = lane_id() % kLanesPerRow * kVectorBytes;
+    const int col = first_col + byte / 2;
+    const char* const from = job_.data + 2 * int64_t{col};
+    // Past the last column, no source passes.
+    const unsigned limit = col < job_.cols ? static_cast<unsigned>(kZeros) : 0;
+#pragma unroll
+    for (int first = 0; first < kWarpSize; first += kRowStep) {
+      const unsigned row = lane_id() / kLanesPerRow + first % 8;
+      const unsigned source = __shfl_sync(kAllLanes, sources, lane_id() / kLanesPerRow + first);
+      ptx::copy_vector_or_zeros(to + swizzled(row, byte) + first / 8 * 8 * kBlockKBytes,
+                                from + uint64_t{source} * job_.row_bytes, source < limit);
+    }
+  }
+
+  const GatherJob& job_;
+  const BlockParams& block_;
+  bool cuts_sum_;
+  int half_;
+};
+
+template <Math kMath>
+class GroupProducer : TmaProducer<kMath> {
+  using Base = TmaProducer<kMath>;
+
+ public:
+  using Params = GroupProducerParams;
+
+  TX_DEVICE static void prefetch(const Params& params, int warp) { Base::prefetch(params.tma, warp); }
+
+  TX_DEVICE static bool takes_part(const Params& params, int warp) {
+    return Base::takes_part(params.tma, warp);
+  }
+
+  TX_DEVICE GroupProducer(const Params& params, const BlockParams& block, int warp)
+      : Base(params.tma, block, warp), params_(params) {}
+
+  template <class Callback>
+  TX_DEVICE void load(const WorkTile& tile, StageWriter& stages, Callback before_loading) const {
+    const LoadJob& job = this->job_;
+    ptx::BoxCorner at = this->corners_of(tile)(0);
+    (job.x_step != 0 ? at.x : at.y) += tile.k_first - tile.k_begin;
+    at.z = (params_.cuts_sum ? tile.k_begin : tile.origin.outer) * job.inner_step;
+    at.w = 0;
+    before_loading();
+    this->load_stages(stages, at, tile.k_blocks);
+  }
+
+  TX_DEVICE static void copy_tiles(const Params& params, const BlockParams& block,
+                                   const Pipeline& pipeline, int warp)
+  requires(traits_of(kMath).bytes() == 2)
+  {
+    if (params.gather.index == nullptr) return;
+    const RowGatherer gatherer(params, block, warp - (kWarpgroupWarps - kGatherWarps));
+    StageWriter stages(pipeline);
+    wait_for_previous_kernel();
+    for (TileRing ring;; ring.release_by_warp()) {
+      const WorkTile tile = ring.wait_by_warp();
+      if (from_lane_0(tile.k_blocks) > 0) gatherer.load(tile, stages);
+      if (from_lane_0(tile.is_last)) break;
+    }
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+  }
+
+ private:
+  const Params& params_;
+};
+
+}  // namespace torch_ext::gemm::hopper

@@ -1,0 +1,57 @@
+// The scheduler of a grouped product: the dense one, over a table that the kernel before has made.
+//
+// In its tiles, origin.outer is the group, or Span::kNoGroup where the product counts as 0. k_begin
+// and k_first count values: the k blocks start at k_first, and all before k_begin is 0.
+#pragma once
+
+#include "kernels/gemm/hopper/dense_scheduler.cuh"
+#include "kernels/gemm/hopper/grouped.h"
+#include "kernels/core/launch.cuh"
+
+namespace torch_ext::gemm::hopper {
+
+template <Math kMath>
+class GroupScheduler : public DenseScheduler {
+ public:
+  using Params = GroupSchedule;
+  static constexpr bool kGrouped = true;
+
+  TX_DEVICE explicit GroupScheduler(const GroupSchedule& schedule)
+      : DenseScheduler(*schedule.exact), schedule_(schedule) {}
+
+  TX_DEVICE WorkTile first() const {
+    wait_for_previous_kernel();
+    if (schedule_.order.cluster.index_of(blockIdx.x) >= schedule_.exact->items)
+      return {.is_last = 1};
+    return in_group(DenseScheduler::first());
+  }
+
+  TX_DEVICE WorkTile next() { return in_group(DenseScheduler::next()); }
+
+ private:
+  TX_DEVICE WorkTile in_group(WorkTile tile) const {
+    constexpr int kBlockK = block_k(kMath);
+    if (!tile) return tile;
+    const Span span = schedule_.spans[schedule_.cuts_sum ? tile.origin.inner : tile.origin.row];
+    tile.origin.outer = span.group;
+    if (schedule_.cuts_sum) {
+      // The last k block ends where the group does.
+      tile.k_blocks = max(ceil_div(span.end - span.begin, kBlockK), 1);
+      tile.k_begin = span.begin;
+      tile.k_first = span.end - tile.k_blocks * kBlockK;
+      return tile;
+    }
+    tile.origin.row = span.begin;
+    tile.row_end = span.end;
+    if (span.group == Span::kNoGroup) {
+      // One k block past the end, which reads as zeros.
+      tile.k_first = tile.k_blocks * kBlockK;
+      tile.k_blocks = 1;
+    }
+    return tile;
+  }
+
+  const GroupSchedule& schedule_;
+};
+
+}  // namespace torch_ext::gemm::hopper
