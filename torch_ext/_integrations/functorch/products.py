@@ -1,5 +1,6 @@
 """gemm and splitk_reduce in PyTorch's own operators."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -71,6 +72,30 @@ class _KernelBits(torch.autograd.Function):
         return _KernelBits.apply(formula, a, b, *rest), 0
 
 
+def scaled_product(
+    multiply: Callable[[Tensor, Tensor], Tensor],
+    a: Tensor,
+    b: Tensor,
+    alpha_tensor: Tensor | None,
+    alpha: float,
+    out_dtype: torch.dtype | None,
+    activation: str | None,
+) -> Tensor:
+    # A 16-bit product could overflow before it is scaled or activated, and is too coarse for fp32.
+    widens = out_dtype == torch.float32 or alpha_tensor is not None or alpha != 1 or activation
+    product = multiply(_wide(a), _wide(b)) if widens else _wide(multiply(a, b))
+    return _scaled(product, alpha_tensor, alpha)
+
+
+def finish(
+    total: Tensor, c: Tensor | None, beta_tensor: Tensor | None, beta: float, activation: str | None
+) -> tuple[Tensor, Tensor]:
+    """The result and the pre-activation, not yet rounded."""
+    if c is not None:
+        total = total + _scaled(_wide(c), beta_tensor, beta)
+    return _activated(total, activation), total
+
+
 def _gemm_and_pre_activation(
     a: Tensor,
     b: Tensor,
@@ -84,14 +109,11 @@ def _gemm_and_pre_activation(
     split_k: int | None,
     activation: str | None,
 ) -> tuple[Tensor, Tensor]:
-    # A 16-bit product could overflow before it is scaled or activated, and is too coarse for fp32.
-    widens = out_dtype == torch.float32 or alpha_tensor is not None or alpha != 1 or activation
-    total = _scaled(_wide(a) @ _wide(b) if widens else _wide(a @ b), alpha_tensor, alpha)
+    total = scaled_product(torch.matmul, a, b, alpha_tensor, alpha, out_dtype, activation)
     if bias is not None:
         total = total + bias
-    if c is not None:
-        total = total + _scaled(_wide(c), beta_tensor, beta)
-    result = _activated(total, activation).to(out_dtype or a.dtype)
+    result, total = finish(total, c, beta_tensor, beta, activation)
+    result = result.to(out_dtype or a.dtype)
     if split_k is not None:
         options = (alpha_tensor, beta_tensor, alpha, beta, out_dtype, split_k, activation)
         result = _KernelBits.apply(result, a, b, c, bias, *options)
