@@ -19,7 +19,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from torch_ext._fused_loss import HEAD
 from torch_ext._obstacles import LISTENERS, Obstacle
 from torch_ext._override import is_overridden
-from torch_ext._products import product_flops
+from torch_ext._products import grouped_flops, product_flops
 from torch_ext._swap import Standing, check_model, head_of, standing_of
 
 _SCOPE = "torch_ext.coverage:"
@@ -29,6 +29,7 @@ _LOSSES = ("torch_ext::linear_cross_entropy", "torch_ext::_linear_cross_entropy_
 # The positions of each block's weights.
 _BLOCKS = dict.fromkeys(_MLPS, (1, 2, 3)) | dict.fromkeys(_LOSSES, (1,))
 _OURS = {"torch_ext::_gemm", "torch_ext::_gemm_out", "torch_ext::_gemm_with_pre_activation"}
+_GROUPED = {name.replace("_gemm", "_grouped_gemm") for name in _OURS}
 # ATen's products, and the position of each one's first operand.
 _OVERRIDABLE = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_addmm_activation": 1}
 _OTHERS = {"mv": 0, "dot": 0, "addmv": 1, "addbmm": 1, "_int_mm": 0, "_scaled_mm": 0}
@@ -169,6 +170,8 @@ def _products(event: Any, module: str) -> Iterator[tuple[str, str | None, int]]:
     """The module, ATen's operator or None for ours, and the FLOPs of each product in an event."""
     if event.name in _OURS:
         yield module, None, product_flops(*event.input_shapes[:2])
+    elif event.name in _GROUPED:
+        yield module, None, grouped_flops(*event.input_shapes[:2])
     elif event.name in _BLOCKS:
         yield module, None, _block_flops(event.input_shapes, _BLOCKS[event.name])
     elif not _is_left_out(event.name):
@@ -188,6 +191,8 @@ def _explain(module: Module, op: str) -> tuple[str, str]:
         return "is not converted", "tx.nn.convert(model)"
     if standing is Standing.OURS:
         return "got a tensor that our kernels do not take", "pass plain, dense floating tensors"
+    if op == "_grouped_mm":
+        return "calls aten._grouped_mm", "call tx.compat.grouped_mm there"
     if op not in _OVERRIDABLE:
         return f"calls aten.{op}", "call tx.matmul there"
     if is_overridden():

@@ -20,8 +20,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 GEMM_OPS = (ops._gemm.default, ops._gemm_with_pre_activation.default)
+GROUPED_OPS = (ops._grouped_gemm.default, ops._grouped_gemm_with_pre_activation.default)
 #: What a selective checkpointing policy sees in place of ``aten.mm`` and ``aten.addmm``.
-MATMUL_OPS = (*GEMM_OPS, ops.mlp.default, ops._mlp_forward.default)
+MATMUL_OPS = (*GEMM_OPS, *GROUPED_OPS, ops.mlp.default, ops._mlp_forward.default)
 
 _NUMBERS = (int, float)
 # The private operators take each factor as a tensor and a number, which spares overload resolution.
@@ -35,6 +36,11 @@ _gemm, _linear, _splitk_reduce = (
 def product_flops(a: Sequence[int], b: Sequence[int]) -> int:
     """2 * M * N * K for operands of these shapes, as PyTorch counts, whatever the epilogue."""
     return 2 * math.prod((*torch.broadcast_shapes(a[:-2], b[:-2]), *a[-2:], b[-1]))
+
+
+def grouped_flops(a: Sequence[int], b: Sequence[int]) -> int:
+    """As if the groups covered all of T, since only the device knows them."""
+    return 2 * math.prod(a) * b[-1]
 
 
 def _factors(

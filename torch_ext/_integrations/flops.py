@@ -6,13 +6,16 @@ from typing import Any
 from torch.utils.flop_counter import register_flop_formula
 
 from torch_ext._library import ops
-from torch_ext._products import product_flops
+from torch_ext._products import grouped_flops, product_flops
 
 Shape = tuple[int, ...]
 
 register_flop_formula([ops._gemm, ops._gemm_out, ops._gemm_with_pre_activation])(
     lambda a, b, *_, **__: product_flops(a, b)
 )
+register_flop_formula(
+    [ops._grouped_gemm, ops._grouped_gemm_out, ops._grouped_gemm_with_pre_activation]
+)(lambda a, b, *_, **__: grouped_flops(a, b))
 
 
 def _layers(input: Shape, *weights: Shape | None) -> int:
