@@ -1,6 +1,7 @@
 """Functions of PyTorch and torch_scatter, with their signatures, on torch_ext's kernels."""
 
 from torch_ext._compat_bags import embedding_bag
+from torch_ext._compat_grouped import grouped_mm
 from torch_ext._compat_scatter import (
     scatter,
     scatter_add,
@@ -34,6 +35,7 @@ __all__ = [
     "embedding_bag",
     "gather_coo",
     "gather_csr",
+    "grouped_mm",
     "scatter",
     "scatter_add",
     "scatter_logsumexp",

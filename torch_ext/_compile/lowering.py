@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from torch_ext._compile.fusion import Factor, Fusion, TensorFactor, fuse
 from torch_ext._compile.graph import PRODUCTS, aten, insert, same_shape, value
+from torch_ext._compile.grouped import lower_grouped_products
 from torch_ext._library import ops
 from torch_ext._products import GEMM_OPS
 
@@ -117,6 +118,7 @@ class LoweringPass(_Pass):  # type: ignore[misc]
         for mlp in graph.find_nodes(op="call_function", target=ops._mlp_forward.default):
             with V.fake_mode:
                 _skip_unread_result(mlp)
+        lower_grouped_products(graph)
         compute_mutation_region_ids(graph)
         for node in [node for node in graph.nodes if node.target in (*PRODUCTS, *GEMM_OPS)]:
             fusion = fuse(node)
