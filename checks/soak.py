@@ -46,6 +46,13 @@ def make_calls() -> list[Call]:
         loss = tx.linear_cross_entropy(tx.mlp(x, weight, weight.T, gate=weight), weight, labels)
         return torch.autograd.grad(loss, weight)[0]
 
+    group_bounds = torch.randint(1536, (9,), device="cuda").sort().values
+
+    def through_groups() -> Tensor:
+        inputs = x.detach().requires_grad_(), w.view(8, 256, 512).mT.requires_grad_()
+        y = tx.grouped_gemm(*inputs, offsets=group_bounds, alpha=gate, activation="silu")
+        return torch.cat([t.flatten() for t in torch.autograd.grad(y, inputs, y)])
+
     sources, targets = (torch.rand(2, 60000, device="cuda") ** 4 * 300).long()
 
     def through_edges(op: str, is_new: bool) -> Tensor:
@@ -58,6 +65,7 @@ def make_calls() -> list[Call]:
 
     return [
         through_blocks,
+        through_groups,
         lambda: through_edges("mean", is_new=False),
         lambda: through_edges("max", is_new=True),
         lambda: tx.segment_reduce(odd, offsets=bounds, index=sources),

@@ -38,6 +38,10 @@ def values(*shape: int, dtype: torch.dtype) -> Tensor:
     return (torch.randn(shape) * 2).to(dtype).cuda()
 
 
+def by_columns(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return values(*shape[:-2], shape[-1], shape[-2], dtype=dtype).mT
+
+
 def products() -> None:
     activations = itertools.cycle([*ACTIVATIONS, None, None])
     for dtype, math in KINDS:
@@ -70,6 +74,35 @@ def products() -> None:
     torch._C._set_sm_carveout_experimental(None)
     for dtype in FLOATS:
         tx.gemm(values(9, 14, dtype=dtype)[:, ::2], values(7, 9, dtype=dtype))
+
+
+def grouped_products() -> None:
+    # Rows in no group at both ends, an empty group, and groups of less and more than a tile.
+    offsets = torch.tensor([2, 3, 3, 70, 270, 273]).cuda()
+    groups, rows, k = len(offsets) - 1, 280, 72
+    activations = itertools.cycle([*ACTIVATIONS, None])
+    # (layout, N, plan's options).
+    settings: list[tuple[str, int, dict[str, Any]]] = [
+        ("nt", 136, {}),
+        ("tn", 136, {"pingpong": True, "cluster_rows": 2}),
+        ("nn", 75, {"cluster_cols": 2}),
+    ]
+    for (dtype, math), (layout, n, options) in itertools.product(KINDS, settings):
+        torch.backends.cuda.matmul.fp32_precision = "tf32" if math == "tf32" else "ieee"
+        wide = torch.float32 if layout[0] == "t" else dtype
+        bias, alpha = values(groups, n, dtype=wide), values(dtype=wide)
+        bounds = offsets.int() if layout[0] == "t" else offsets
+        for shapes in [((rows, k), (groups, k, n), (rows, n)), ((k, rows), (rows, n), (k, n))]:
+            a, b = (
+                values(*shape, dtype=dtype) if order == "n" else by_columns(shape, dtype)
+                for shape, order in zip(shapes, layout, strict=False)
+            )
+            c = values(*shapes[2], dtype=wide)
+            for consumer in ops._gemm_consumer_shapes(math):
+                activation = next(activations)
+                op = ops._grouped_gemm_with_pre_activation if activation else ops._grouped_gemm
+                with forced(Plan(*consumer, **options)):
+                    op(a, b, c, bias, alpha, None, 1, 2, wide, activation, bounds)
 
 
 def blocks() -> None:
@@ -197,6 +230,7 @@ def gathered_reductions() -> None:
 
 def launch_all() -> None:
     products()
+    grouped_products()
     # initcheck does not see TMA's stores, which later kernels of a block read. This mode fills new
     # tensors with NaN, and leaves it the scratch memory to check.
     torch.use_deterministic_algorithms(True, warn_only=True)
