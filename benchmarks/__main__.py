@@ -18,6 +18,7 @@ from benchmarks import (
     gather,
     gemm,
     graphs,
+    grouped,
     layers,
     llms,
     models,
@@ -75,7 +76,7 @@ def main() -> None:
     known: dict[str, Callable[[], Iterable[Case | Result]]] = {}
     known |= gemm.families(args.seed) | fused.FAMILIES | reduce.FAMILIES | segment.FAMILIES
     known |= crowded.FAMILIES | layers.FAMILIES | blocks.FAMILIES | gather.FAMILIES
-    known |= graphs.FAMILIES | models.FAMILIES | llms.FAMILIES
+    known |= grouped.FAMILIES | graphs.FAMILIES | models.FAMILIES | llms.FAMILIES
     for pattern in args.families:
         if not any(fnmatch(name, pattern) for name in known):
             parser.error(f"expected a family among {', '.join(known)}, got {pattern!r}")

@@ -56,6 +56,7 @@ DESCRIPTIONS = {
 BLOCKS = {
     "loss": "Output layer with its loss",
     "mlp": "MLP",
+    "grouped": "Grouped product",
     "llms": "Llama-3.2-1B step, converted",
     "llms-compiled": "The same, compiled",
     "llms-liger": "The same, with Liger's norms",
@@ -64,7 +65,7 @@ GRAPHS = {"gather": "Sum of gathered rows", "graphs": "Graph network's step, con
 # The families of each of the README's tables, apart from the full run's.
 SECTIONS = {"blocks": BLOCKS, "graphs": GRAPHS}
 # Families that have a mean for each last word of their cases' names.
-PARTS = {"gather": ["forward", "training"]}
+PARTS = {"gather": ["forward", "training"], "grouped": ["forward", "dgrad", "wgrad"]}
 HEADLINES = {
     "models-converted": "GPT-2 and Llama steps, converted",
     "models-compiled": "GPT-2 step, our compile backend",
