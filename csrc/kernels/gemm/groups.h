@@ -1,6 +1,7 @@
 // Products over groups whose bounds only the device knows.
 #pragma once
 
+#include "kernels/core/context.h"
 #include "kernels/gemm/plan.h"
 #include "kernels/gemm/problem.h"
 #include "kernels/reduce/indices.h"

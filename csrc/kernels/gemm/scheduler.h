@@ -57,6 +57,7 @@ struct Schedule {
   // Is 0 between launches. Not needed if each worker has just its own claim.
   unsigned* counter = nullptr;
 
+  TX_HOST_DEVICE const Schedule& exact() const { return *this; }
   TX_HOST_DEVICE int tape_length() const { return split_tiles * pitch.value(); }
 
   // A share's partial of a tile goes to slot (share + split tile). Each new partial raises one of
@@ -78,12 +79,16 @@ struct Schedule {
   }
 
   // Cuts the items into claims of up to `length` each.
-  TX_HOST_DEVICE void set_claim_length(int length) {
+  void set_claim_length(int length) {
     const int count = workers.value();
     claim_reach = std::min(length, ceil_div(items, count)) * count;
-    claims = items / claim_reach * count + std::min(items % claim_reach, count);
+    claims = count_claims(items);
   }
-  TX_HOST_DEVICE bool needs_counter() const { return claims > workers.value(); }
+  TX_HOST_DEVICE int count_claims(int item_count) const {
+    const int count = workers.value();
+    return item_count / claim_reach * count + std::min(item_count % claim_reach, count);
+  }
+  bool needs_counter() const { return claims > workers.value(); }
 };
 
 // The tiles of one claim.

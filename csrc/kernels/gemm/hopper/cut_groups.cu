@@ -13,7 +13,6 @@ struct CutParams {
   Groups groups;
   GroupSchedule schedule;
   int tile_rows;
-  unsigned* counter;
 };
 
 // Groups -1 and `count` are the rows before the first offset and after the last.
@@ -61,32 +60,30 @@ TX_DEVICE int cut_rows(const CutParams& params) {
 __global__ void __launch_bounds__(kCutThreads)
     cut_groups_kernel(const __grid_constant__ CutParams params) {
   const Groups& groups = params.groups;
-  Schedule schedule = params.schedule;
+  const GroupSchedule& schedule = params.schedule;
+  TileOrder order = schedule.order;
+  int items = schedule.items;
   wait_for_previous_kernel();
   if (groups.cut_sum) {
     for (int64_t group = threadIdx.x; group < groups.count; group += kCutThreads) {
-      params.schedule.spans[group] = span_of(groups, group);
+      schedule.spans[group] = span_of(groups, group);
     }
   } else {
     const int rows = cut_rows(params);
-    // A tile's row is then the number of its span.
-    schedule.order.tile_rows = 1;
-    schedule.order.set_rows(rows);
-    schedule.items = schedule.whole_tiles = rows * schedule.order.cols;
-    schedule.set_claim_length(schedule.claim_reach / schedule.workers);
+    order.set_rows(rows);
+    items = rows * order.cols;
   }
   if (threadIdx.x != 0) return;
-  *params.counter = 0;
-  schedule.counter = schedule.needs_counter() ? params.counter : nullptr;
-  *params.schedule.exact = schedule;
+  if (schedule.counter != nullptr) *schedule.counter = 0;
+  *schedule.count = {items, schedule.count_claims(items), order.full_bands, order.last_band_rows};
 }
 
 }  // namespace
 
 void cut_groups(const Groups& groups, const GroupSchedule& schedule, int tile_rows,
-                Context& context) {
+                const Context& context) {
   launch(cut_groups_kernel, {1, kCutThreads},
-         {groups, schedule, tile_rows, context.allocate_array<unsigned>(1)}, context);
+         {groups, schedule, tile_rows}, context);
 }
 
 }  // namespace torch_ext::gemm::hopper

@@ -6,12 +6,14 @@
 
 namespace torch_ext::gemm::hopper {
 
-class DenseScheduler {
+// Source is a Schedule, whose `exact` may add what only the device knows.
+template <class Source>
+class ClaimScheduler {
  public:
-  using Params = Schedule;
+  using Params = Source;
   static constexpr bool kGrouped = false;
 
-  TX_DEVICE explicit DenseScheduler(const Schedule& schedule) : schedule_(schedule) {}
+  TX_DEVICE explicit ClaimScheduler(const Source& schedule) : schedule_(schedule) {}
 
   TX_DEVICE static void set_up(const Schedule& schedule) {
     const int others = schedule.order.cluster.size() - 1;
@@ -21,7 +23,8 @@ class DenseScheduler {
   }
 
   TX_DEVICE WorkTile first() const {
-    return take_from(Claim::own(schedule_, cluster().index_of(blockIdx.x)), true);
+    const Schedule& schedule = schedule_.exact();
+    return take_from(schedule, Claim::own(schedule, cluster().index_of(blockIdx.x)), true);
   }
 
   // Draws the next claim's number: no sooner, or a worker would hoard, and no later, so that the
@@ -29,19 +32,23 @@ class DenseScheduler {
   // the next launch.
   TX_DEVICE void on_start() {
     if (rank() != 0) return;
-    drawn_ = ptx::increment_wrapping(schedule_.counter, schedule_.claims - 1);
+    drawn_ = ptx::increment_wrapping(schedule_.counter, schedule_.exact().claims - 1);
   }
 
   TX_DEVICE WorkTile next() {
+    const Schedule& schedule = schedule_.exact();
     Claim claim = shared_value<Claim>(kClaim);
     const bool is_new = claim.is_done();
     if (is_new) {
-      const int number = agree_on_claim();
-      if (number >= schedule_.claims) return {.is_last = 1};
-      claim = Claim::numbered(schedule_, number);
+      const int number = agree_on_claim(schedule.claims);
+      if (number >= schedule.claims) return {.is_last = 1};
+      claim = Claim::numbered(schedule, number);
     }
-    return take_from(claim, is_new);
+    return take_from(schedule, claim, is_new);
   }
+
+ protected:
+  const Source& schedule_;
 
  private:
   // The cluster's first block draws for all, and posts the number into the others' mailboxes.
@@ -58,8 +65,8 @@ class DenseScheduler {
   TX_DEVICE const Cluster& cluster() const { return schedule_.order.cluster; }
   TX_DEVICE int rank() const { return cluster().rank_of(blockIdx.x); }
 
-  TX_DEVICE WorkTile take_from(Claim claim, bool is_new) const {
-    WorkTile tile = claim.next(schedule_, rank());
+  TX_DEVICE WorkTile take_from(const Schedule& schedule, Claim claim, bool is_new) const {
+    WorkTile tile = claim.next(schedule, rank());
     const bool draws = schedule_.counter != nullptr;
     tile.is_last = !draws && claim.is_done();
     tile.reports_start = draws && is_new;
@@ -67,7 +74,7 @@ class DenseScheduler {
     return tile;
   }
 
-  TX_DEVICE int agree_on_claim() {
+  TX_DEVICE int agree_on_claim(int claims) {
     int claim = schedule_.workers.value() + drawn_;
     if (cluster().size() == 1) return claim;
     if (rank() == 0) {
@@ -81,15 +88,16 @@ class DenseScheduler {
       delivered().wait(parity_);
       claim = shared_value<int>(kMailbox);
       // After the last number, the first block may be gone.
-      if (claim < schedule_.claims) collected().arrive_in_block(0);
+      if (claim < claims) collected().arrive_in_block(0);
     }
     parity_ ^= 1;
     return claim;
   }
 
-  const Schedule& schedule_;
   int drawn_ = 0;
   int parity_ = 0;
 };
+
+using DenseScheduler = ClaimScheduler<Schedule>;
 
 }  // namespace torch_ext::gemm::hopper

@@ -11,22 +11,20 @@
 namespace torch_ext::gemm::hopper {
 
 template <Math kMath>
-class GroupScheduler : public DenseScheduler {
+class GroupScheduler : public ClaimScheduler<GroupSchedule> {
  public:
-  using Params = GroupSchedule;
   static constexpr bool kGrouped = true;
 
-  TX_DEVICE explicit GroupScheduler(const GroupSchedule& schedule)
-      : DenseScheduler(*schedule.exact), schedule_(schedule) {}
+  using ClaimScheduler::ClaimScheduler;
 
   TX_DEVICE WorkTile first() const {
     wait_for_previous_kernel();
-    if (schedule_.order.cluster.index_of(blockIdx.x) >= schedule_.exact->items)
+    if (schedule_.order.cluster.index_of(blockIdx.x) >= schedule_.count->items)
       return {.is_last = 1};
-    return in_group(DenseScheduler::first());
+    return in_group(ClaimScheduler::first());
   }
 
-  TX_DEVICE WorkTile next() { return in_group(DenseScheduler::next()); }
+  TX_DEVICE WorkTile next() { return in_group(ClaimScheduler::next()); }
 
  private:
   TX_DEVICE WorkTile in_group(WorkTile tile) const {
@@ -50,8 +48,6 @@ class GroupScheduler : public DenseScheduler {
     }
     return tile;
   }
-
-  const GroupSchedule& schedule_;
 };
 
 }  // namespace torch_ext::gemm::hopper

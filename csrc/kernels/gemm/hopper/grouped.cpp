@@ -40,8 +40,10 @@ GroupSchedule allocate_schedule(const Problem& problem, const Groups& groups, co
   const int64_t k = groups.cut_sum ? mean_length(groups) : problem.k();
   const int k_blocks = static_cast<int>(ceil_div(k, block_k(math_of(problem))));
   const int64_t spans = groups.cut_sum ? groups.count : most_rows * plan.cluster_rows;
-  return {make_schedules(plan, size, k_blocks, context.sm_count()).front(),
-          context.allocate_array<Schedule>(1), context.allocate_array<Span>(spans), groups.cut_sum};
+  Schedule most = make_schedules(plan, size, k_blocks, context.sm_count()).front();
+  if (!groups.cut_sum) most.order.tile_rows = 1;
+  if (most.needs_counter()) most.counter = context.allocate_array<unsigned>(1);
+  return {most, context.allocate_array<TileCount>(1), context.allocate_array<Span>(spans), groups.cut_sum};
 }
 
 }  // namespace

@@ -13,13 +13,30 @@ struct alignas(16) Span {
   int begin, end, group;
 };
 
+// Those fields of a schedule that depend on the offsets.
+struct TileCount {
+  int items, claims, full_bands;
+  Divisor last_band_rows;
+};
+
 // The base is the schedule of the most tiles that any offsets can give, and sizes the grid.
 struct GroupSchedule : Schedule {
   // These two are written by the kernel before.
-  Schedule* exact;
-  // For each group if they cut the sum, else for each row of tiles.
+  TileCount* count;
+  // For each group if they cut the sum. Else for each row of tiles, whose origin.row is its number.
   Span* spans;
   bool cuts_sum;
+
+  // All else stays a parameter of the kernel, and takes no register.
+  TX_HOST_DEVICE Schedule exact() const {
+    Schedule schedule = *this;
+    schedule.items = count->items;
+    schedule.claims = count->claims;
+    schedule.order.full_bands = count->full_bands;
+    schedule.order.last_band_rows = count->last_band_rows;
+    schedule.whole_tiles = std::numeric_limits<int>::max();
+    return schedule;
+  }
 };
 
 // The operand that two warps copy row by row, since TMA cannot follow an index.
@@ -53,9 +70,9 @@ Shape grouped_shape(const Problem& problem, const Groups& groups, const Context&
 GroupedParams prepare_grouped(Problem problem, const Groups& groups, const Plan& plan,
                               Context& context);
 
-// Checks the offsets, and fills `exact` and `spans`. `tile_rows` are those of one block.
+// Checks the offsets, fills `count` and `spans`, and clears the counter. `tile_rows` are one block's.
 void cut_groups(const Groups& groups, const GroupSchedule& schedule, int tile_rows,
-                Context& context);
+                const Context& context);
 
 template <Math kMath>
 void launch_grouped_linear(ConsumerShape shape, const GroupedParams& params, const Context& context);
