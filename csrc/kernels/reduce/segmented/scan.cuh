@@ -46,7 +46,8 @@ class Scan {
     inputs_[1] = static_cast<const T*>(w) + corner;
     if constexpr (Layout::kLoadsRuns) {
       static_assert(kInputs == 1);
-      window_.begin = -static_cast<int>(reinterpret_cast<uintptr_t>(inputs_[0]) % kVectorBytes / sizeof(T));
+      // Not by the address, on which no bit may depend.
+      window_.begin = -static_cast<int>(corner % kVectorSize<T>);
     }
   }
 
@@ -125,7 +126,7 @@ class Scan {
       const int first = window_.begin + lane_id() * kRun;
       const T* const from = inputs_[0] + first;
       Vector<T, kRun> run;
-      if (window_.begin >= 0 && window_.begin + Window::kRows <= rows_) {
+      if (window_.begin >= 0 && window_.begin + Window::kRows <= rows_ && is_aligned(from, kVectorBytes)) {
         run = Vector<T, kRun>::at(from);
       } else {
         run = Vector<T, kRun>::of(
