@@ -19,13 +19,14 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from torch_ext._fused_loss import HEAD
 from torch_ext._obstacles import LISTENERS, Obstacle
 from torch_ext._override import is_overridden
-from torch_ext._products import grouped_flops, product_flops
+from torch_ext._products import expert_flops, grouped_flops, product_flops
 from torch_ext._swap import Standing, check_model, head_of, standing_of
 
 _SCOPE = "torch_ext.coverage:"
 # Compiled code calls the second of each pair directly.
 _MLPS = ("torch_ext::mlp", "torch_ext::_mlp_forward")
 _LOSSES = ("torch_ext::linear_cross_entropy", "torch_ext::_linear_cross_entropy_forward")
+_MOES = ("torch_ext::moe", "torch_ext::_moe_forward")
 # The positions of each block's weights.
 _BLOCKS = dict.fromkeys(_MLPS, (1, 2, 3)) | dict.fromkeys(_LOSSES, (1,))
 _OURS = {"torch_ext::_gemm", "torch_ext::_gemm_out", "torch_ext::_gemm_with_pre_activation"}
@@ -174,6 +175,8 @@ def _products(event: Any, module: str) -> Iterator[tuple[str, str | None, int]]:
         yield module, None, grouped_flops(*event.input_shapes[:2])
     elif event.name in _BLOCKS:
         yield module, None, _block_flops(event.input_shapes, _BLOCKS[event.name])
+    elif event.name in _MOES:
+        yield module, None, expert_flops(event.input_shapes[1], *event.input_shapes[3:5])
     elif not _is_left_out(event.name):
         if event.name.startswith(_SCOPE):
             module = event.name.removeprefix(_SCOPE)

@@ -21,8 +21,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 GEMM_OPS = (ops._gemm.default, ops._gemm_with_pre_activation.default)
 GROUPED_OPS = (ops._grouped_gemm.default, ops._grouped_gemm_with_pre_activation.default)
+_BLOCK_OPS = (ops.mlp.default, ops._mlp_forward.default, ops.moe.default, ops._moe_forward.default)
 #: What a selective checkpointing policy sees in place of ``aten.mm`` and ``aten.addmm``.
-MATMUL_OPS = (*GEMM_OPS, *GROUPED_OPS, ops.mlp.default, ops._mlp_forward.default)
+MATMUL_OPS = (*GEMM_OPS, *GROUPED_OPS, *_BLOCK_OPS)
 
 _NUMBERS = (int, float)
 # The private operators take each factor as a tensor and a number, which spares overload resolution.
@@ -41,6 +42,11 @@ def product_flops(a: Sequence[int], b: Sequence[int]) -> int:
 def grouped_flops(a: Sequence[int], b: Sequence[int]) -> int:
     """As if the groups covered all of T, since only the device knows them."""
     return 2 * math.prod(a) * b[-1]
+
+
+def expert_flops(expert_ids: Sequence[int], *weights: Sequence[int]) -> int:
+    """Of every slot through these layers of experts, another rank's slots included."""
+    return 2 * math.prod(expert_ids) * sum(math.prod(weight[1:]) for weight in weights)
 
 
 def _factors(

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.flop_counter import register_flop_formula
 
 from torch_ext._library import ops
-from torch_ext._products import grouped_flops, product_flops
+from torch_ext._products import expert_flops, grouped_flops, product_flops
 
 Shape = tuple[int, ...]
 
@@ -50,3 +50,31 @@ def _loss_backward(input: Shape, weight: Shape, *rest: Any, **__: Any) -> int:
     """All of the weight's product counts here, and no chunk that is computed again."""
     weight_dtype = rest[-2]
     return 0 if weight_dtype is None else _layers(input, weight)
+
+
+@register_flop_formula([ops.moe, ops._moe_forward])
+def _moe(
+    input: Shape, ids: Shape, weights: Shape, up: Shape, down: Shape, *_: Any, **__: Any
+) -> int:
+    return expert_flops(ids, up, down)
+
+
+@register_flop_formula(ops._moe_down_backward)
+def _moe_down_backward(
+    grad: Shape,
+    pre_activations: Shape,
+    ids: Shape,
+    weights: Shape,
+    down: Shape,
+    *rest: Any,
+    **_: Any,
+) -> int:
+    wants_pre_activations, wants_weights, down_dtype = rest[3:6]
+    products: int = (wants_pre_activations or wants_weights) + (down_dtype is not None)
+    return products * expert_flops(ids, down)
+
+
+@register_flop_formula(ops._moe_up_backward)
+def _moe_up_backward(grad: Shape, input: Shape, up: Shape, *rest: Any, **_: Any) -> int:
+    input_dtype, up_dtype = rest[1:3]
+    return ((input_dtype is not None) + (up_dtype is not None)) * expert_flops(grad[:1], up)
