@@ -49,7 +49,7 @@ class CompareWithCpu(TorchDispatchMode):
             cpu_args, cpu_kwargs = tree_map_only(Tensor, Tensor.cpu, (args, kwargs or {}))
             expected = op(*cpu_args, **cpu_kwargs)
             # A block also rounds between its products, to the type of its input.
-            is_block = re.search("mlp|cross_entropy", op.name())
+            is_block = re.search("mlp|moe|cross_entropy", op.name())
             for actual, wanted in zip(tree_leaves(result), tree_leaves(expected), strict=True):
                 if wanted is not None:
                     compare(actual.cpu(), wanted, op, args[0].dtype if is_block else wanted.dtype)

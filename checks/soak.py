@@ -53,6 +53,16 @@ def make_calls() -> list[Call]:
         y = tx.grouped_gemm(*inputs, offsets=group_bounds, alpha=gate, activation="silu")
         return torch.cat([t.flatten() for t in torch.autograd.grad(y, inputs, y)])
 
+    expert_ids = torch.randint(-1, 8, (1536, 2), device="cuda")
+
+    def through_experts() -> Tensor:
+        up = (w / 32).view(8, 256, 512)
+        inputs = [
+            t.detach().requires_grad_() for t in (x, x[:, :2], up, up[:, :128].mT.contiguous())
+        ]
+        y = tx.moe(inputs[0], expert_ids, *inputs[1:])
+        return torch.cat([t.flatten() for t in torch.autograd.grad(y, inputs, y)])
+
     sources, targets = (torch.rand(2, 60000, device="cuda") ** 4 * 300).long()
 
     def through_edges(op: str, is_new: bool) -> Tensor:
@@ -66,6 +76,7 @@ def make_calls() -> list[Call]:
     return [
         through_blocks,
         through_groups,
+        through_experts,
         lambda: through_edges("mean", is_new=False),
         lambda: through_edges("max", is_new=True),
         lambda: tx.segment_reduce(odd, offsets=bounds, index=sources),

@@ -142,6 +142,36 @@ def blocks() -> None:
             mlps(dtype)
 
 
+def mixtures_of_experts() -> None:
+    activations = itertools.cycle(ACTIVATIONS)
+
+    def run(dtype: torch.dtype, ids: Tensor, experts: int, inner: int, biased: bool) -> None:
+        shapes = [(len(ids), 72), ids.shape, (experts, 2 * inner, 72), (experts, 72, inner)]
+        shapes += [(experts, 2 * inner), (experts, 72)] if biased else []
+        x, weights, up, down, *biases = (
+            (values(*shape, dtype=dtype) / 8).requires_grad_() for shape in shapes
+        )
+        options: dict[str, Any] = dict(zip(("up_bias", "down_bias"), biases, strict=False))
+        options["activation"] = next(activations)
+        moe = partial(tx.moe, x, ids, weights, up, down, **options)
+        moe().sum().backward()
+        with torch.no_grad():
+            moe()
+
+    # Slots of another rank, empty groups, and groups of less and more than a tile.
+    ids = torch.tensor([-1, 1, 1, 1, 1, 1, 3, 5])[torch.randint(8, (150, 3))].cuda()
+    for dtype, consumer in itertools.product(FLOATS[:2], [(64, 256), (64, 128), (128, 128)]):
+        with forced(Plan(*consumer, pingpong=True, cluster_cols=2)):
+            run(dtype, ids, 5, 192, biased=True)
+        with forced(Plan(*consumer)):
+            run(dtype, ids.int(), 5, 64, biased=False)
+    # One token, and a sort by several blocks.
+    for tokens, index_dtype in itertools.product((1, 2500), (torch.int32, torch.int64)):
+        many = torch.randint(-1, 301, (tokens, 8), dtype=index_dtype).cuda()
+        run(torch.bfloat16, many, 300, 64, biased=False)
+    run(torch.float32, ids, 5, 75, biased=True)
+
+
 def tamed(x: Tensor, op: str) -> Tensor:
     """Keeps a long product finite."""
     return x.sign() if op == "prod" else x
@@ -235,6 +265,7 @@ def launch_all() -> None:
     # tensors with NaN, and leaves it the scratch memory to check.
     torch.use_deterministic_algorithms(True, warn_only=True)
     blocks()
+    mixtures_of_experts()
     torch.use_deterministic_algorithms(False)
     dense_reductions()
     segmented_reductions()

@@ -13,6 +13,7 @@ from support import ACTIVATIONS, guarded, poisoned
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ext as tx
+from torch_ext._plan import forced
 
 BIASES = ("up_bias", "gate_bias", "down_bias")
 REDUCTIONS = ["mean", "sum", "none"]
@@ -111,6 +112,14 @@ class Call:
         assert outcome["result"].dtype == self.upstream.dtype
         self.assert_right(outcome)
         return outcome
+
+    def check_under(self, plan):
+        with forced(plan), dirty_memory():
+            outcome = self.outcome()
+        try:
+            self.assert_right(outcome)
+        except AssertionError as error:
+            raise AssertionError(f"{plan}, {self.options}: {error}") from None
 
 
 class Mlp(Call):

@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 import torch
-from block_calls import BIASES, Loss, Mlp, dirty_memory, logits_limited
+from block_calls import BIASES, Loss, Mlp, logits_limited
 from support import ACTIVATIONS, HALVES
 
-from torch_ext._plan import Plan, forced
+from torch_ext._plan import Plan
 
 CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2)]
 pytestmark = [
@@ -19,13 +19,7 @@ pytestmark = [
 def check_every_plan(consumer, calls):
     schedules = itertools.product([False, True], CLUSTERS)
     for (pingpong, cluster), call in zip(schedules, itertools.cycle(calls)):
-        plan = Plan(*consumer, pingpong, *cluster)
-        with forced(plan), dirty_memory():
-            outcome = call.outcome()
-        try:
-            call.assert_right(outcome)
-        except AssertionError as error:
-            raise AssertionError(f"{plan}, {call.options}: {error}") from None
+        call.check_under(Plan(*consumer, pingpong, *cluster))
 
 
 # The large sizes give each SM several tiles, with tails, and more k blocks than there are stages.

@@ -1,12 +1,15 @@
-"""What both blocks promise of autograd, autocast, bits and streams."""
+"""What the blocks promise of autograd, autocast, bits and streams."""
 
 from functools import partial
 
 import pytest
 import torch
 from block_calls import BIASES, Loss, Mlp, assert_same_bits, logits_limited
+from moe_calls import EXPERT_BIASES, Moe
 from support import HALVES, capture, no_synchronisation
 from torch.utils.checkpoint import checkpoint
+
+import torch_ext as tx
 
 MAKERS = {
     "gated": partial(Mlp, (2, 70, 48, 100, 48), given=("gate", *BIASES, "residual")),
@@ -16,6 +19,9 @@ MAKERS = {
     "none": partial(Loss, (140, 48, 203), reduction="none", softcap=5.0),
     "chunked-sum": partial(Loss, (140, 48, 1003), reduction="sum", label_smoothing=0.1),
     "chunked-none": partial(Loss, (140, 48, 1003), reduction="none"),
+    "moe": lambda *where: Moe((2, 70, 3, 5, 48, 64), *where, EXPERT_BIASES).with_foreign_slots(),
+    "moe-odd": partial(Moe, (140, 2, 5, 27, 75)),
+    "moe-one-token": partial(Moe, (1, 4, 9, 48, 64)),
 }
 
 
@@ -107,6 +113,9 @@ def test_autocast_leaves_fp64_alone(make, device):
 
 @pytest.mark.parametrize("gemm_device", ["cuda", "cublas"], indirect=True)
 def test_no_synchronisation_and_cuda_graphs(gemm_device, call, make):
+    x = call.tensors["input"]
+    if isinstance(call, Moe) and tx.gemm_plan(x, x.mT).path == "cublas":
+        pytest.skip("grouped_gemm reads its offsets on the host there")
     with no_synchronisation():
         call.outcome()
     graph, outcome = capture(call.outcome)

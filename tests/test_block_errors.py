@@ -1,8 +1,9 @@
-"""Bad arguments of both blocks, and targets outside the vocabulary."""
+"""Bad arguments of the blocks, and targets outside the vocabulary."""
 
 import pytest
 import torch
 from block_calls import BIASES, REDUCTIONS, Loss, Mlp
+from moe_calls import EXPERT_BIASES, Moe
 from support import INF, NAN, run_python
 
 import torch_ext as tx
@@ -66,9 +67,52 @@ def test_bad_argument_of_the_loss(device, name, change):
     assert_refused(Loss((2, 5, 8, 16), torch.bfloat16, device), name, change)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("input", lambda x: x[0, 0]),
+        ("input", lambda x: x[:, 1:]),
+        ("input", torch.Tensor.long),
+        ("expert_ids", lambda x: x[1:]),
+        ("expert_ids", lambda x: x[:, 0]),
+        ("expert_ids", torch.Tensor.float),
+        ("expert_ids", torch.Tensor.short),
+        ("expert_weights", lambda x: x[:, 1:]),
+        ("expert_weights", torch.Tensor.long),
+        ("expert_weights", torch.Tensor.double),
+        ("up", lambda x: x[0]),
+        ("up", lambda x: x[:, 1:]),
+        ("up", torch.Tensor.half),
+        ("down", lambda x: x.mT),
+        ("down", lambda x: x[1:]),
+        ("down", lambda x: x[:, 1:]),
+        ("down", torch.Tensor.half),
+        *((name, lambda x: x[0]) for name in EXPERT_BIASES),
+        *((name, lambda x: x[:, 1:]) for name in EXPERT_BIASES),
+        *((name, torch.Tensor.half) for name in EXPERT_BIASES),
+        ("activation", "tanh"),
+    ],
+)
+def test_bad_argument_of_moe(device, name, change):
+    assert_refused(Moe((5, 2, 3, 8, 16), torch.bfloat16, device, EXPERT_BIASES), name, change)
+
+
+def test_moe_refuses_more_experts_or_slots_than_it_can_number():
+    def call(k, experts):
+        ids, up = torch.zeros(1, 1, dtype=torch.int32).expand(1, k), torch.ones(experts, 0, 0)
+        return tx.moe(torch.ones(1, 0), ids, torch.ones(()).expand(1, k), up, up)
+
+    with pytest.raises(RuntimeError, match=f"moe: expected up of at most {2**24} experts"):
+        call(1, 2**24 + 1)
+    with pytest.raises(RuntimeError, match="moe: expected expert_ids of fewer than"):
+        call(2**31, 1)
+
+
 def test_a_tensor_on_another_device(device):
     mlp = Mlp((5, 8, 16, 4), torch.bfloat16, device, ("gate", *BIASES, "residual"))
-    for call in (mlp, Loss((5, 8, 16), torch.bfloat16, device)):
+    moe = Moe((5, 2, 3, 8, 16), torch.bfloat16, device, EXPERT_BIASES)
+    for call in (mlp, moe, Loss((5, 8, 16), torch.bfloat16, device)):
         for name in call.tensors.keys() - {"input"}:
             assert_refused(call, name, lambda x: x.to("meta" if device == "cpu" else "cpu"))
 

@@ -1,10 +1,11 @@
-"""Both blocks under higher derivatives, torch.func, the compiler and export."""
+"""The blocks under higher derivatives, torch.func, the compiler and export."""
 
 from functools import partial
 
 import pytest
 import torch
 from block_calls import BIASES, Loss, Mlp, logits_limited
+from moe_calls import EXPERT_BIASES, Moe
 from torch import func
 from torch.autograd import gradcheck, gradgradcheck
 
@@ -14,6 +15,7 @@ MAKERS = {
     "mean": lambda n, *where: Loss((2, n, 3, 7), *where, bias=False),
     "sum": lambda n, *where: Loss((n, 3, 7), *where, reduction="sum", label_smoothing=0.1),
     "none": lambda n, *where: Loss((n, 3, 7), *where, reduction="none", softcap=2.0),
+    "moe": lambda n, *where: Moe((n, 2, 4, 3, 7), *where, EXPERT_BIASES).with_foreign_slots(),
 }
 every_kind = pytest.mark.parametrize("kind", MAKERS)
 TRANSFORMS = {
@@ -109,7 +111,7 @@ def test_meta_tensors(kind):
 
 @pytest.mark.parametrize(
     ("kind", "backend"),
-    [(kind, "inductor" if kind in ("gated", "mean") else "aot_eager") for kind in MAKERS],
+    [(kind, "inductor" if kind in ("gated", "mean", "moe") else "aot_eager") for kind in MAKERS],
 )
 def test_one_graph_serves_all_token_counts(device, fresh_compiler, kind, backend):
     calls = [dense(MAKERS[kind](n, torch.bfloat16, device)) for n in (5, 9, 300)]
@@ -122,7 +124,7 @@ def test_one_graph_serves_all_token_counts(device, fresh_compiler, kind, backend
         call.assert_right(outcome)
 
 
-@pytest.mark.parametrize("kind", ["gated", "mean", "none"])
+@pytest.mark.parametrize("kind", ["gated", "mean", "none", "moe"])
 def test_compiled_under_autocast_and_in_chunks(device, fresh_compiler, kind):
     call = MAKERS[kind](50, torch.bfloat16, device)
     compiled = torch.compile(call.ours, backend="aot_eager_decomp_partition", fullgraph=True)
@@ -131,7 +133,7 @@ def test_compiled_under_autocast_and_in_chunks(device, fresh_compiler, kind):
     call.assert_right(outcome)
 
 
-@pytest.mark.parametrize("kind", ["gated", "sum", "none"])
+@pytest.mark.parametrize("kind", ["gated", "sum", "none", "moe"])
 def test_export_with_any_token_count(device, kind):
     example, call = (dense(MAKERS[kind](n, torch.bfloat16, device)) for n in (5, 300))
 
