@@ -57,6 +57,7 @@ BLOCKS = {
     "loss": "Output layer with its loss",
     "mlp": "MLP",
     "grouped": "Grouped product",
+    "moe": "Mixture of experts",
     "llms": "Llama-3.2-1B step, converted",
     "llms-compiled": "The same, compiled",
     "llms-liger": "The same, with Liger's norms",

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from benchmarks import blocks, gather, llms
+from benchmarks import blocks, gather, llms, moe
 
 
 def compile_cases(family: str) -> None:
-    for case in blocks.FAMILIES[family]():
+    for case in (blocks.FAMILIES | moe.FAMILIES)[family]():
         case.candidates["compile"]()
 
 
@@ -27,6 +27,7 @@ def compile_step(variant: str) -> None:
 JOBS: dict[str, list[Callable[[], None]]] = {
     "loss": [partial(compile_cases, "loss")],
     "mlp": [partial(compile_cases, "mlp")],
+    "moe": [partial(compile_cases, "moe")],
     "gather": [partial(compile_gather, size) for size in gather.SIZES],
     "llms-compiled": [partial(compile_step, variant) for variant in ("inductor", "compiled")],
 }
