@@ -204,6 +204,9 @@ def segmented_reductions() -> None:
         # The scan has a kernel for each power of two.
         for width, op in itertools.product((2, 7, 13, 33), ("sum", "max")):
             tx.segment_reduce(values(rows, width, dtype=dtype), op, offsets=offsets)
+            # Segments with ends of their own take the walk instead.
+            x = values(rows, width, dtype=dtype)
+            tx.segment_reduce(x, op, offsets=offsets[:-1] // 2, ends=offsets[1:])
         for width in (1, 3, 8):
             x, y = values(rows, width, dtype=dtype), values(len(lengths), width, dtype=dtype)
             for op in names:

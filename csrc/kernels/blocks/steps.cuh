@@ -1,8 +1,8 @@
 // The pointwise steps between the layers of an MLP.
 #pragma once
 
-#include "kernels/core/fragment.cuh"
 #include "kernels/core/activation.cuh"
+#include "kernels/core/fragment.cuh"
 
 namespace torch_ext::blocks {
 

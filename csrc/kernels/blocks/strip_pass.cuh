@@ -68,7 +68,8 @@ class StripPass {
   TX_DEVICE Vectors load(const void* matrix, const Place& at) const {
     return make_fragment<kVectors>([&](int i) {
       const int row = min(at.row + i * kRowStep, row_end_ - 1);
-      return Vector<T>{__ldcs(reinterpret_cast<const uint4*>(address(matrix, tensors_.row_bytes, row, at.col)))};
+      return Vector<T>{
+          __ldcs(reinterpret_cast<const uint4*>(address(matrix, tensors_.row_bytes, row, at.col)))};
     });
   }
 
@@ -85,11 +86,13 @@ class StripPass {
     for (int i = 0; i < kVectors; ++i) {
       const int row = at.row + i * kRowStep;
       const bool is_inside = row < row_end_ && at.col < tensors_.cols;
-      const auto outputs = apply_in_row(widen(!Step::kSums || is_inside ? product[i] : Vector<T>{}), inputs, i, at);
+      const auto outputs =
+          apply_in_row(widen(!Step::kSums || is_inside ? product[i] : Vector<T>{}), inputs, i, at);
 #pragma unroll
       for (int j = 0; j < Step::kOutputs; ++j) {
         store_if(is_inside && (j == 0 || tensors_.outputs[j] != nullptr),
-                 address(tensors_.outputs[j], tensors_.output_row_bytes[j], row, at.col), narrow<T>(outputs[j]).words[0]);
+                 address(tensors_.outputs[j], tensors_.output_row_bytes[j], row, at.col),
+                 narrow<T>(outputs[j]).words[0]);
       }
       sums = i == 0 ? outputs[0] : add(sums, outputs[0]);
     }
@@ -105,14 +108,12 @@ class StripPass {
   }
 
  private:
-  TX_DEVICE static uint64_t address(const void* matrix, unsigned row_bytes, unsigned row, unsigned col) {
-    // Left to itself, the compiler spends five instructions on each row.
-    uint64_t result = reinterpret_cast<uint64_t>(static_cast<const T*>(matrix) + col);
-    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(result) : "r"(row), "r"(row_bytes));
-    return result;
+  TX_DEVICE static const T* address(const void* matrix, unsigned row_bytes, unsigned row,
+                                    unsigned col) {
+    return row_address(static_cast<const T*>(matrix) + col, row, row_bytes);
   }
 
-  TX_DEVICE static void store_if(bool condition, uint64_t address, uint4 value) {
+  TX_DEVICE static void store_if(bool condition, const T* address, uint4 value) {
     asm volatile(
         "{.reg .pred p; setp.ne.s32 p, %5, 0; @p st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};}" ::
             "l"(address),

@@ -89,6 +89,14 @@ TX_DEVICE T* advance(T* pointer, int64_t step) {
   return pointer;
 }
 
+// In global memory, and in one instruction, which the compiler would not find.
+template <class T>
+TX_DEVICE T* row_address(T* corner, uint32_t row, uint32_t row_bytes) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(corner) : "r"(row), "r"(row_bytes));
+  __builtin_assume(__isGlobal(corner));
+  return corner;
+}
+
 // The first `count` elements at `stride`; the rest of the fragment is zero.
 template <int kSize, class T>
 TX_DEVICE Fragment<T, kSize> load_elements(const T* first, int64_t stride, int count) {

@@ -45,9 +45,10 @@ struct OperandLoad {
 double expected_tiles(const Shape& shape, const Plan& plan) {
   const auto tiles = static_cast<double>(count_tiles(shape, plan));
   if (!shape.has_uneven_rows) return tiles;
-  // A matrix's last tile is half empty on average.
+  // A matrix's last tile is half empty on average. Cooperative consumers skip some of that.
+  const double waste = plan.pingpong ? 0.5 : 0.25;
   const double rows = static_cast<double>(shape.m) / (plan.tile_rows() * plan.cluster_rows);
-  return tiles / std::ceil(rows) * std::max(rows + 0.5, 1.0);
+  return tiles / std::ceil(rows) * std::max(rows + waste, 1.0);
 }
 
 // How the schedule loads the device, and its busiest worker.
@@ -59,8 +60,7 @@ struct Load {
   double streamed_fraction = 0;
 
   Load(const Shape& shape, const Plan& plan)
-      : tiles(expected_tiles(shape, plan)),
-        k_blocks(static_cast<double>(shape.k_blocks())) {
+      : tiles(expected_tiles(shape, plan)), k_blocks(static_cast<double>(shape.k_blocks())) {
     const double workers = plan.workers(shape.sm_count);
     const double length = std::ceil(k_blocks / plan.split_k);
     double busy = tiles;
@@ -105,7 +105,8 @@ double multiply_time(const CostConstants& cost, Math math, const Plan& plan, con
 double k_block_time(const CostConstants& cost, const Shape& shape, const Plan& plan,
                     const Load& load, const OperandLoad& a, const OperandLoad& b) {
   const double per_sm = load.active_blocks > shape.sm_count ? 2 : 1;
-  const double requested = a.loaded_lines / (shape.a.is_gathered ? 1 : plan.cluster_cols) + b.loaded_lines / (shape.b.is_gathered ? 1 : plan.cluster_rows);
+  const double requested = a.loaded_lines / (shape.a.is_gathered ? 1 : plan.cluster_cols) +
+                           b.loaded_lines / (shape.b.is_gathered ? 1 : plan.cluster_rows);
   const double blocks_loading =
       load.tiles * plan.cluster_size() * load.k_blocks / load.worker_k_blocks;
   // A line costs an SM about twice as much to take in as to ask for.

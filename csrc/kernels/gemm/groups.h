@@ -8,8 +8,8 @@
 
 namespace torch_ext::gemm {
 
-// Where groups cut the rows, b has an inner matrix for each. Where they cut the sum, the result has.
-// The bias has an outer one for each in both cases.
+// Where groups cut the rows, b has an inner matrix for each. Where they cut the sum, the result
+// has. The bias has an outer one for each in both cases.
 struct Groups {
   // count + 1 entries. Unless they rise within [0, length], a device assertion fails.
   reduce::Indices offsets;

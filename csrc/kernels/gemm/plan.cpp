@@ -27,8 +27,9 @@ bool is_oversized(const Shape& shape, const Plan& plan) {
          std::ranges::any_of(kConsumerShapes, is_narrower_cover);
 }
 
-// The gathering warps hold the sources of no more than two boxes of rows.
 bool can_gather(const Shape& shape, const Plan& plan) {
+  if ((shape.a.is_gathered || shape.b.is_gathered) && !plan.consumer.may_gather()) return false;
+  // The gathering warps hold the sources of no more than two boxes of rows.
   return !shape.a.is_gathered || !shape.a.k_major || plan.tile_rows() <= 2 * kMmaRows;
 }
 
@@ -107,7 +108,8 @@ std::vector<Plan> candidate_plans(const Shape& given) {
         for (const auto& [cluster_rows, cluster_cols] : kClusterShapes) {
           Plan plan{consumer, pingpong, cluster_rows, cluster_cols, swapped};
           if (shape.long_epilogue && (!pingpong || plan.cluster_size() == 4)) continue;
-          if (!can_gather(shape, plan)) continue;
+          if (!can_gather(shape, plan) || (shape.has_uneven_rows && plan.cluster_size() == 4))
+            continue;
           if (!shape.has_kernel(consumer) || !plan.can_multicast() || is_oversized(shape, plan))
             continue;
           add_splits(shape, plan, plans);

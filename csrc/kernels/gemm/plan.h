@@ -33,6 +33,8 @@ struct ConsumerShape {
     return rows * cols <= 64 * 64 && !traits_of(math).converts;
   }
   constexpr bool fills_registers() const { return rows * cols > 128 * 160; }
+  // The gathering warps need more registers than any other producer.
+  constexpr bool may_gather() const { return !fills_registers(); }
   constexpr bool is_medium() const { return rows * cols >= 64 * 128 && !fills_registers(); }
 
   // Where operands are converted, leaving out the rarer widths keeps the build short.

@@ -17,7 +17,8 @@ struct Operand {
   Coord size;
   // If set, an operand that lies the other way is not aligned, and so is packed.
   std::optional<bool> needed_k_major;
-  // Only for an aligned operand of 16 bits in a grouped product: stored row i is the view's index[i].
+  // Only for an aligned operand of 16 bits in a grouped product: stored row i is the view's
+  // index[i].
   const int32_t* index = nullptr;
 
   Operand(const MatrixView& matrix, const Coord& batch, int64_t rows, int64_t k)

@@ -17,12 +17,12 @@ TileOrder make_order(const Plan& plan, int rows, int cols, int inner_batch, int 
   const int square = static_cast<int>(std::lround(std::sqrt(workers * aspect)));
   const int band_rows = std::clamp(square, 1, rows);
   TileOrder order{.tile_rows = plan.tile_rows(),
-          .tile_cols = plan.tile_cols(),
-          .cluster = {plan.cluster_rows, plan.cluster_cols},
-          .cols = cols,
-          .per_band = Divisor(band_rows * cols),
-          .band_rows = Divisor(band_rows),
-          .inner_batch = Divisor(inner_batch)};
+                  .tile_cols = plan.tile_cols(),
+                  .cluster = {plan.cluster_rows, plan.cluster_cols},
+                  .cols = cols,
+                  .per_band = Divisor(band_rows * cols),
+                  .band_rows = Divisor(band_rows),
+                  .inner_batch = Divisor(inner_batch)};
   order.set_rows(rows);
   return order;
 }

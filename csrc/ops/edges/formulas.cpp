@@ -149,7 +149,8 @@ Tensor EdgeGradientArgs::unfused() const {
 Tensor take_rows_unfused(const Tensor& x, const Tensor& index, int64_t dim) {
   empty_taken_rows(x, index, dim);
   // Indexing would count a negative entry from the end.
-  return rows_at(x, at::where(index.lt(0), x.sym_size(dim), index), c10::maybe_wrap_dim(dim, x.dim()));
+  return rows_at(x, at::where(index.lt(0), x.sym_size(dim), index),
+                 c10::maybe_wrap_dim(dim, x.dim()));
 }
 
 }  // namespace torch_ext::ops

@@ -14,21 +14,23 @@ namespace {
 bool can_gather(const Tensor& by_token) {
   const MatrixView rows = matrix_view(by_token);
   return by_token.element_size() == 2 && rows.has_whole_vectors(by_token.size(1)) &&
-         rows.has_plain_rows({1, 1, by_token.size(0), by_token.size(1)}) && rows.stride.row <= INT32_MAX &&
+         rows.has_plain_rows({1, 1, by_token.size(0), by_token.size(1)}) &&
+         rows.stride.row <= INT32_MAX &&
          cuda_path(by_token.device(), by_token.scalar_type()) == Path::Hopper;
 }
 
 bool can_fuse(const Tensor& by_token, const Tensor& pre_activations) {
   const int64_t row_bytes = pre_activations.size(1) * pre_activations.element_size();
-  return can_gather(by_token) && row_bytes % (int64_t{2} * kLineBytes) == 0 && row_bytes <= UINT32_MAX;
+  return can_gather(by_token) && row_bytes % (int64_t{2} * kLineBytes) == 0 &&
+         row_bytes <= UINT32_MAX;
 }
 
 // The rows of each place's token, as an operand.
 class TokenRows {
  public:
-  TokenRows(const Tensor& by_token, const Routing& routing)
-      : rows_(by_token), routing_(routing) {
-    if (const char* v = getenv("TX_TAKE"); v && *v) rows_ = kTakeRows(rows_, routing.tokens, 0), taken_ = true;  // TUNE
+  TokenRows(const Tensor& by_token, const Routing& routing) : rows_(by_token), routing_(routing) {
+    if (const char* v = getenv("TX_TAKE"); v && *v)
+      rows_ = kTakeRows(rows_, routing.tokens, 0), taken_ = true;  // TUNE
   }
 
   const Tensor& matrix() const { return rows_; }
@@ -41,8 +43,9 @@ class TokenRows {
     operand.index = routing_.tokens.const_data_ptr<int32_t>();
     // A single token has no stride of its own.
     if (rows_.size(0) == 1) {
-(described.groups.cut_sum ? operand.view.stride.col : operand.view.stride.row) = rows_.size(1);
-}
+      (described.groups.cut_sum ? operand.view.stride.col : operand.view.stride.row) =
+          rows_.size(1);
+    }
     return described;
   }
 
@@ -73,7 +76,9 @@ bool experts_forward_cuda(const Tensor& input, const Routing& routing, const Ten
   if (!can_fuse(input, pre_activations)) return false;
   const TokenRows rows(input, routing);
   const auto product_of_half = [&](int64_t half) {
-    const auto of = [&](const Tensor& x) { return x.narrow(1, half * hidden.size(1), hidden.size(1)); };
+    const auto of = [&](const Tensor& x) {
+      return x.narrow(1, half * hidden.size(1), hidden.size(1));
+    };
     const OptionalTensor bias = given(up_bias) ? OptionalTensor(of(*up_bias)) : std::nullopt;
     return rows.describe({.a = rows.matrix(), .b = of(up).mT(), .bias = bias}, false,
                          of(pre_activations));
@@ -81,9 +86,10 @@ bool experts_forward_cuda(const Tensor& input, const Routing& routing, const Ten
   CudaContext context = context_for_products(input);
   const auto [gate, groups] = product_of_half(0);
   gemm::run_grouped(gate, groups, forced_route(), context);
-  blocks::experts_forward(product_of_half(1).problem, groups,
-                          {activation, hidden.mutable_data_ptr(), pre_activations.mutable_data_ptr()},
-                          keeps_up, forced_route(), context);
+  blocks::experts_forward(
+      product_of_half(1).problem, groups,
+      {activation, hidden.mutable_data_ptr(), pre_activations.mutable_data_ptr()}, keeps_up,
+      forced_route(), context);
   return true;
 }
 

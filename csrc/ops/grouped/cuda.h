@@ -29,15 +29,15 @@ inline GroupedProblem describe_grouped(const GemmArgs& args, const Tensor& offse
   MatrixView bias = matrix_view(args.bias.value_or(Tensor()));
   bias.stride = {.outer = bias.stride.row, .col = bias.stride.col};
   const Coord groups{1, count};
-  return {{size,
-           {matrix_view(args.a), groups, size.row, k},
-           {by_group(args.b).transposed(), groups, size.col, k},
-           {by_group(out), by_group(source_to_read(args.scaling)), bias,
-            to_scale(args.scaling.alpha), to_scale(args.scaling.beta), args.activation,
-            by_group(args.pre_activation)},
-           &gemm::kLinearEpilogue,
-           allows_tf32(args.a.scalar_type())},
-          {{to_buffer(offsets)}, count, length, cut_sum}};
+  return {
+      {size,
+       {matrix_view(args.a), groups, size.row, k},
+       {by_group(args.b).transposed(), groups, size.col, k},
+       {by_group(out), by_group(source_to_read(args.scaling)), bias, to_scale(args.scaling.alpha),
+        to_scale(args.scaling.beta), args.activation, by_group(args.pre_activation)},
+       &gemm::kLinearEpilogue,
+       allows_tf32(args.a.scalar_type())},
+      {{to_buffer(offsets)}, count, length, cut_sum}};
 }
 
 }  // namespace torch_ext::ops

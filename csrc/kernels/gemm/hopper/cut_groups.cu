@@ -57,6 +57,29 @@ TX_DEVICE int cut_rows(const CutParams& params) {
   return written / cluster_rows;
 }
 
+// Where each worker has few tiles, a long one must not start last. Else the groups stay in order,
+// which mixes the short ones, whose stores are their limit, with the long ones.
+TX_DEVICE void cut_sum(const Groups& groups, const GroupSchedule& schedule) {
+  constexpr int kFewTiles = 16;
+  __shared__ int lengths[kCutThreads];
+  const bool sorts = groups.count <= kCutThreads && schedule.items / schedule.workers < kFewTiles;
+  for (int64_t first = 0; first < groups.count; first += kCutThreads) {
+    const int64_t group = first + threadIdx.x;
+    Span span = span_of(groups, group);
+    span.matrix = static_cast<int>(group);
+    int64_t place = group;
+    if (sorts) {
+      const int length = lengths[threadIdx.x] = span.end - span.begin;
+      __syncthreads();
+      place = 0;
+      for (int other = 0; other < groups.count; ++other) {
+        place += lengths[other] > length || (lengths[other] == length && other < group);
+      }
+    }
+    if (group < groups.count) schedule.spans[place] = span;
+  }
+}
+
 __global__ void __launch_bounds__(kCutThreads)
     cut_groups_kernel(const __grid_constant__ CutParams params) {
   const Groups& groups = params.groups;
@@ -65,9 +88,7 @@ __global__ void __launch_bounds__(kCutThreads)
   int items = schedule.items;
   wait_for_previous_kernel();
   if (groups.cut_sum) {
-    for (int64_t group = threadIdx.x; group < groups.count; group += kCutThreads) {
-      schedule.spans[group] = span_of(groups, group);
-    }
+    cut_sum(groups, schedule);
   } else {
     const int rows = cut_rows(params);
     order.set_rows(rows);
@@ -82,8 +103,7 @@ __global__ void __launch_bounds__(kCutThreads)
 
 void cut_groups(const Groups& groups, const GroupSchedule& schedule, int tile_rows,
                 const Context& context) {
-  launch(cut_groups_kernel, {1, kCutThreads},
-         {groups, schedule, tile_rows}, context);
+  launch(cut_groups_kernel, {1, kCutThreads}, {groups, schedule, tile_rows}, context);
 }
 
 }  // namespace torch_ext::gemm::hopper

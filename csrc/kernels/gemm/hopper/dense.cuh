@@ -15,14 +15,14 @@ using LoopFor = std::conditional_t<
     kMath == Math::Fp32, Fp32Loop<kRows, kCols>,
     std::conditional_t<kMath == Math::Tf32, Tf32Loop<kRows, kCols>, HalfLoop<kMath, kRows, kCols>>>;
 
-template <Producer P, Epilogue E, Math kMath, TileFilter kHasTile, Scheduler S = DenseScheduler, size_t kIndex = 0, class Params>
+template <Producer P, Epilogue E, Math kMath, TileFilter kHasTile, Scheduler S = DenseScheduler,
+          size_t kIndex = 0, class Params>
 void launch_tile(ConsumerShape shape, const Params& params, const Context& context) {
   constexpr ConsumerShape kShape = kConsumerShapes[kIndex];
   if constexpr (kShape.suits(kMath) && kHasTile(kMath, kShape)) {
     using Loop = LoopFor<kMath, kShape.rows, kShape.cols>;
     if (shape == kShape) {
-      return launch_gemm<S, P, Loop, E>(params, params.scheduler.workers.value(),
-                                                     context);
+      return launch_gemm<S, P, Loop, E>(params, params.scheduler.workers.value(), context);
     }
   }
   if constexpr (kIndex + 1 < kConsumerShapes.size()) {

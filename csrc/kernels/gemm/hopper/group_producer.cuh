@@ -1,19 +1,23 @@
 // The producer of a grouped product. One operand of 16 bits may be gathered, by warps of its own.
 #pragma once
 
+#include "kernels/core/launch.cuh"
+#include "kernels/core/stream.cuh"
 #include "kernels/gemm/hopper/grouped.h"
 #include "kernels/gemm/hopper/tile_ring.cuh"
 #include "kernels/gemm/hopper/tma_producer.cuh"
 
 namespace torch_ext::gemm::hopper {
 
-// One of the gathering warps. Each takes half of the stage's rows, 32 at a time, and a lane holds
-// the source of one of those.
+// One of the gathering warps, which takes half of the stage's rows. A shuffle between two copies
+// would stall for longer than a copy may take, so a lane first has the sources of all its rows.
 class RowGatherer {
   static constexpr int kBlockK = block_k(Math::Bf16);
   static constexpr int kLanesPerRow = kBlockKBytes / kVectorBytes;
   static constexpr int kRowStep = kWarpSize / kLanesPerRow;
   static constexpr int kZeros = -1;
+  // Of a lane's part of 32 rows.
+  using Sources = Fragment<int, kWarpSize / kRowStep>;
 
  public:
   TX_DEVICE RowGatherer(const GroupProducerParams& params, const BlockParams& block, int half)
@@ -30,8 +34,10 @@ class RowGatherer {
     const int first = half_ * job_.boxes * kWarpSize;
     const int row = from_lane_0(tile.origin.row) + first + lane_id();
     const int end = from_lane_0(tile.row_end);
-    const int sources = source_if(row < end, row);
-    const int later_sources = source_if(job_.boxes > 1 && row + kWarpSize < end, row + kWarpSize);
+    const int own = source_if(row < end, row);
+    const int own_later = source_if(job_.boxes > 1 && row + kWarpSize < end, row + kWarpSize);
+    const Sources sources = spread(own);
+    const Sources later_sources = spread(own_later);
     int k = from_lane_0(tile.k_first);
 #pragma unroll 1
     for (int left = from_lane_0(tile.k_blocks); left > 0; --left, k += kBlockK) {
@@ -46,12 +52,12 @@ class RowGatherer {
     const int col = from_lane_0(job_.is_of_b ? tile.origin.col : tile.origin.row);
     const int offset = (job_.is_of_b ? block_.b_offset : 0) + half_ * kWarpSize * kBlockKBytes;
     int k = from_lane_0(tile.k_first) + half_ * kWarpSize + lane_id();
-    int next_sources = source_if(k >= from_lane_0(tile.k_begin), k);
+    int own = source_if(k >= from_lane_0(tile.k_begin), k);
 #pragma unroll 1
     for (int left = from_lane_0(tile.k_blocks); left > 0; --left) {
-      const int sources = next_sources;
+      const Sources sources = spread(own);
       k += kBlockK;
-      next_sources = source_if(left > 1, k);
+      own = source_if(left > 1, k);
       stages.fill_by_copies([&](uint32_t stage) {
 #pragma unroll 1
         for (int box = 0; box < job_.boxes; ++box) {
@@ -65,19 +71,28 @@ class RowGatherer {
     return is_inside ? job_.index[place] : kZeros;
   }
 
-  // A line of each lane's source, from `first_col` on.
-  TX_DEVICE void copy_rows(int sources, int first_col, uint32_t to) const {
+  // From a source in each lane.
+  TX_DEVICE static Sources spread(int own) {
+    return make_fragment<kWarpSize / kRowStep>([&](int i) {
+      return __shfl_sync(kAllLanes, own, lane_id() / kLanesPerRow + i * kRowStep);
+    });
+  }
+
+  // A line of each of 32 rows, from `first_col` on.
+  TX_DEVICE void copy_rows(const Sources& sources, int first_col, uint32_t to) const {
     const unsigned byte = lane_id() % kLanesPerRow * kVectorBytes;
     const int col = first_col + byte / 2;
     const char* const from = job_.data + 2 * int64_t{col};
     // Past the last column, no source passes.
     const unsigned limit = col < job_.cols ? static_cast<unsigned>(kZeros) : 0;
+    const auto addresses = make_fragment<kWarpSize / kRowStep>(
+        [&](int i) { return row_address(from, sources[i], job_.row_bytes); });
 #pragma unroll
-    for (int first = 0; first < kWarpSize; first += kRowStep) {
-      const unsigned row = lane_id() / kLanesPerRow + first % 8;
-      const unsigned source = __shfl_sync(kAllLanes, sources, lane_id() / kLanesPerRow + first);
-      ptx::copy_vector_or_zeros(to + swizzled(row, byte) + first / 8 * 8 * kBlockKBytes,
-                                from + uint64_t{source} * job_.row_bytes, source < limit);
+    for (int i = 0; i < kWarpSize / kRowStep; ++i) {
+      // The swizzle repeats after eight rows.
+      const unsigned row = lane_id() / kLanesPerRow + i % 2 * kRowStep;
+      ptx::copy_vector_or_zeros(to + swizzled(row, byte) + i / 2 * 8 * kBlockKBytes, addresses[i],
+                                static_cast<unsigned>(sources[i]) < limit);
     }
   }
 
@@ -94,7 +109,9 @@ class GroupProducer : TmaProducer<kMath> {
  public:
   using Params = GroupProducerParams;
 
-  TX_DEVICE static void prefetch(const Params& params, int warp) { Base::prefetch(params.tma, warp); }
+  TX_DEVICE static void prefetch(const Params& params, int warp) {
+    Base::prefetch(params.tma, warp);
+  }
 
   TX_DEVICE static bool takes_part(const Params& params, int warp) {
     return Base::takes_part(params.tma, warp);
@@ -115,9 +132,8 @@ class GroupProducer : TmaProducer<kMath> {
   }
 
   TX_DEVICE static void copy_tiles(const Params& params, const BlockParams& block,
-                                   const Pipeline& pipeline, int warp)
-  requires(traits_of(kMath).bytes() == 2)
-  {
+                                   const Pipeline& pipeline,
+                                   int warp) requires(traits_of(kMath).bytes() == 2) {
     if (params.gather.index == nullptr) return;
     const RowGatherer gatherer(params, block, warp - (kWarpgroupWarps - kGatherWarps));
     StageWriter stages(pipeline);

@@ -4,9 +4,9 @@
 // and k_first count values: the k blocks start at k_first, and all before k_begin is 0.
 #pragma once
 
+#include "kernels/core/launch.cuh"
 #include "kernels/gemm/hopper/dense_scheduler.cuh"
 #include "kernels/gemm/hopper/grouped.h"
-#include "kernels/core/launch.cuh"
 
 namespace torch_ext::gemm::hopper {
 
@@ -33,6 +33,7 @@ class GroupScheduler : public ClaimScheduler<GroupSchedule> {
     const Span span = schedule_.spans[schedule_.cuts_sum ? tile.origin.inner : tile.origin.row];
     tile.origin.outer = span.group;
     if (schedule_.cuts_sum) {
+      tile.origin.inner = span.matrix;
       // The last k block ends where the group does.
       tile.k_blocks = max(ceil_div(span.end - span.begin, kBlockK), 1);
       tile.k_begin = span.begin;

@@ -43,7 +43,8 @@ GroupSchedule allocate_schedule(const Problem& problem, const Groups& groups, co
   Schedule most = make_schedules(plan, size, k_blocks, context.sm_count()).front();
   if (!groups.cut_sum) most.order.tile_rows = 1;
   if (most.needs_counter()) most.counter = context.allocate_array<unsigned>(1);
-  return {most, context.allocate_array<TileCount>(1), context.allocate_array<Span>(spans), groups.cut_sum};
+  return {most, context.allocate_array<TileCount>(1), context.allocate_array<Span>(spans),
+          groups.cut_sum};
 }
 
 }  // namespace

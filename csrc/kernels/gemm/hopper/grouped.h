@@ -11,6 +11,8 @@ struct alignas(16) Span {
   static constexpr int kNoGroup = -1;
 
   int begin, end, group;
+  // Of the result.
+  int matrix;
 };
 
 // Those fields of a schedule that depend on the offsets.
@@ -58,7 +60,8 @@ struct GroupProducerParams {
 };
 
 using GroupedParams = KernelParams<GroupSchedule, GroupProducerParams>;
-using GroupedLaunch = void(ConsumerShape shape, const GroupedParams& params, const Context& context);
+using GroupedLaunch = void(ConsumerShape shape, const GroupedParams& params,
+                           const Context& context);
 
 // A group may start anywhere, and TMA only on a vector, so the groups must cut the stored rows.
 void orient_for_groups(Problem& problem, const Groups& groups);
@@ -70,11 +73,13 @@ Shape grouped_shape(const Problem& problem, const Groups& groups, const Context&
 GroupedParams prepare_grouped(Problem problem, const Groups& groups, const Plan& plan,
                               Context& context);
 
-// Checks the offsets, fills `count` and `spans`, and clears the counter. `tile_rows` are one block's.
+// Checks the offsets, fills `count` and `spans`, and clears the counter. `tile_rows` are one
+// block's.
 void cut_groups(const Groups& groups, const GroupSchedule& schedule, int tile_rows,
                 const Context& context);
 
 template <Math kMath>
-void launch_grouped_linear(ConsumerShape shape, const GroupedParams& params, const Context& context);
+void launch_grouped_linear(ConsumerShape shape, const GroupedParams& params,
+                           const Context& context);
 
 }  // namespace torch_ext::gemm::hopper

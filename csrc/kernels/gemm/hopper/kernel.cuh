@@ -114,7 +114,8 @@ TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp)
     ConsumerTile own(tile, first_row);
     // Half of the groups end before a consumer's rows. Only a reader holds a stage for converters.
     if (kGrouped && !traits_of(L::kMath).converts && own.row >= own.row_end) {
-      pass_k_blocks(pipeline, k_blocks, Turn<kLag>(block, pipeline, consumer, ring.count(), k_blocks));
+      pass_k_blocks(pipeline, k_blocks,
+                    Turn<kLag>(block, pipeline, consumer, ring.count(), k_blocks));
       if (own.is_last) break;
       continue;
     }
@@ -146,6 +147,9 @@ TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp)
 template <MainLoop L>
 inline constexpr int kBlocksPerSm = L::kShape.may_be_compact(L::kMath) ? 2 : 1;
 
+template <Producer P, MainLoop L>
+inline constexpr bool kCopiesByWarp = CopiesByWarp<P>&& L::kShape.may_gather();
+
 template <Scheduler S, Producer P, MainLoop L, Epilogue E,
           std::derived_from<ParamsFor<S, P>> Params>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
@@ -175,8 +179,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
   __syncthreads();
   if (block.cluster.size() > 1) ptx::cluster_sync();
 
+  constexpr int kProducerRegisters = kCopiesByWarp<P, L> ? 72 : L::kProducerRegisters;
   if (warp < kWarpgroupWarps) {
-    ptx::shrink_registers<L::kProducerRegisters>();
+    ptx::shrink_registers<kProducerRegisters>();
     if constexpr (traits_of(L::kMath).converts) {
       if (warp % 2 == 1) convert_tiles<L>(block, pipeline, warp / 2);
     }
@@ -184,7 +189,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
       if (ptx::elect_one()) schedule_tiles<S>(params.scheduler);
     } else if (P::takes_part(params.producer, warp)) {
       load_tiles<S, P, L::kMath>(params, pipeline, warp);
-    } else if constexpr (CopiesByWarp<P>) {
+    } else if constexpr (kCopiesByWarp<P, L>) {
       P::copy_tiles(params.producer, block, pipeline, warp);
     }
     // The next kernel may start only when every warp has said so.
@@ -193,7 +198,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
   } else {
     // Together the roles keep all the registers that the block starts with.
     constexpr int kOfBlock = 65536 / kBlocksPerSm<L> / kThreads / 8 * 8 * (1 + kConsumers);
-    ptx::grow_registers<(kOfBlock - L::kProducerRegisters) / kConsumers / 8 * 8>();
+    ptx::grow_registers<(kOfBlock - kProducerRegisters) / kConsumers / 8 * 8>();
     consume_tiles<L, E, S::kGrouped>(params, pipeline, warp - kWarpgroupWarps);
   }
 #else

@@ -197,9 +197,10 @@ class ResultMover {
       ptx::fence_for_tma();
       __syncwarp();
       if (ptx::elect_one()) {
-        ptx::tma_store(params_.maps[is_result ? 0 : 1],
-                       {cursor.col(), cursor.row, cursor.tile.inner, kGrouped ? 0 : cursor.tile.outer},
-                       strip.address());
+        ptx::tma_store(
+            params_.maps[is_result ? 0 : 1],
+            {cursor.col(), cursor.row, cursor.tile.inner, kGrouped ? 0 : cursor.tile.outer},
+            strip.address());
       }
       ++stores_;
     } else {
@@ -244,7 +245,7 @@ class ResultMover {
     const int last = (bias_along_rows() ? tile.row_end : tile.col_end) - 1;
     const int64_t offset =
         min(first + i * kWarpgroupSize, last) * (bias.stride.row + bias.stride.col) +
- (kGrouped ? max(tile.outer, 0) * bias.stride.outer : 0);
+        (kGrouped ? max(tile.outer, 0) * bias.stride.outer : 0);
     return static_cast<const char*>(bias.data) + offset * (bias.dtype == DType::Float ? 4 : 2);
   }
 

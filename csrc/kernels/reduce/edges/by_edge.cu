@@ -134,17 +134,31 @@ void run(void (*kernel)(GradientParams), int size, int edges, const EdgeGradient
          context);
 }
 
+// For each thread, so that their loads are in flight together.
+constexpr int kTakenWords = 4;
+
 template <class Word>
 __global__ void __launch_bounds__(kReduceThreads) take_rows_kernel(const TakenRows taken) {
   const int64_t words = taken.row_bytes / sizeof(Word);
-  const int64_t row = thread_index() / words;
-  const int64_t outer = taken.outer == 1 ? 0 : row / taken.rows;
+  const int64_t count = taken.outer * taken.rows * words;
+  const int64_t first = int64_t{blockIdx.x} * kTakenWords * kReduceThreads + threadIdx.x;
   wait_for_previous_kernel();
-  if (row >= taken.outer * taken.rows) return;
-  const int64_t source = taken.index[row - outer * taken.rows];
-  TX_DEVICE_CHECK(is_within(source, taken.sources), "index must lie within the rows of x");
-  static_cast<Word*>(taken.to)[thread_index()] = static_cast<const Word*>(
-      taken.from)[(outer * taken.sources + source - row) * words + thread_index()];
+  bool is_valid = true;
+  const auto loaded = make_fragment<kTakenWords>([&](int i) {
+    const int64_t word = min(first + i * kReduceThreads, count - 1);
+    const int64_t row = word / words;
+    const int64_t outer = taken.outer == 1 ? 0 : row / taken.rows;
+    const int64_t source = taken.index[row - outer * taken.rows];
+    is_valid &= is_within(source, taken.sources);
+    const int64_t at = (outer * taken.sources + source - row) * words + word;
+    return is_valid ? static_cast<const Word*>(taken.from)[at] : Word{};
+  });
+  TX_DEVICE_CHECK(is_valid, "index must lie within the rows of x");
+#pragma unroll
+  for (int i = 0; i < kTakenWords; ++i) {
+    const int64_t word = first + i * kReduceThreads;
+    if (word < count) static_cast<Word*>(taken.to)[word] = loaded[i];
+  }
 }
 
 }  // namespace
@@ -180,7 +194,7 @@ void take_rows(const TakenRows& taken, const Context& context) {
                       : bytes == 4 ? take_rows_kernel<Word<4>>
                                    : take_rows_kernel<Word<2>>;
   const int64_t words = taken.outer * taken.rows * taken.row_bytes / bytes;
-  launch(kernel, {ceil_div(words, kReduceThreads), kReduceThreads}, taken, context);
+  launch(kernel, {ceil_div(words, kTakenWords * kReduceThreads), kReduceThreads}, taken, context);
 }
 
 }  // namespace torch_ext::reduce

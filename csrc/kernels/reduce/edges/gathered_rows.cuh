@@ -54,7 +54,8 @@ class GatheredRows : public LaneColumns<RowLayout> {
           greatest = max(greatest, sources[i]);
           loaded[i] = padded;
           if (i <= last && sources[i] < static_cast<uint32_t>(gather_.sources))
-            loaded[i] = Vector<T, kSize>::at(row_address(sources[i], width));
+            loaded[i] =
+                Vector<T, kSize>::at(row_address(corner_, sources[i], width * uint32_t{sizeof(T)}));
         }
         rows_needed_ = max(rows_needed_, min(greatest, ~1U) + 1);
 #pragma unroll
@@ -103,14 +104,6 @@ class GatheredRows : public LaneColumns<RowLayout> {
     // No gradient looks for the terms of a sum, so they may fuse with the addition.
     if constexpr (std::is_same_v<Operator, Sum<float>>) return weight * x;
     return weighted<Value>(weight, x);
-  }
-
-  // In one instruction, which the compiler would not find.
-  TX_DEVICE const T* row_address(uint32_t source, uint32_t width) const {
-    const T* row;
-    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(row) : "r"(source), "r"(width * uint32_t{sizeof(T)}), "l"(corner_));
-    __builtin_assume(__isGlobal(row));
-    return row;
   }
 
   // Of the edges first, first + (1 << log2), ..., and 0 past number `last`.
@@ -171,8 +164,8 @@ void reduce_gathered(const Segments& segments, const Gather& gather, const Sink&
             segments, gather, sink, context);
       }
     }
-    reduce_segments<GatheredRows<EdgeLayout<T, kColumns, kBlocks>>, Operator>(segments, gather, sink,
-                                                                              context);
+    reduce_segments<GatheredRows<EdgeLayout<T, kColumns, kBlocks>>, Operator>(segments, gather,
+                                                                              sink, context);
   };
   if constexpr (kGathersVectors<T, Operator>) {
     constexpr size_t kStateBytes = kVectorSize<T> * sizeof(typename Operator::Local);

@@ -5,11 +5,11 @@ namespace torch_ext::reduce {
 
 void reduce_edges(const Segments& segments, const Gather& gather, const Reduction& reduction,
                   const Buffer& out, Context& context) {
-  visit_reduction(
-      gather.x.dtype, reduction.op, [&]<class T, class Operator>(Type<T>, Type<Operator>) {
-        reduce_gathered<T, Operator>(segments, gather, ResultSink<Operator>{reduction, out},
-                                     context);
-      });
+  visit_reduction(gather.x.dtype, reduction.op,
+                  [&]<class T, class Operator>(Type<T>, Type<Operator>) {
+                    reduce_gathered<T, Operator>(segments, gather,
+                                                 ResultSink<Operator>{reduction, out}, context);
+                  });
 }
 
 }  // namespace torch_ext::reduce

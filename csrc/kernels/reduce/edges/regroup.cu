@@ -208,7 +208,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
                   before_last(left - 1), shared);
   }
   write_grouping(params);
-  if (params.kept.header != nullptr && blockIdx.x == 0 && threadIdx.x == 0) *params.kept.header = header;
+  if (params.kept.header != nullptr && blockIdx.x == 0 && threadIdx.x == 0)
+    *params.kept.header = header;
   // After the last barrier, which the other threads would wait at.
   TX_DEVICE_CHECK(is_valid || !unsorted.checks_keys,
                   "the index of a scatter must lie within the rows of its result");

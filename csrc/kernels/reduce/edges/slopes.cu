@@ -76,8 +76,7 @@ class SlopeRows : public LaneColumns<RowLayout> {
       });
       const auto weights = make_fragment<kRound>(
           [&](int i) { return gather.weight<V>(min(first + i * step, end - 1), head_); });
-      const auto prepared =
-          make_fragment<kRound>([&](int i) { return load(max(segments[i], 0)); });
+      const auto prepared = make_fragment<kRound>([&](int i) { return load(max(segments[i], 0)); });
 #pragma unroll
       for (int i = 0; i < kRound; ++i) {
         if (segments[i] >= 0) add(prepared[i], weights[i]);
@@ -124,7 +123,7 @@ void source_gradient(const Segments& segments, const Gather& gather, const Slope
         if (gather.head_width % kVectorSize<T> == 0)
           return run(EdgeLayout<V, Columns::Vectors, 3, kLoadsInFlight / 2>{});
       }
-      run(EdgeLayout<V, Columns::Elements, sizeof(V) == 8 ? 2 : 3>{});
+      run(EdgeLayout < V, Columns::Elements, sizeof(V) == 8 ? 2 : 3 > {});
     });
   });
 }

@@ -20,7 +20,6 @@ struct Partition {
   int col_lanes_log2;
   // A boundary costs as much as this many rows.
   int weight;
-  int tune[3];  // TUNE
 
   TX_HOST_DEVICE int64_t warps() const { return segments.outer * tiles * shares; }
   LaunchShape shape() const {
@@ -70,10 +69,8 @@ struct Tiling {
         col_lanes_log2(std::bit_width(col_lanes - 1U)) {}
 };
 
-inline int tuned(const char* name, int otherwise) { const char* v = getenv(name); return v && *v ? atoi(v) : otherwise; }  // TUNE
 template <class Layout>
 Partition make_partition(const Segments& segments, int weight, const Context& context) {
-  if (const char* v = getenv("TX_COST"); v && *v) weight = atoi(v);  // TUNE
   constexpr int kSize = Layout::kSize;
   const auto [tiles, col_lanes, col_lanes_log2] = Tiling(segments.width / kSize);
   const int round_rows = Layout::kRoundRows * kWarpSize >> col_lanes_log2;
@@ -86,9 +83,7 @@ Partition make_partition(const Segments& segments, int weight, const Context& co
   const int64_t shares =
       std::max({std::min(resident / (segments.outer * tiles), longest_path / round_rows),
                 ceil_div(path, 1 << 30), int64_t{1}});
-  return {segments,       static_cast<int>(shares),
-          tiles,          col_lanes * kSize,
-          col_lanes_log2, weight, {tuned("TX_PF", 2), tuned("TX_PO", 128), tuned("TX_PW", 0)}};
+  return {segments, static_cast<int>(shares), tiles, col_lanes * kSize, col_lanes_log2, weight};
 }
 
 // A warp's place in the partition. Neighbouring warps take neighbouring columns.
@@ -129,8 +124,8 @@ struct Stretch {
   int64_t row_begin, row_end;
 };
 
-// A warp's part of the path. Its segments are numbered from 0; the first may have begun in an earlier
-// share (the head), and the last may go on in a later one (the tail).
+// A warp's part of the path. Its segments are numbered from 0; the first may have begun in an
+// earlier share (the head), and the last may go on in a later one (the tail).
 class Share : public Stretch {
  public:
   // -1 where there is none. One segment may be both.

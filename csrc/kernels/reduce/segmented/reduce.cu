@@ -24,7 +24,8 @@ struct DenseRows : Rows<RowLayout, 1> {
 
 template <class Layout, class Operator>
 __global__ void __launch_bounds__(kReduceThreads, Layout::kBlocksPerSm) segment_scan_kernel(
-    const __grid_constant__ ReduceParams<DenseRows<Layout>, Operator, ResultSink<Operator>> params) {
+    const __grid_constant__ ReduceParams<DenseRows<Layout>, Operator, ResultSink<Operator>>
+        params) {
   using Rows = Scan<Layout, Operator, 1>;
   __shared__ typename Rows::Memory memory[kReduceThreads / kWarpSize];
   const auto& [partition, values, carries, sink] = params;
@@ -46,9 +47,10 @@ __global__ void __launch_bounds__(kReduceThreads, Layout::kBlocksPerSm) segment_
             carries.template store<Operator>(partition, share, warp, segment, col, state,
                                              bounds.begin);
           } else {
-            sink.template store<1>(first_result + uint64_t{segment} * Layout::width(partition) + col,
-                                   bounds.end - bounds.begin,
-                                   [&](int) { return Operator::widen(state[0], -bounds.begin); });
+            sink.template store<1>(
+                first_result + uint64_t{segment} * Layout::width(partition) + col,
+                bounds.end - bounds.begin,
+                [&](int) { return Operator::widen(state[0], -bounds.begin); });
           }
         });
       });
@@ -60,18 +62,9 @@ template <class T, class Operator, int kLanesLog2 = 0>
 bool scan_segments(const Segments& segments, const void* values, const ResultSink<Operator>& sink,
                    Context& context) {
   if (Tiling(segments.width).col_lanes_log2 == kLanesLog2) {
-    const auto go = [&]<class Layout>(Layout) {
-    launch_reduction(segment_scan_kernel<Layout, Operator>, segments, values, sink, context);
-    return true; };
-    if constexpr (std::is_same_v<Operator, Sum<float>> && !std::is_same_v<T, __half> && (kLanesLog2 == 0 || kLanesLog2 == 2 || kLanesLog2 >= 4)) {  // TUNE
-      if (tuned("TX_SCAN", 0) == 31) return go(WindowLayout<T, kLanesLog2, 31, 3>{});  // TUNE
-      if (tuned("TX_SCAN", 0) == 23) return go(WindowLayout<T, kLanesLog2, 23, 4>{});  // TUNE
-    }  // TUNE
-    if constexpr (kLanesLog2 == 0 && !std::is_same_v<T, __half> && (std::is_same_v<Operator, Sum<float>> || std::is_same_v<Operator, Extreme<float>> || std::is_same_v<Operator, ArgExtreme<float>>)) {  // TUNE
-      if (tuned("TX_SCAN", 0) == 16) return go(WindowLayout<T, 0, 16>{});  // TUNE
-      if constexpr (std::is_same_v<Operator, Sum<float>>) if (tuned("TX_SCAN", 0) == 24) return go(WindowLayout<T, 0, 24>{});  // TUNE
-    }  // TUNE
-    return go(WindowLayout<T, kLanesLog2, 15>{});
+    launch_reduction(segment_scan_kernel<WindowLayout<T, kLanesLog2>, Operator>, segments, values,
+                     sink, context);
+    return true;
   }
   if constexpr (kLanesLog2 < 5 && (std::is_same_v<Operator, Sum<float>> ||
                                    std::is_same_v<Operator, Extreme<float>>)) {
@@ -90,7 +83,7 @@ void segment_reduce(const Segments& segments, const Buffer& values, const Reduct
         using Elements = LaneLayout<T, Columns::Elements>;
         const bool by_vector = has_vectors<T>(segments.width, {values.data, out.data});
         if constexpr (kScans<T>) {
-          if (!segments.starts && tuned("TX_SCAN", !by_vector) &&
+          if (!segments.starts && !by_vector &&
               scan_segments<T>(segments, values.data, sink, context))
             return;
         }

@@ -75,9 +75,9 @@ __global__ void __launch_bounds__(kReduceThreads, Source::Layout::kBlocksPerSm)
 }
 
 template <class Source, class Operator, class Sink>
-void launch_reduction(void (*kernel)(ReduceParams<Source, Operator, Sink>), const Segments& segments,
-                      const typename Source::Args& source, const Sink& sink,
-                      Context& context) {
+void launch_reduction(void (*kernel)(ReduceParams<Source, Operator, Sink>),
+                      const Segments& segments, const typename Source::Args& source,
+                      const Sink& sink, Context& context) {
   using Layout = typename Source::Layout;
   const Partition partition = make_partition<Layout>(segments, Layout::kSegmentCost, context);
   const Carries<typename Operator::Total> carries(partition, context);
@@ -88,8 +88,7 @@ void launch_reduction(void (*kernel)(ReduceParams<Source, Operator, Sink>), cons
 template <class Source, class Operator, class Sink>
 void reduce_segments(const Segments& segments, const typename Source::Args& source,
                      const Sink& sink, Context& context) {
-  launch_reduction(segment_reduce_kernel<Source, Operator, Sink>, segments,
-                   source, sink, context);
+  launch_reduction(segment_reduce_kernel<Source, Operator, Sink>, segments, source, sink, context);
 }
 
 }  // namespace torch_ext::reduce

@@ -17,7 +17,6 @@ class Scan {
   static constexpr int kRun = Layout::kRoundRows;
   static constexpr int kColLanes = 1 << Layout::kColLanesLog2;
   static constexpr int kRowLanes = kWarpSize / kColLanes;
-  static constexpr int kPadding = Layout::kLoadsRuns ? kVectorSize<typename Operator::Local> : 0;
 
  public:
   using T = typename Layout::T;
@@ -27,8 +26,8 @@ class Scan {
   using Loaded = Fragment<Fragment<T, kRun>, 2>;
 
   // A warp's shared memory.
-  struct alignas(kVectorBytes) Memory {
-    State slots[(kRun + kPadding) * kWarpSize];
+  struct Memory {
+    State slots[kRun * kWarpSize];
     typename Window::Marks marks;
   };
 
@@ -44,11 +43,6 @@ class Scan {
         (place.outer * partition.segments.rows + stretch.row_begin) * Layout::width(partition);
     inputs_[0] = static_cast<const T*>(x) + corner;
     inputs_[1] = static_cast<const T*>(w) + corner;
-    if constexpr (Layout::kLoadsRuns) {
-      static_assert(kInputs == 1);
-      // Not by the address, on which no bit may depend.
-      window_.begin = -static_cast<int>(corner % kVectorSize<T>);
-    }
   }
 
   // Calls visit(window) for each window in which a segment ends, once its slots hold the states of
@@ -60,7 +54,7 @@ class Scan {
     State carry = Operator::identity();
 #pragma unroll 1
     for (; window_.has_more(); window_.advance()) {
-      const Loaded loaded = Layout::kLoadsRuns ? load_run(convert<T>(op.neutral())) : load();
+      const Loaded loaded = load();
       const bool has_ends = window_.mark_ends();
       if constexpr (kInputs > 0) {
         const auto terms = make_fragment<kRun>([&](int i) {
@@ -77,7 +71,7 @@ class Scan {
   template <class Kept = State>
   TX_DEVICE Kept& slot(int row, int col = 0) const {
     static_assert(sizeof(Kept) <= sizeof(State));
-    return reinterpret_cast<Kept&>(memory_.slots[row * kColLanes + col + static_cast<unsigned>(row) / kRun * kPadding]);
+    return reinterpret_cast<Kept&>(memory_.slots[row * kColLanes + col]);
   }
 
   // Of a segment that ends in the window.
@@ -90,7 +84,8 @@ class Scan {
     const uint32_t width = Layout::width(partition_);
     const int first_row = window_.begin + row_lane();
     // Spare lanes repeat the last column.
-    const int64_t first = uint64_t{width} * static_cast<uint32_t>(first_row) + first_col_ + min(col(), cols_ - 1);
+    const int64_t first =
+        uint64_t{width} * static_cast<uint32_t>(first_row) + first_col_ + min(col(), cols_ - 1);
     const int64_t step = width * kRowLanes;
     Loaded loaded{};
     const auto load_rows = [&](auto is_inside) {
@@ -119,29 +114,11 @@ class Scan {
   TX_DEVICE static int col() { return lane_id() % kColLanes; }
   TX_DEVICE static int row_lane() { return lane_id() / kColLanes; }
 
-  // Entry i is row i of this lane's run. The window starts on a vector, maybe before the stretch.
-  TX_DEVICE Loaded load_run(T padding) const {
-    Loaded loaded{};
-    if constexpr (Layout::kLoadsRuns) {
-      const int first = window_.begin + lane_id() * kRun;
-      const T* const from = inputs_[0] + first;
-      Vector<T, kRun> run;
-      if (window_.begin >= 0 && window_.begin + Window::kRows <= rows_ && is_aligned(from, kVectorBytes)) {
-        run = Vector<T, kRun>::at(from);
-      } else {
-        run = Vector<T, kRun>::of(
-            make_fragment<kRun>([&](int i) { return is_within(first + i, rows_) ? from[i] : padding; }));
-      }
-      loaded[0] = run.unpack();
-    }
-    return loaded;
-  }
-
   TX_DEVICE State fold(const Operator& op, const Terms& terms) const {
     Fragment<State, 1> state{Operator::identity()};
 #pragma unroll
     for (int i = 0; i < kRun; ++i)
-      state[0] = op.fold(state[0], terms[i], window_.begin + (Layout::kLoadsRuns ? row_lane() * kRun + i : row_lane() + i * kRowLanes));
+      state[0] = op.fold(state[0], terms[i], window_.begin + row_lane() + i * kRowLanes);
     combine_lanes<Operator>(state, Layout::kColLanesLog2, 5);
     return state[0];
   }
@@ -150,19 +127,18 @@ class Scan {
   TX_DEVICE State scan(const Operator& op, Terms terms, State carry) const {
     using Value = typename Operator::Value;
     const int first = row_lane() * kRun;
-    if constexpr (kRowLanes > 1 && !Layout::kLoadsRuns) {
+    if constexpr (kRowLanes > 1) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) slot<Value>(i * kRowLanes, lane_id()) = terms[i];
       __syncwarp();
       terms = make_fragment<kRun>([&](int i) { return slot<Value>(first + i, col()); });
     }
     const uint32_t marks = window_.marks_from(first) & ~(~0U >> kRun);
-    State* const states = &slot(first, col());
     State state = row_lane() == 0 ? carry : Operator::identity();
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       state = op.fold(state, terms[i], window_.begin + first + i);
-      states[i * kColLanes] = state;
+      slot(first + i, col()) = state;
       if (marks & 1U << 31 >> i) state = Operator::identity();
     }
     if constexpr (kRowLanes > 1) state = join_runs(state, marks);

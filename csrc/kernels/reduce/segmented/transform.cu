@@ -90,14 +90,16 @@ TX_DEVICE void transform_by_scan(const Partition& partition, const Place& place,
   const int64_t first_y = segment_index(partition.segments, place, stretch.first_segment);
   T* const out =
       static_cast<T*>(args.out.data) + place.outer * partition.segments.rows + stretch.row_begin;
-  Values values(partition, place, stretch, memory[warp_index() % std::size(memory)], args.x, args.w);
+  Values values(partition, place, stretch, memory[warp_index() % std::size(memory)], args.x,
+                args.w);
   const auto prepared_at = [&](int row) -> auto& {
     return values.template slot<Prepared<Transform>>(row);
   };
   values.run(Operator(args.reduction), Transform::term, [&](const auto& window) {
     window.for_each_ended(1, [&](int segment, int /*col*/, Bounds bounds) {
-      if (const int ahead = segment + partition.tune[1]; args.y && partition.tune[1] && ahead < stretch.segments)
-        prefetch_to_l2(static_cast<const char*>(args.y.data) + (first_y + ahead) * size_of(args.y.dtype));
+      if (const int ahead = segment + kSegmentsAhead; args.y && ahead < stretch.segments)
+        prefetch_to_l2(static_cast<const char*>(args.y.data) +
+                       (first_y + ahead) * size_of(args.y.dtype));
       if (bounds.begin == bounds.end) return;
       prepared_at(bounds.end - 1 - window.begin) =
           Transform::prepare(args.reduction, Operator::widen(values.state_of(bounds, 0), 0),
@@ -115,13 +117,19 @@ TX_DEVICE void transform_by_scan(const Partition& partition, const Place& place,
       const uint32_t later = marks << lane_id();
       const int own_mark = later != 0 ? i * kWarpSize + lane_id() + __clz(later) : next_mark;
       if (own_mark >= 0)
-        to[i * kWarpSize] = transformed<Transform>(prepared_at(own_mark), loaded[0][i], loaded[1][i]);
+        to[i * kWarpSize] =
+            transformed<Transform>(prepared_at(own_mark), loaded[0][i], loaded[1][i]);
       if (marks != 0) next_mark = i * kWarpSize + __clz(marks);
     }
     if (window.open_since < window.begin) {
-      const Piece earlier{0, stretch.row_begin + window.open_since, window.begin - window.open_since,
-                          true, 5, lane_id()};
-      write_rows<Transform>(rows, earlier, Fragment<Prepared<Transform>, 1>{prepared_at(next_mark)});
+      const Piece earlier{0,
+                          stretch.row_begin + window.open_since,
+                          window.begin - window.open_since,
+                          true,
+                          5,
+                          lane_id()};
+      write_rows<Transform>(rows, earlier,
+                            Fragment<Prepared<Transform>, 1>{prepared_at(next_mark)});
     }
   });
 }

@@ -2,7 +2,6 @@
 // do. It takes a fixed window of rows at a time, and marks the last row of each segment in it.
 #pragma once
 
-#include "kernels/core/stream.cuh"
 #include "kernels/reduce/segmented/partition.cuh"
 
 namespace torch_ext::reduce {
@@ -12,16 +11,17 @@ struct Bounds {
   int begin, end;
 };
 
-// A window has kRun rows for each lane. An odd run keeps the lanes in different banks. A run of
-// single values that fills vectors is loaded by its own lane, and padded in shared memory instead.
-template <class Element, int kLanesLog2, int kRun, int kBlocks = 4>
+// How far ahead what belongs to a segment is prefetched. Prefetching the rows only costs time.
+inline constexpr int kSegmentsAhead = 64;
+
+// A window has kRun rows for each lane. An odd run keeps the lanes in different banks.
+template <class Element, int kLanesLog2, int kRun = kLanesLog2 == 0 ? 15 : 31>
 struct WindowLayout : LaneLayout<Element, kLanesLog2 == 0 ? Columns::Single : Columns::Elements> {
   static constexpr int kColLanesLog2 = kLanesLog2;
   static constexpr int kRoundRows = kRun;
   static constexpr int kWindowRows = kRun * kWarpSize >> kLanesLog2;
-  static constexpr bool kLoadsRuns = kLanesLog2 == 0 && kRun % kVectorSize<Element> == 0;
-  static constexpr int kBlocksPerSm = kBlocks;
-  static constexpr int kSegmentCost = kLanesLog2 == 0 ? 8 : 3;
+  static constexpr int kBlocksPerSm = kLanesLog2 == 0 ? 4 : 3;
+  static constexpr int kSegmentCost = kLanesLog2 == 0 && sizeof(Element) == 2 ? 16 : 8;
 };
 
 template <class Layout>
@@ -121,8 +121,8 @@ class Windows {
 
   // Each batch of bounds decides whether the next is needed, so misses would come one by one.
   TX_DEVICE void prefetch_bounds(int segment) const {
-    const int ahead = segment + partition_.tune[1];
-    if (partition_.tune[1] && ahead < stretch_.segments)
+    const int ahead = segment + kSegmentsAhead;
+    if (ahead < stretch_.segments)
       prefetch_to_l2(partition_.segments.offsets.address(stretch_.first_segment + ahead));
   }
 
