@@ -45,8 +45,9 @@ struct OperandLoad {
 double expected_tiles(const Shape& shape, const Plan& plan) {
   const auto tiles = static_cast<double>(count_tiles(shape, plan));
   if (!shape.has_uneven_rows) return tiles;
-  // A matrix's last tile is half empty on average. Cooperative consumers skip some of that.
-  const double waste = plan.pingpong ? 0.5 : 0.25;
+  // A matrix's last tile is half empty on average. Two consumers of a band each skip half of that.
+  const bool skips = !plan.pingpong && plan.cluster_rows == 1 && plan.consumer.rows == kMmaRows;
+  const double waste = skips ? 0.25 : 0.5;
   const double rows = static_cast<double>(shape.m) / (plan.tile_rows() * plan.cluster_rows);
   return tiles / std::ceil(rows) * std::max(rows + waste, 1.0);
 }
