@@ -16,6 +16,8 @@ from torch.nn import Module
 from torch.nn.modules import module as hooks
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from torch_ext._experts_choice import is_experts
+from torch_ext._fused_experts import why_not_ours
 from torch_ext._fused_loss import HEAD
 from torch_ext._obstacles import LISTENERS, Obstacle
 from torch_ext._override import is_overridden
@@ -54,11 +56,11 @@ class Miss:
 
 @dataclass(frozen=True)
 class Unfused:
-    """A recognised MLP, a loss that was asked for, or a graph layer, which ran step by step."""
+    """A recognised MLP, experts, a requested loss or a graph layer, which ran step by step."""
 
     name: str
     kind: str
-    #: "MLP", "loss" or "messages".
+    #: "MLP", "experts", "loss" or "messages".
     block: str
     reason: str
     cure: str
@@ -188,7 +190,9 @@ def _products(event: Any, module: str) -> Iterator[tuple[str, str | None, int]]:
             yield module, op, _aten_flops(op, *event.input_shapes[first : first + 2])
 
 
-def _explain(module: Module, op: str) -> tuple[str, str]:
+def _explain(model: Module, module: Module, op: str) -> tuple[str, str]:
+    if is_experts(module):
+        return why_not_ours(model, module)
     standing = standing_of(module)
     if standing is Standing.CONVERTIBLE:
         return "is not converted", "tx.nn.convert(model)"
@@ -219,7 +223,7 @@ def coverage(model: Module, /, *args: Any, **kwargs: Any) -> Coverage:
     for name, op, flops in (found for root in roots for found in _products(root, "")):
         total += flops
         if op is not None and flops > 0:
-            missed[(name, *_explain(modules[name], op))] += flops
+            missed[(name, *_explain(model, modules[name], op))] += flops
     misses = (
         Miss(name, type(modules[name]).__name__, flops, reason, cure)
         for (name, reason, cure), flops in missed.most_common()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ext._blocks import mlp
-from torch_ext._mlp_recipe import Projection, Recipe
+from torch_ext._mlp_recipe import GateRecipe, Projection, Recipe
 from torch_ext._obstacles import (
     Obstacle,
     call_obstacle,
@@ -30,21 +30,29 @@ def _changed(path: str) -> Obstacle:
     return Obstacle(f"{path} has changed since convert", "convert the model again")
 
 
-def _layer_operands(module: Module, recipe: Recipe) -> dict[int, _Operands] | Obstacle:
+def values_read(module: Module, recipe: Recipe | GateRecipe) -> list[Any] | Obstacle:
+    """The module and the value of each read, if its code would still do just what was followed."""
     reads = recipe.reads
     values = read_again(module, reads)
     if len(values) <= len(reads):
         return _changed(reads[len(values) - 1].path)
-    if recipe.drops_inside:
-        return Obstacle("has an active dropout inside", "set its probability to 0 before convert")
     for index, forward in recipe.others:
         if type(values[index]).forward is not forward:
             return _changed(reads[index - 1].path + ".forward")
         if (obstacle := call_obstacle(values[index], reads[index - 1].path)) is not None:
             return obstacle
+    return values
+
+
+def _layer_operands(module: Module, recipe: Recipe) -> dict[int, _Operands] | Obstacle:
+    values = values_read(module, recipe)
+    if isinstance(values, Obstacle):
+        return values
+    if recipe.drops_inside:
+        return Obstacle("has an active dropout inside", "set its probability to 0 before convert")
     operands = {}
     for index in recipe.layers:
-        layer, name = values[index], reads[index - 1].path
+        layer, name = values[index], recipe.reads[index - 1].path
         if (obstacle := layer_obstacle(layer, name)) is not None:
             return obstacle
         if (pair := operands_of(layer)) is None:

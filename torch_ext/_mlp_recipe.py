@@ -1,4 +1,4 @@
-"""Recognises an MLP by what its ``forward`` computes on symbols."""
+"""Recognises an MLP, or the gate of experts, by what its code computes on symbols."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -36,6 +36,15 @@ class Recipe(NamedTuple):
     drops_inside: bool
     #: The probabilities of the dropouts after the last layer.
     dropouts: tuple[float, ...]
+
+
+class GateRecipe(NamedTuple):
+    """A gate that computes ``activation(first half) * second half``. The rest is as above."""
+
+    reads: tuple[Read, ...]
+    others: tuple[tuple[int, Any], ...]
+    activation: Activation
+    width: int | None
 
 
 _ONE = Term(1)
@@ -238,3 +247,16 @@ def recipe_of(
         trace.drops_inside,
         tuple(trace.dropouts),
     )
+
+
+def gate_recipe_of(experts: Module, training: bool) -> GateRecipe | None:
+    """What ``experts._apply_gate`` computes in one mode, if that is the gate of ``moe``."""
+    watcher = Watcher(experts, training, _FUNCTIONS, lambda _: False, _Symbol._refuse)
+    try:
+        hidden = watcher.root._apply_gate(_Hidden({Projection(0): X}))
+        gate, up, activation = _roles(hidden.terms)
+    except Exception:  # Foreign code fails on stand-ins in any way.
+        return None
+    if gate is None or (gate.half, up.half) != (0, 1):
+        return None
+    return GateRecipe(tuple(watcher.reads), tuple(watcher.called.items()), activation, up.width)

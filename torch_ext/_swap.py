@@ -1,6 +1,6 @@
 """Chooses the class that each layer or block becomes, and the way back.
 
-Pickled models name ``_new_layer``, ``_new_mlp`` and ``_new_language_model``.
+Pickled models name ``_new_layer``, ``_new_mlp``, ``_new_experts`` and ``_new_language_model``.
 """
 
 import enum
@@ -23,6 +23,8 @@ from torch_ext._classes import (
     swap_class,
 )
 from torch_ext._embedding_bag import EmbeddingBag, why_not
+from torch_ext._experts_choice import PREVIOUS, can_select, is_experts, remember, select, unselect
+from torch_ext._fused_experts import gate_recipes
 from torch_ext._fused_loss import (
     HEAD,
     OWN_FORWARD,
@@ -81,6 +83,10 @@ def _new_mlp(original: Any) -> Any:
     return object.__new__(_block_class(original, original.forward, call_mlp))
 
 
+def _new_experts(original: type) -> Any:
+    return object.__new__(_experts_class(original))
+
+
 def _new_language_model(original: Any) -> Any:
     return object.__new__(_block_class(original, original.forward, call_with_fused_loss))
 
@@ -110,6 +116,18 @@ def _block_class(original: Any, stock_forward: Any, call: Callable[..., Any]) ->
         # Transformers' decorators look up the name of the class of self.
         own = made_from(original, _new_language_model) | {"_view": namesake(original, View)}
     return namesake(original, original, forward=forward, **own)
+
+
+@functools.cache
+def _experts_class(original: Any) -> type:
+    """Transformers' own ``forward`` calls ours, so this class only sees to loading and copying."""
+
+    def load(self: Module, state: dict[str, Any]) -> None:
+        original.__setstate__(self, state)
+        vars(self)[RECIPES] = gate_recipes(self)
+        remember(self, state[PREVIOUS])
+
+    return namesake(original, original, __setstate__=load, **made_from(original, _new_experts))
 
 
 @functools.cache
@@ -181,6 +199,14 @@ def _convert_mlp(module: Module) -> None:
         swap_class(module, _block_class(original, original.forward, call_mlp))
 
 
+def _convert_experts(model: Module, experts: Module) -> None:
+    original = _reverted(own_class(experts))
+    if pickles_as_usual(original) and can_select(model, experts):
+        select(model, experts)
+        vars(experts)[RECIPES] = gate_recipes(experts)
+        swap_class(experts, _experts_class(original))
+
+
 def head_of(model: Module) -> str | Obstacle:
     """The name of the head whose loss can be fused."""
     head = find_head(model, _reverted(own_class(model)))
@@ -212,14 +238,15 @@ def convert(
 ) -> _Model:
     """Moves ``torch.nn.Linear`` and Hugging Face ``Conv1D`` layers onto our kernels, in place.
 
-    Only classes change. A layer with a ``forward`` of its own is left alone.
+    Only classes change, and the experts implementation in a Transformers config. A layer with a
+    ``forward`` of its own is left alone.
 
     Args:
         model: any module.
         filter: is asked ``filter(name, layer)`` about each of those, which stays if it is false.
         blocks: runs each module that computes an MLP as one :func:`mlp`, in the calls where nothing
-            can tell the difference. Also moves ``torch.nn.EmbeddingBag``, and the layers and
-            aggregations of PyTorch Geometric.
+            can tell the difference. Also moves ``torch.nn.EmbeddingBag``, the experts of
+            Transformers, and the layers and aggregations of PyTorch Geometric.
         fuse_loss: runs the head and the loss of a Transformers causal language model as one
             :func:`linear_cross_entropy`. In training mode, a call with ``labels`` then returns no
             logits. Where that cannot be done the model runs as before; :func:`coverage` says why.
@@ -239,7 +266,10 @@ def convert(
     if blocks:
         # Children first: a module that only calls an MLP is then no second one.
         for module in reversed(list(model.modules())):
-            _convert_mlp(module)
+            if is_experts(module):
+                _convert_experts(model, module)
+            else:
+                _convert_mlp(module)
     if fuse_loss:
         for module in language_models(model) or [model]:
             _convert_loss(module)
@@ -250,6 +280,7 @@ def revert(model: _Model) -> _Model:
     """Undoes :func:`convert`, in place. Layers that were built as :class:`Linear` stay."""
     check_model("revert", model)
     for module in model.modules():
+        unselect(model, module)
         for name in (RECIPES, HEAD):
             vars(module).pop(name, None)
         if not getattr(module, "_built_as_ours", False):

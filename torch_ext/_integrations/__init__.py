@@ -1,4 +1,4 @@
-"""Makes the operators known to PyTorch's tools, each when that tool is first imported.
+"""Makes the operators known to PyTorch's tools and to Transformers, each when it is first imported.
 
 Importing them all up front would add seconds to ``import torch_ext``.
 """
@@ -17,13 +17,14 @@ import torch.compiler.config
 
 from torch_ext._library import BUILD
 
-# PyTorch's module, and ours that registers with it.
+# The tool's module, and ours that registers with it.
 _PENDING = {
     "torch.func": "functorch",
     "torch._dynamo": "dynamo",
     "torch._functorch.partitioners": "partitioner",
     "torch.distributed.tensor": "sharding",
     "torch.utils.flop_counter": "flops",
+    "transformers.integrations.moe": "experts",
 }
 
 
