@@ -3,6 +3,8 @@
 import pytest
 import torch
 import transformers
+from products import count_products
+from support import assert_as_accurate
 
 VOCABULARY = 101
 ENCODER = {
@@ -13,6 +15,12 @@ ENCODER = {
     "num_attention_heads": 4,
 }
 DECODER = ENCODER | {"num_key_value_heads": 2}
+# The parameters' type, and that of the products.
+PRECISIONS = {
+    "fp32": (torch.float32, torch.float32),
+    "autocast": (torch.float32, torch.bfloat16),
+    "bf16": (torch.bfloat16, torch.bfloat16),
+}
 
 
 def llama():
@@ -101,6 +109,33 @@ def loss_and_gradients(model, tokens, **options):
     loss.backward()
     found = {name: grad for name, grad in gradients(model).items() if grad is not None}
     return {"loss": loss.detach(), **found}
+
+
+def assert_generates_alike(ours, stock, beams):
+    """Returns our counts."""
+    prompts = tokens(stock.device)
+    mask = torch.ones_like(prompts)
+    mask[0, :5] = 0
+
+    def generate(model):
+        output = model.generate(
+            prompts,
+            attention_mask=mask,
+            num_beams=beams,
+            min_new_tokens=4,
+            max_new_tokens=4,
+            pad_token_id=0,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return output.sequences, {"logits": torch.stack(output.logits)}
+
+    with count_products() as products:
+        sequences, logits = generate(ours)
+    stock_sequences, stock_logits = generate(stock)
+    assert torch.equal(sequences, stock_sequences)
+    assert_as_accurate(logits, stock_logits, generate(stock.double())[1], torch.float32)
+    return products
 
 
 def count_layers(model):

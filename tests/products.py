@@ -5,10 +5,11 @@ from types import SimpleNamespace
 
 import torch
 
-from torch_ext._products import GEMM_OPS
+from torch_ext._products import GEMM_OPS, GROUPED_OPS
 
 MLP, LOSS = "torch_ext::mlp", "torch_ext::linear_cross_entropy"
-PRODUCTS = {op.name() for op in GEMM_OPS}
+MOE = "torch_ext::moe"
+PRODUCTS, GROUPED = ({op.name() for op in ops} for ops in (GEMM_OPS, GROUPED_OPS))
 
 
 def is_inside(event, names):
@@ -21,12 +22,14 @@ def is_inside(event, names):
 def count_products():
     """The counts are set on leaving. A dispatch mode would change the path that it observes.
 
-    `mlps` and `losses` count the calls of the blocks, and `count` the products outside those calls.
+    `mlps`, `losses` and `mixtures` count the calls of the blocks. `count` and `grouped` count the
+    products outside those calls.
     """
     products = SimpleNamespace()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield products
-    ours = PRODUCTS | {MLP, LOSS}
+    ours = PRODUCTS | GROUPED | {MLP, LOSS, MOE}
     calls = [e.name for e in profile.events() if e.name in ours and not is_inside(e, ours)]
     products.mlps, products.losses = calls.count(MLP), calls.count(LOSS)
-    products.count = len(calls) - products.mlps - products.losses
+    products.mixtures, products.grouped = calls.count(MOE), sum(name in GROUPED for name in calls)
+    products.count = sum(name in PRODUCTS for name in calls)

@@ -4,6 +4,7 @@ import copy
 import itertools
 from datetime import timedelta
 
+import mixtures
 import models
 import pytest
 import torch
@@ -58,8 +59,8 @@ def fsdp(mesh):
     check_training(mesh, shard, splits_batch=True)
 
 
-def fsdp_llama_with_checkpointing(mesh):
-    initial, tokens = models.build(models.llama, mesh.device_type), models.tokens(mesh.device_type)
+def check_fsdp_with_checkpointing(mesh, initial, settings, units=lambda model: (), **counts):
+    tokens = models.tokens(mesh.device_type)
     share = tokens.chunk(mesh.size())[mesh.get_rank()]
 
     def gradients(model, batch):
@@ -68,18 +69,47 @@ def fsdp_llama_with_checkpointing(mesh):
 
     def sharded(model, dtype, reentrant):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        for module in (*model.model.layers, model):
+        for module in (*units(model), *model.model.layers, model):
             fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
         return model
 
     exact = gradients(copy.deepcopy(initial).double(), tokens)
-    for dtype, reentrant in itertools.product([torch.float32, torch.bfloat16], [False, True]):
+    for dtype, reentrant in settings:
         ours = sharded(tx.nn.convert(copy.deepcopy(initial), fuse_loss=True), dtype, reentrant)
         with count_products() as products:
             actual = gradients(ours, share)
-        assert (products.mlps, products.losses) == (4, 1)
+        assert {name: getattr(products, name) for name in counts} == counts
         stock = gradients(sharded(copy.deepcopy(initial), dtype, reentrant), share)
         assert_as_accurate(actual, stock, exact, dtype)
+
+
+def fsdp_llama_with_checkpointing(mesh):
+    settings = itertools.product([torch.float32, torch.bfloat16], [False, True])
+    llama = models.build(models.llama, mesh.device_type)
+    check_fsdp_with_checkpointing(mesh, llama, settings, mlps=4, losses=1)
+
+
+def fsdp_mixtures(mesh):
+    """The experts are units of their own, or part of their layers."""
+    fused, grouped = (
+        mixtures.build(f, mesh.device_type) for f in (mixtures.qwen3, mixtures.gpt_oss)
+    )
+    settings = [(torch.bfloat16, False)]
+    check_fsdp_with_checkpointing(mesh, fused, settings, mixtures.experts_of, mixtures=4)
+    check_fsdp_with_checkpointing(mesh, grouped, settings, grouped=16)
+
+
+def ddp_mixture(mesh):
+    stock, tokens = (
+        mixtures.build(mixtures.mixtral, mesh.device_type),
+        models.tokens(mesh.device_type),
+    )
+    ours = tx.nn.convert(nn.parallel.DistributedDataParallel(copy.deepcopy(stock)))
+    with count_products() as products:
+        models.loss_and_gradients(ours, tokens.chunk(mesh.size())[mesh.get_rank()])
+    assert products.mixtures == 2
+    models.loss_and_gradients(stock, tokens)
+    torch.testing.assert_close(models.gradients(ours.module), models.gradients(stock))
 
 
 def ddp_with_a_fused_loss(mesh):
@@ -215,6 +245,8 @@ CHECKS = [
     ddp,
     fsdp,
     fsdp_llama_with_checkpointing,
+    fsdp_mixtures,
+    ddp_mixture,
     ddp_with_a_fused_loss,
     fsdp_with_blocks_as_units,
     tensor_parallel,

@@ -6,17 +6,11 @@ import models
 import pytest
 import torch
 import transformers
+from models import PRECISIONS
 from products import count_products
 from support import assert_as_accurate
 
 import torch_ext as tx
-
-# The parameters' type, and that of the products.
-PRECISIONS = {
-    "fp32": (torch.float32, torch.float32),
-    "autocast": (torch.float32, torch.bfloat16),
-    "bf16": (torch.bfloat16, torch.bfloat16),
-}
 
 
 def enable_checkpointing(model, reentrant, monkeypatch):
@@ -72,26 +66,6 @@ def test_outputs_and_every_gradient(device, family, mlps, precision, checkpointi
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("family", [models.llama, models.qwen_moe, models.t5])
 def test_generate(device, family, beams):
-    stock, prompts = models.build(family, device).eval(), models.tokens(device)
-    mask = torch.ones_like(prompts)
-    mask[0, :5] = 0
-
-    def generate(model):
-        output = model.generate(
-            prompts,
-            attention_mask=mask,
-            num_beams=beams,
-            min_new_tokens=4,
-            max_new_tokens=4,
-            pad_token_id=0,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        return output.sequences, {"logits": torch.stack(output.logits)}
-
-    with count_products() as products:
-        sequences, logits = generate(tx.nn.convert(copy.deepcopy(stock)))
+    stock = models.build(family, device).eval()
+    products = models.assert_generates_alike(tx.nn.convert(copy.deepcopy(stock)), stock, beams)
     assert products.count > models.count_layers(stock)
-    stock_sequences, stock_logits = generate(stock)
-    assert torch.equal(sequences, stock_sequences)
-    assert_as_accurate(logits, stock_logits, generate(stock.double())[1], torch.float32)
