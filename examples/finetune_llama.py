@@ -1,10 +1,11 @@
 """Fine-tunes a Llama-family model on Python's help text, with Hugging Face's Trainer.
 
 Without --model, it trains a model that is built from a config and reads bytes, and downloads
-nothing.
+nothing: a Llama, or with --mixture a Qwen3-MoE.
 """
 
 import argparse
+import hashlib
 import itertools
 import statistics
 import tempfile
@@ -35,6 +36,7 @@ SIZES = {
     "large": Size(width=1024, depth=6, context=512, batch=32, learning_rate=3e-4),
 }
 PRETRAINED_LEARNING_RATE = 5e-5
+EXPERTS, EXPERTS_PER_TOKEN = 8, 2
 
 
 class Curve(transformers.TrainerCallback):
@@ -43,6 +45,8 @@ class Curve(transformers.TrainerCallback):
     def __init__(self) -> None:
         self.losses: list[float] = []
         self.times: list[float] = []
+        #: Of the trained weights, under --repeat.
+        self.digest = ""
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.times.append(time.perf_counter())
@@ -57,19 +61,43 @@ class Curve(transformers.TrainerCallback):
         return [1000 * (end - start) for start, end in itertools.pairwise(self.times)]
 
 
-def load_model(name: str | None, size: Size, device: str) -> Any:
-    if name:
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    config = transformers.LlamaConfig(
-        vocab_size=256,
-        hidden_size=size.width,
-        intermediate_size=4 * size.width,
-        num_hidden_layers=size.depth,
-        num_attention_heads=8,
-        num_key_value_heads=2,
+def make_config(size: Size, is_mixture: bool) -> Any:
+    shared: dict[str, Any] = {
+        "vocab_size": 256,
+        "hidden_size": size.width,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+    }
+    if not is_mixture:
+        return transformers.LlamaConfig(
+            **shared, num_hidden_layers=size.depth, intermediate_size=4 * size.width
+        )
+    return transformers.Qwen3MoeConfig(
+        **shared,
+        num_hidden_layers=2,
+        num_experts=EXPERTS,
+        num_experts_per_tok=EXPERTS_PER_TOKEN,
+        moe_intermediate_size=max(size.width // 2, 64),
+        norm_topk_prob=True,
     )
-    with torch.device(device):
-        return transformers.LlamaForCausalLM(config)
+
+
+def load_model(args: argparse.Namespace, size: Size) -> Any:
+    # The fused attention kernels add up their gradients in no fixed order.
+    options = {"dtype": torch.float32, "attn_implementation": "eager" if args.repeat else None}
+    if args.model:
+        return transformers.AutoModelForCausalLM.from_pretrained(args.model, **options)
+    with torch.device(args.device):
+        return transformers.AutoModelForCausalLM.from_config(
+            make_config(size, args.mixture), **options
+        )
+
+
+def digest_of(model: torch.nn.Module) -> str:
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        digest.update(parameter.detach().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def load_samples(name: str | None, size: Size) -> list[dict[str, torch.Tensor]]:
@@ -86,7 +114,7 @@ def load_samples(name: str | None, size: Size) -> list[dict[str, torch.Tensor]]:
 def finetune(args: argparse.Namespace, samples: Any, size: Size, converted: bool) -> Curve:
     """Every run starts from the same weights and sees the same batches."""
     transformers.set_seed(0)
-    model = load_model(args.model, size, args.device)
+    model = load_model(args, size)
     if converted:
         tx.nn.convert(model, fuse_loss=True)  # The one line that torch_ext adds.
     curve = Curve()
@@ -108,6 +136,8 @@ def finetune(args: argparse.Namespace, samples: Any, size: Size, converted: bool
         trainer = transformers.Trainer(model, arguments, train_dataset=samples, callbacks=[curve])
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
+    if args.repeat:
+        curve.digest = digest_of(model)
     return curve
 
 
@@ -124,8 +154,11 @@ def report(curves: dict[str, Curve], steps: int) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="a pretrained model's name or folder")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--model", help="a pretrained model's name or folder")
+    source.add_argument("--mixture", action="store_true", help="build a mixture of experts")
     parser.add_argument("--compare", action="store_true", help="train the stock model too")
+    parser.add_argument("--repeat", action="store_true", help="train twice, for the same bits")
     default_device = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device)
     parser.add_argument("--size", choices=SIZES, help="default: small on a CPU, else large")
@@ -137,7 +170,16 @@ def main(argv: list[str] | None = None) -> None:
 
     samples = load_samples(args.model, size)
     names = ["stock", "converted"] if args.compare else ["converted"]
-    report({name: finetune(args, samples, size, name == "converted") for name in names}, args.steps)
+    if args.repeat:
+        # For PyTorch's own operators, such as the embedding's gradient. Ours need no switch.
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    curves = {name: finetune(args, samples, size, name == "converted") for name in names}
+    report(curves, args.steps)
+    if args.repeat:
+        first, second = curves["converted"].digest, finetune(args, samples, size, True).digest
+        if first != second:
+            raise SystemExit(f"two converted runs end with different weights: {first}, {second}")
+        print(f"two converted runs end with the same bits in every weight: {first}")
 
 
 if __name__ == "__main__":

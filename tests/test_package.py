@@ -86,14 +86,22 @@ def test_graph_attention_learns(device):
     assert float(re.findall(r"accuracy ([\d.]+)", process.stdout)[-1]) > 0.8
 
 
-def test_finetune_llama_tracks_the_stock_layers(device, capsys):
-    from examples.finetune_llama import main
+@pytest.mark.parametrize("options", ["", "--mixture --repeat"])
+def test_finetune_llama_tracks_the_stock_layers(device, options, capsys, monkeypatch, request):
+    from examples.finetune_llama import EXPERTS, main
 
+    # Every token goes to every expert, so that rounding cannot change its route.
+    monkeypatch.setattr("examples.finetune_llama.EXPERTS_PER_TOKEN", EXPERTS)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     with count_products() as products:
-        main(f"--device {device} --size small --steps 1".split())
+        main(f"--device {device} --size small --steps 1 {options}".split())
     assert products.count > 0
-    main(f"--device {device} --size small --steps 20 --compare".split())
-    rows = re.findall(r"^ *\d+ +([\d.]+) +([\d.]+) ", capsys.readouterr().out, re.MULTILINE)
+    assert (products.mixtures > 0) == bool(options)
+    capsys.readouterr()
+    main(f"--device {device} --size small --steps 20 --compare {options}".split())
+    output = capsys.readouterr().out
+    assert ("the same bits" in output) == bool(options)
+    rows = re.findall(r"^ *\d+ +([\d.]+) +([\d.]+) ", output, re.MULTILINE)
     stock, ours = ([float(loss) for loss in curve] for curve in zip(*rows, strict=True))
     assert ours[-1] < 0.75 * ours[0]
     assert ours == pytest.approx(stock, rel=0.02)
