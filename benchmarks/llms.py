@@ -1,4 +1,4 @@
-"""A training step of Llama-3.2-1B. The GPU holds one model at a time, and each is timed once."""
+"""A training step of a language model. The GPU holds one at a time, and each is timed once."""
 
 import gc
 import importlib
@@ -17,6 +17,7 @@ from benchmarks.timing import OURS, Result, compare
 
 BATCH, CONTEXT = 4, 2048
 LLAMA_1B: dict[str, Any] = {
+    "model_type": "llama",
     "vocab_size": 128256,
     "hidden_size": 2048,
     "intermediate_size": 8192,
@@ -36,6 +37,23 @@ LLAMA_1B: dict[str, Any] = {
         "original_max_position_embeddings": 8192,
     },
 }
+# Qwen3-30B-A3B, cut to 4 of its 48 layers.
+QWEN3_MOE: dict[str, Any] = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 40960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
+}
+MODELS = {"llama-1b": LLAMA_1B, "qwen3-moe": QWEN3_MOE}
 
 
 class Measurement(NamedTuple):
@@ -46,7 +64,7 @@ class Measurement(NamedTuple):
 
 def apply_liger(model: Any, **parts: bool) -> None:
     patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
-    patches.apply_liger_kernel_to_llama(model=model, **parts)
+    getattr(patches, f"apply_liger_kernel_to_{model.config.model_type}")(model=model, **parts)
 
 
 def convert(model: Any) -> None:
@@ -62,14 +80,14 @@ VARIANTS: dict[str, list[Callable[[Any], None]]] = {
     "compiled": [convert, lambda model: model.compile(backend="torch_ext")],
     "liger-norms": [partial(apply_liger, swiglu=False, fused_linear_cross_entropy=False), convert],
 }
-measured: dict[str, Measurement] = {}
+measured: dict[tuple[str, str], Measurement] = {}
 
 
-def make_step(variant: str) -> Callable[[], torch.Tensor]:
+def make_step(name: str, variant: str) -> Callable[[], torch.Tensor]:
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**LLAMA_1B, use_cache=False)
+    config = transformers.AutoConfig.for_model(**MODELS[name], use_cache=False)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
         tokens = torch.randint(config.vocab_size, (BATCH, CONTEXT))
@@ -78,45 +96,62 @@ def make_step(variant: str) -> Callable[[], torch.Tensor]:
     return training_step(model, tokens, autocast=False)
 
 
-def undoing_patches() -> AbstractContextManager[object]:
+def undoing_patches(name: str) -> AbstractContextManager[object]:
     """Liger replaces globals of the model's module, even when it is given an instance."""
+    kind = MODELS[name]["model_type"]
     return mock.patch.dict(
-        vars(importlib.import_module("transformers.models.llama.modeling_llama"))
+        vars(importlib.import_module(f"transformers.models.{kind}.modeling_{kind}"))
     )
 
 
-def measure(variant: str) -> Measurement:
-    if variant not in measured:
+def measure(name: str, variant: str) -> Measurement:
+    if (name, variant) not in measured:
         torch._dynamo.reset()
         gc.collect()
         torch.cuda.empty_cache()
-        with undoing_patches():
-            step, loss, peak = first_steps(partial(make_step, variant))
+        with undoing_patches(name):
+            step, loss, peak = first_steps(partial(make_step, name, variant))
             time = wall_microseconds({variant: step}, calls=2, rounds=5)[variant]
-        measured[variant] = Measurement(time, peak, loss)
+        measured[name, variant] = Measurement(time, peak, loss)
         print(f"  note: {variant} {time:.1f} / {peak >> 20} MiB, loss {loss:.4f}", flush=True)
-    return measured[variant]
+    return measured[name, variant]
 
 
-def race(ours: str, *peers: str) -> Iterator[Result]:
-    sides = {peer: measure(peer) for peer in peers} | {OURS: measure(ours)}
-    losses = {name: side.loss for name, side in sides.items()}
+def race(name: str, ours: str, *peers: str) -> Iterator[Result]:
+    sides = {peer: measure(name, peer) for peer in peers} | {OURS: measure(name, ours)}
+    losses = {candidate: side.loss for candidate, side in sides.items()}
     # The stock model rounds its logits to bf16.
     if not abs(losses[OURS] / losses[peers[0]] - 1) < 2**-8:
-        raise AssertionError(f"llama-1b-{ours}: the losses after three steps are {losses}")
-    times = {name: side.microseconds for name, side in sides.items()}
-    peaks = {name: side.peak_bytes for name, side in sides.items()}
-    yield compare(f"llama-1b-{ours}", times, peaks)
+        raise AssertionError(f"{name}-{ours}: the losses after three steps are {losses}")
+    times = {candidate: side.microseconds for candidate, side in sides.items()}
+    peaks = {candidate: side.peak_bytes for candidate, side in sides.items()}
+    yield compare(f"{name}-{ours}", times, peaks)
 
 
-def race_with_liger() -> Iterator[Result]:
-    if importlib.util.find_spec("liger_kernel"):
+def has_liger() -> bool:
+    return importlib.util.find_spec("liger_kernel") is not None
+
+
+def race_with_liger(name: str) -> Iterator[Result]:
+    if has_liger():
         # Inductor takes minutes, so it is a peer only where the run has compiled it anyway.
-        yield from race("liger-norms", "pytorch", "liger", *measured.keys() & {"inductor"})
+        compiled = ["inductor"] if (name, "inductor") in measured else []
+        yield from race(name, "liger-norms", "pytorch", "liger", *compiled)
+
+
+def race_at_best(name: str) -> Iterator[Result]:
+    """The fastest of our variants, which names the case, against every peer."""
+    ours, peers = ["converted", "compiled"], ["pytorch", "inductor"]
+    if has_liger():
+        ours.append("liger-norms")
+        peers.append("liger")
+    yield from race(name, min(ours, key=lambda each: measure(name, each).microseconds), *peers)
 
 
 FAMILIES: dict[str, Callable[[], Iterator[Result]]] = {
-    "llms": partial(race, "converted", "pytorch"),
-    "llms-compiled": partial(race, "compiled", "inductor"),
-    "llms-liger": race_with_liger,
+    "llms": partial(race, "llama-1b", "converted", "pytorch"),
+    "llms-compiled": partial(race, "llama-1b", "compiled", "inductor"),
+    "llms-liger": partial(race_with_liger, "llama-1b"),
+    "llms-moe": partial(race, "qwen3-moe", "converted", "pytorch"),
+    "llms-moe-best": partial(race_at_best, "qwen3-moe"),
 }

@@ -61,6 +61,8 @@ BLOCKS = {
     "llms": "Llama-3.2-1B step, converted",
     "llms-compiled": "The same, compiled",
     "llms-liger": "The same, with Liger's norms",
+    "llms-moe": "Qwen3-MoE step, converted",
+    "llms-moe-best": "The same at our best, against every peer",
 }
 GRAPHS = {"gather": "Sum of gathered rows", "graphs": "Graph network's step, converted"}
 # The families of each of the README's tables, apart from the full run's.

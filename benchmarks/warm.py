@@ -5,6 +5,7 @@ import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from unittest import mock
 
 from benchmarks import blocks, gather, llms, moe
 
@@ -20,8 +21,15 @@ def compile_gather(size: gather.Size) -> None:
         load.run(load.peers()["compile"], load.x, load.upstream)
 
 
-def compile_step(variant: str) -> None:
-    llms.make_step(variant)()
+def compile_step(name: str, variant: str) -> None:
+    step = llms.make_step(name, variant)
+    # The optimizer's state compiles nothing, and would not leave room for the other processes.
+    with mock.patch("torch.optim.AdamW.step"):
+        step()
+
+
+def step_jobs(name: str) -> list[Callable[[], None]]:
+    return [partial(compile_step, name, variant) for variant in ("inductor", "compiled")]
 
 
 JOBS: dict[str, list[Callable[[], None]]] = {
@@ -29,7 +37,8 @@ JOBS: dict[str, list[Callable[[], None]]] = {
     "mlp": [partial(compile_cases, "mlp")],
     "moe": [partial(compile_cases, "moe")],
     "gather": [partial(compile_gather, size) for size in gather.SIZES],
-    "llms-compiled": [partial(compile_step, variant) for variant in ("inductor", "compiled")],
+    "llms-compiled": step_jobs("llama-1b"),
+    "llms-moe-best": step_jobs("qwen3-moe"),
 }
 
 
