@@ -4,12 +4,17 @@ import copy
 import importlib
 
 import models
+import pytest
 import torch
 import transformers
 
 import torch_ext as tx
 
 EXPERTS, HIDDEN, INNER = 5, 64, 64
+# What Transformers chooses by itself, which changes to batched products for a few tokens.
+DEFAULT = transformers.MixtralModel(
+    transformers.MixtralConfig(num_hidden_layers=0, hidden_size=32, vocab_size=4)
+).config._experts_implementation
 # The routers score every expert, and `fixed_routes` keeps two.
 _COMMON = {"hidden_size": HIDDEN, "num_experts_per_tok": EXPERTS, "intermediate_size": INNER}
 _COMMON["experts_implementation"] = "eager"  # The others have no fp64.
@@ -56,6 +61,8 @@ def converted(model, **options):
 
 def layer(name, device, dtype=torch.float64, **options):
     """The experts alone, of the family whose config class is `name` + "Config"."""
+    if not hasattr(transformers, f"{name}Config"):
+        pytest.skip(f"needs a Transformers with {name}")
     config = getattr(transformers, f"{name}Config")(experts_implementation="eager")
     source = importlib.import_module(type(config).__module__.replace("configuration", "modeling"))
     sizes = dict.fromkeys(["hidden_size", "moe_hidden_size"], HIDDEN)
@@ -64,6 +71,8 @@ def layer(name, device, dtype=torch.float64, **options):
     for key, value in (sizes | dict.fromkeys(counts, EXPERTS) | options).items():
         setattr(config, key, value)
     experts = getattr(source, f"{name.removesuffix('Text')}Experts")(config)
+    if not hasattr(experts, "is_transposed"):
+        pytest.skip(f"needs a Transformers whose {name} takes an experts implementation")
     for parameter in experts.parameters():
         torch.nn.init.normal_(parameter, std=HIDDEN**-0.5)
     return experts.to(device, dtype)

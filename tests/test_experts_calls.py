@@ -100,7 +100,7 @@ class Biased(nn.Module):
 
     def __init__(self, config, gate_half):
         super().__init__()
-        self.gate_half, self.inner = gate_half, INNER
+        self.gate_half, self.inner, self.num_experts = gate_half, INNER, EXPERTS
         for name, weight in layer("Mixtral", "cpu").named_parameters():
             setattr(self, name, weight)
             setattr(self, f"{name}_bias", nn.Parameter(torch.randn_like(weight[..., 0])))

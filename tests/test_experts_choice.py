@@ -35,7 +35,7 @@ def misses(model):
     return {(miss.reason, miss.cure) for miss in found if miss.name.endswith("experts")}
 
 
-@pytest.mark.parametrize("previous", ["auto", "eager", "grouped_mm", "batched_mm"])
+@pytest.mark.parametrize("previous", [mixtures.DEFAULT, "eager", "grouped_mm", "batched_mm"])
 def test_revert_restores_the_implementation_and_its_bits(previous):
     model = mixtures.qwen3()
     model.set_experts_implementation(previous)

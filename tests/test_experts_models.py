@@ -59,8 +59,7 @@ def test_checkpointing(device, family, reentrant):
 def test_generate(device, family):
     stock = build(family, device).eval()
     ours = copy.deepcopy(stock)
-    # Transformers' default, which changes to batched products for a few tokens.
-    ours.set_experts_implementation("auto")
+    ours.set_experts_implementation(mixtures.DEFAULT)
     products = assert_generates_alike(tx.nn.convert(ours), stock, beams=1)
     assert products.mixtures == 2 * 4 if family in FUSED else products.grouped == 4 * 4
     assert ours.get_experts_implementation() == {"": "torch_ext"}

@@ -9,6 +9,9 @@ namespace {
 // What fits in L2 without evicting itself.
 constexpr double kL2Bytes = 4e7;
 
+// What the gathering warps take. No dense product shows it, so it is not fitted.
+constexpr double kGatherPerLine = 0.004;
+
 // Limits overlap imperfectly, so times combine by a norm, a little above the largest.
 template <class... Times>
 double overlapped(Times... times) {
@@ -113,8 +116,10 @@ double k_block_time(const CostConstants& cost, const Shape& shape, const Plan& p
   // A line costs an SM about twice as much to take in as to ask for.
   const double ingest = cost.request_per_line * (requested + 2 * (a.loaded_lines + b.loaded_lines));
   const double received = cost.receive_per_line * (a.received_lines + b.received_lines);
-  return overlapped(per_sm * multiply_time(cost, shape.math, plan, a, b), cost.loader_turn,
-                    per_sm * ingest, per_sm * received,
+  const double gathered =
+      (shape.a.is_gathered ? a.staged_lines : 0) + (shape.b.is_gathered ? b.staged_lines : 0);
+  return overlapped(kGatherPerLine * gathered, per_sm * multiply_time(cost, shape.math, plan, a, b),
+                    cost.loader_turn, per_sm * ingest, per_sm * received,
                     cost.l2_per_line * requested * blocks_loading);
 }
 

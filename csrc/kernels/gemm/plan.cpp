@@ -28,9 +28,16 @@ bool is_oversized(const Shape& shape, const Plan& plan) {
 }
 
 bool can_gather(const Shape& shape, const Plan& plan) {
-  if ((shape.a.is_gathered || shape.b.is_gathered) && !plan.consumer.may_gather()) return false;
+  if (shape.gathers() && !plan.consumer.may_gather()) return false;
   // The gathering warps hold the sources of no more than two boxes of rows.
   return !shape.a.is_gathered || !shape.a.k_major || plan.tile_rows() <= 2 * kMmaRows;
+}
+
+// Leaves out what the estimate favours there, and never proves the fastest: ping-pong that gathers
+// along the sum, and clusters of four.
+bool suits_groups(const Shape& shape, const Plan& plan) {
+  if (shape.gathers() && !shape.a.k_major && plan.pingpong && shape.m > kMmaRows) return false;
+  return plan.cluster_size() < 4 || !(shape.has_uneven_rows || shape.gathers());
 }
 
 // The rounding error of an fp32 sum grows with its length. For a thin product cuBLAS adds in a
@@ -108,8 +115,7 @@ std::vector<Plan> candidate_plans(const Shape& given) {
         for (const auto& [cluster_rows, cluster_cols] : kClusterShapes) {
           Plan plan{consumer, pingpong, cluster_rows, cluster_cols, swapped};
           if (shape.long_epilogue && (!pingpong || plan.cluster_size() == 4)) continue;
-          if (!can_gather(shape, plan) || (shape.has_uneven_rows && plan.cluster_size() == 4))
-            continue;
+          if (!can_gather(shape, plan) || !suits_groups(shape, plan)) continue;
           if (!shape.has_kernel(consumer) || !plan.can_multicast() || is_oversized(shape, plan))
             continue;
           add_splits(shape, plan, plans);

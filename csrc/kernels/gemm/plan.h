@@ -111,6 +111,7 @@ struct Shape {
   bool has_uneven_rows = false;
 
   bool has_kernel(ConsumerShape shape) const { return shape.suits(math) && has_tile(math, shape); }
+  bool gathers() const { return a.is_gathered || b.is_gathered; }
   int64_t k_blocks() const { return ceil_div(k, block_k(math)); }
 
   Shape swapped() const {

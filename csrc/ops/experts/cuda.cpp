@@ -25,20 +25,28 @@ bool can_fuse(const Tensor& by_token, const Tensor& pre_activations) {
          row_bytes <= UINT32_MAX;
 }
 
+// Gathering slows a product that is bound by arithmetic by about a tenth. A copy costs less than
+// that where each row meets so many columns.
+bool gains_from_copy(const Routing& routing, int64_t cols) {
+  constexpr int64_t kManyCols = 4096;
+  constexpr int64_t kManyRows = 128;
+  return cols >= kManyCols && routing.tokens.size(0) >= kManyRows * (routing.offsets.size(0) - 1);
+}
+
 // The rows of each place's token, as an operand.
 class TokenRows {
  public:
-  TokenRows(const Tensor& by_token, const Routing& routing) : rows_(by_token), routing_(routing) {
-    if (const char* v = getenv("TX_TAKE"); v && *v)
-      rows_ = kTakeRows(rows_, routing.tokens, 0), taken_ = true;  // TUNE
-  }
+  TokenRows(const Tensor& by_token, const Routing& routing, bool copies)
+      : rows_(copies ? kTakeRows(by_token, routing.tokens, 0) : by_token),
+        routing_(routing),
+        is_copy_(copies) {}
 
   const Tensor& matrix() const { return rows_; }
 
   // Of a product that has `matrix` for its b, or else for its a.
   GroupedProblem describe(const GemmArgs& product, bool is_b, const Tensor& out) const {
     auto described = describe_grouped(product, routing_.offsets, routing_.tokens.size(0), out);
-    if (taken_) return described;  // TUNE
+    if (is_copy_) return described;
     gemm::Operand& operand = is_b ? described.problem.b : described.problem.a;
     operand.index = routing_.tokens.const_data_ptr<int32_t>();
     // A single token has no stride of its own.
@@ -52,7 +60,7 @@ class TokenRows {
  private:
   Tensor rows_;
   const Routing& routing_;
-  bool taken_ = false;  // TUNE
+  bool is_copy_;
 };
 
 bool route_cuda(const Tensor& expert_ids, const Routing& out) {
@@ -74,7 +82,7 @@ bool experts_forward_cuda(const Tensor& input, const Routing& routing, const Ten
                           const OptionalTensor& up_bias, Activation activation, bool keeps_up,
                           const Tensor& pre_activations, const Tensor& hidden) {
   if (!can_fuse(input, pre_activations)) return false;
-  const TokenRows rows(input, routing);
+  const TokenRows rows(input, routing, gains_from_copy(routing, up.size(1)));
   const auto product_of_half = [&](int64_t half) {
     const auto of = [&](const Tensor& x) {
       return x.narrow(1, half * hidden.size(1), hidden.size(1));
@@ -98,7 +106,7 @@ bool experts_backward_cuda(const Tensor& grad, const Routing& routing, const Ten
                            const Tensor& pre_activation_grads, const Tensor& scaled_hidden,
                            const Tensor& score_grads) {
   if (!can_fuse(grad, pre_activations)) return false;
-  const TokenRows rows(grad, routing);
+  const TokenRows rows(grad, routing, gains_from_copy(routing, down.size(2)));
   const auto [problem, groups] = rows.describe({.a = rows.matrix(), .b = down}, false, {});
   CudaContext context = context_for_products(grad);
   blocks::experts_backward(problem, groups,
@@ -110,9 +118,9 @@ bool experts_backward_cuda(const Tensor& grad, const Routing& routing, const Ten
 }
 
 bool weight_gradient_cuda(const Tensor& by_place, const Tensor& by_token, const Routing& routing,
-                          const Tensor& out) {
+                          bool is_peak, const Tensor& out) {
   if (!can_gather(by_token)) return false;
-  const TokenRows rows(by_token, routing);
+  const TokenRows rows(by_token, routing, !is_peak && gains_from_copy(routing, by_place.size(1)));
   const auto [problem, groups] = rows.describe({.a = by_place.t(), .b = rows.matrix()}, true, out);
   CudaContext context = context_for_products(out);
   gemm::run_grouped(problem, groups, forced_route(), context);

@@ -40,9 +40,10 @@ struct MoeKernels {
                           const Tensor& pre_activation_grads, const Tensor& scaled_hidden,
                           const Tensor& score_grads);
   // out[e] = by_place[group e].T @ by_token[tokens of group e]. out is [E, M, N], of the operands'
-  // type or fp32, and may be a transposed view.
+  // type or fp32, and may be a transposed view. With is_peak, a temporary adds to the pass's peak
+  // memory.
   bool (*weight_gradient)(const Tensor& by_place, const Tensor& by_token, const Routing& routing,
-                          const Tensor& out);
+                          bool is_peak, const Tensor& out);
 };
 
 // Null for meta tensors.

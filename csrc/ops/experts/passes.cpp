@@ -149,7 +149,7 @@ MoeDownBackward::Results down_pass(const MoeKernels* kernels, const MoeDownBackw
   }
   if (args.down_dtype) {
     down_grad = empty_weight_gradient(down, args.down_dtype, args.by_columns);
-    steps.weight_gradient(scaled_hidden, grad, routing, down_grad.mT());
+    steps.weight_gradient(scaled_hidden, grad, routing, /*is_peak=*/false, down_grad.mT());
   }
   if (args.bias_dtype) {
     bias_grad = EdgeReduceArgs{grad, edges, experts, "sum", {}, {}, args.bias_dtype}.call();
@@ -176,7 +176,8 @@ MoeUpBackward::Results up_pass(const MoeKernels* kernels, const MoeUpBackward& a
   }
   if (args.up_dtype) {
     up_grad = empty_weight_gradient(up, args.up_dtype, args.by_columns);
-    MoeSteps{kernels}.weight_gradient(grad, token_rows(args.input), routing, up_grad);
+    MoeSteps{kernels}.weight_gradient(grad, token_rows(args.input), routing, /*is_peak=*/true,
+                                      up_grad);
   }
   if (args.bias_dtype) {
     bias_grad = kSegmentReduce(grad, "sum", routing.offsets, {}, 0, {}, {}, args.bias_dtype, false);

@@ -76,8 +76,8 @@ void MoeSteps::hidden_backward(const Tensor& grad, const Routing& routing, const
 }
 
 void MoeSteps::weight_gradient(const Tensor& by_place, const Tensor& by_token,
-                               const Routing& routing, const Tensor& out) const {
-  if (is_served_by(kernels->weight_gradient, by_place, by_token, routing, out)) return;
+                               const Routing& routing, bool is_peak, const Tensor& out) const {
+  if (is_served_by(kernels->weight_gradient, by_place, by_token, routing, is_peak, out)) return;
   run_grouped_gemm_into(
       {{.a = by_place.t(), .b = kTakeRows(by_token, routing.tokens, 0)}, routing.offsets}, out);
 }

@@ -19,7 +19,7 @@ struct MoeSteps {
                        const Tensor& pre_activation_grads, const Tensor& scaled_hidden,
                        const Tensor& score_grads) const;
   void weight_gradient(const Tensor& by_place, const Tensor& by_token, const Routing& routing,
-                       const Tensor& out) const;
+                       bool is_peak, const Tensor& out) const;
 };
 
 // The scaled_hidden of hidden_backward, without its product.
