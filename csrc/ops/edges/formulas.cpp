@@ -124,9 +124,8 @@ Tensor EdgeReduceArgs::unfused() const {
   const bool is_position = is_arg(parse_op(caller(), op));
   const at::ScalarType result_type = is_position ? x.scalar_type() : like.scalar_type();
   const Tensor wide = x.to(c10::promoteTypes(at::toOpMathType(x.scalar_type()), result_type));
-  const Tensor result =
-      kSegmentReduce(sorted.weighted(sorted.rows(wide)), op, sorted.offsets, sorted.ends, dim,
-                     initial, empty_value, like.scalar_type(), false);
+  Tensor result = kSegmentReduce(sorted.weighted(sorted.rows(wide)), op, sorted.offsets,
+                                 sorted.ends, dim, initial, empty_value, like.scalar_type(), false);
   if (!is_position || !sorted.order.defined()) return result;
   return edge_numbers(result, sorted.offsets, sorted.order, dim);
 }
