@@ -52,7 +52,7 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	clang-format --dry-run --Werror $(NATIVE)
-	$(PYTHON) .ci/clang_tidy.py
+	$(PYTHON) -m checks.clang_tidy
 
 format: $(SETUP)
 	$(PYTHON) -m ruff check --fix-only --quiet .

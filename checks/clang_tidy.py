@@ -1,4 +1,4 @@
-"""Runs clang-tidy on the host C++, one file for each core."""
+"""Runs clang-tidy on the host C++, in the units that the build compiles, one for each core."""
 
 import os
 import subprocess
@@ -8,12 +8,14 @@ from pathlib import Path
 
 from torch.utils import cpp_extension
 
+from build_support.extension import files, merge_operator_sources
+
 INCLUDES = [*cpp_extension.include_paths(), f"{cpp_extension.CUDA_HOME}/include"]
 FLAGS = ["-std=c++20", "-Icsrc", "-DTORCH_EXT_CUDA", *(f"-isystem{path}" for path in INCLUDES)]
 
 
-def is_clean(source: Path) -> bool:
-    command = ["clang-tidy", "--quiet", str(source), "--", *FLAGS]
+def is_clean(source: str) -> bool:
+    command = ["clang-tidy", "--quiet", source, "--", *FLAGS]
     process = subprocess.run(command, capture_output=True, text=True, check=False)
     if process.returncode != 0:
         print(process.stdout, process.stderr, flush=True)
@@ -21,7 +23,7 @@ def is_clean(source: Path) -> bool:
 
 
 if __name__ == "__main__":
-    sources = [Path(name) for name in sys.argv[1:]] or sorted(Path("csrc").rglob("*.cpp"))
+    sources = sys.argv[1:] or merge_operator_sources(files("*.cpp"), Path("build/tidy"))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = list(pool.map(is_clean, sources))
     sys.exit(0 if all(results) else 1)
