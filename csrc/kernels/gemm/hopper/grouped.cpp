@@ -85,24 +85,3 @@ GroupedParams prepare_grouped(Problem problem, const Groups& groups, const Plan&
 }
 
 }  // namespace torch_ext::gemm::hopper
-
-namespace torch_ext::gemm {
-
-void run_grouped(Problem problem, const Groups& groups, const Forced& forced, Context& context) {
-  using namespace hopper;
-  // The kernel stores rows fastest, and takes the bias along them.
-  if (groups.cut_sum && problem.output.out.stride.row == 1 && problem.size.col > 1 &&
-      !problem.output.bias) {
-    problem = problem.swapped();
-  }
-  orient_for_groups(problem, groups);
-  const Plan plan = choose_plan(grouped_shape(problem, groups, context), forced);
-  const Math math = math_of(problem);
-  GroupedLaunch* const launch = math == Math::Fp16   ? launch_grouped_linear<Math::Fp16>
-                                : math == Math::Bf16 ? launch_grouped_linear<Math::Bf16>
-                                : math == Math::Tf32 ? launch_grouped_linear<Math::Tf32>
-                                                     : launch_grouped_linear<Math::Fp32>;
-  launch(plan.consumer, prepare_grouped(problem, groups, plan, context), context);
-}
-
-}  // namespace torch_ext::gemm

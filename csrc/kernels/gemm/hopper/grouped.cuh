@@ -1,7 +1,6 @@
 // The kernel for a grouped product: which policies it takes.
 #pragma once
 
-#include "kernels/core/linear_epilogue.cuh"
 #include "kernels/gemm/hopper/dense.cuh"
 #include "kernels/gemm/hopper/group_producer.cuh"
 #include "kernels/gemm/hopper/group_scheduler.cuh"
@@ -12,12 +11,6 @@ template <Epilogue E, Math kMath, TileFilter kHasTile, class Params>
 void launch_grouped(ConsumerShape shape, const Params& params, const Context& context) {
   launch_tile<GroupProducer<kMath>, E, kMath, kHasTile, GroupScheduler<kMath>>(shape, params,
                                                                                context);
-}
-
-template <Math kMath>
-void launch_grouped_linear(ConsumerShape shape, const GroupedParams& params,
-                           const Context& context) {
-  launch_grouped<LinearEpilogue<float>, kMath, group_tile>(shape, params, context);
 }
 
 }  // namespace torch_ext::gemm::hopper

@@ -60,8 +60,6 @@ struct GroupProducerParams {
 };
 
 using GroupedParams = KernelParams<GroupSchedule, GroupProducerParams>;
-using GroupedLaunch = void(ConsumerShape shape, const GroupedParams& params,
-                           const Context& context);
 
 // A group may start anywhere, and TMA only on a vector, so the groups must cut the stored rows.
 void orient_for_groups(Problem& problem, const Groups& groups);
@@ -77,9 +75,5 @@ GroupedParams prepare_grouped(Problem problem, const Groups& groups, const Plan&
 // block's.
 void cut_groups(const Groups& groups, const GroupSchedule& schedule, int tile_rows,
                 const Context& context);
-
-template <Math kMath>
-void launch_grouped_linear(ConsumerShape shape, const GroupedParams& params,
-                           const Context& context);
 
 }  // namespace torch_ext::gemm::hopper

@@ -1,10 +1,32 @@
+// The grouped product with the linear epilogue.
+#include "kernels/core/linear_epilogue.cuh"
 #include "kernels/gemm/hopper/grouped.cuh"
+#include "kernels/gemm/hopper/run.h"
 
-namespace torch_ext::gemm::hopper {
+namespace torch_ext::gemm {
+namespace {
 
-template GroupedLaunch launch_grouped_linear<Math::Fp16>;
-template GroupedLaunch launch_grouped_linear<Math::Bf16>;
-template GroupedLaunch launch_grouped_linear<Math::Tf32>;
-template GroupedLaunch launch_grouped_linear<Math::Fp32>;
+template <Math kMath>
+constexpr auto launch_linear =
+    hopper::launch_grouped<LinearEpilogue<float>, kMath, group_tile, hopper::GroupedParams>;
 
-}  // namespace torch_ext::gemm::hopper
+}  // namespace
+
+void run_grouped(Problem problem, const Groups& groups, const Forced& forced, Context& context) {
+  using namespace hopper;
+  // The kernel stores rows fastest, and takes the bias along them.
+  if (groups.cut_sum && problem.output.out.stride.row == 1 && problem.size.col > 1 &&
+      !problem.output.bias) {
+    problem = problem.swapped();
+  }
+  orient_for_groups(problem, groups);
+  const Plan plan = choose_plan(grouped_shape(problem, groups, context), forced);
+  const Math math = math_of(problem);
+  const auto launch = math == Math::Fp16   ? launch_linear<Math::Fp16>
+                      : math == Math::Bf16 ? launch_linear<Math::Bf16>
+                      : math == Math::Tf32 ? launch_linear<Math::Tf32>
+                                           : launch_linear<Math::Fp32>;
+  launch(plan.consumer, prepare_grouped(problem, groups, plan, context), context);
+}
+
+}  // namespace torch_ext::gemm
