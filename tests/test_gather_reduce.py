@@ -61,6 +61,18 @@ def test_long_runs_of_empty_segments(device, way):
         graph.check(op, torch.float32, [4], gradients=True, whole=True)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_row_that_is_gathered_millions_of_times(device, weighted):
+    """Equal terms all round the same way. One chain in each lane would be off by 2e-5."""
+    x, edges = torch.randn(1, 64, device=device), 2**24
+    index = torch.zeros(edges, dtype=torch.int32, device=device)
+    weights = torch.ones(edges, device=device) if weighted else None
+    offsets = torch.tensor([0, edges], device=device)
+    total = tx.segment_reduce(x, offsets=offsets, index=index, weights=weights)
+    exact = x.double() * edges
+    assert (total - exact).norm() < 1e-5 * exact.norm()
+
+
 @pytest.mark.parametrize("shape", [(4,), (1, 8), (4, 8), (3, 5), (8, 2), (2, 3, 4), (5, 64)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.int32])
 def test_a_weight_for_each_head(device, shape, dtype):

@@ -39,7 +39,8 @@ class GatheredRows : public LaneColumns<RowLayout> {
     const auto padded = Vector<T, kSize>::of(make_fragment<kSize>([&](int) { return padding; }));
     const uint32_t width = Layout::width(this->partition());
     const int log2 = piece.row_lanes_log2;
-    auto states = make_fragment<kSize>([](int) { return Operator::identity(); });
+    const auto identities = make_fragment<kSize>([](int) { return Operator::identity(); });
+    auto states = identities;
     int position = piece.row_lane;
 #pragma unroll 1
     for (int last = (piece.rows - 1 - piece.row_lane) >> log2; last >= 0; last -= kRound) {
@@ -70,15 +71,23 @@ class GatheredRows : public LaneColumns<RowLayout> {
         }
       };
       const auto fold_rows = [&]<int kCount>(std::integral_constant<int, kCount>) {
+        // Edges repeat a row, and then the errors of one long sum add up instead of cancelling.
+        constexpr bool kSumsRoundApart = std::is_same_v<Operator, Sum<float>>;
+        auto round = kSumsRoundApart ? identities : states;
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
           const auto x = convert_each<Value>(loaded[i].unpack());
 #pragma unroll
           for (int col = 0; col < kSize; ++col) {
-            states[col] =
-                op.fold(states[col], term<Operator>(weights[i], x[col]), position + (i << log2));
+            round[col] =
+                op.fold(round[col], term<Operator>(weights[i], x[col]), position + (i << log2));
           }
         }
+        if constexpr (kSumsRoundApart) {
+#pragma unroll
+          for (int col = 0; col < kSize; ++col) round[col] += states[col];
+        }
+        states = round;
       };
       prefetch_sources(first);
       in_round<kRound>(last, load_rows, fold_rows);
