@@ -62,7 +62,7 @@ BLOCKS = {
     "llms-compiled": "The same, compiled",
     "llms-liger": "The same, with Liger's norms",
     "llms-moe": "Qwen3-MoE step, converted",
-    "llms-moe-best": "The same at our best, against every peer",
+    "llms-moe-best": "The same, at our best",
 }
 GRAPHS = {"gather": "Sum of gathered rows", "graphs": "Graph network's step, converted"}
 # The families of each of the README's tables, apart from the full run's.
@@ -214,7 +214,7 @@ def main() -> None:
 
     page, readme = ROOT / "docs/benchmarks.md", ROOT / "README.md"
     for name in blocks:
-        means = " and ".join(
+        means = ", ".join(
             f"{part['geometric_mean']:.2f}{suffix.replace(',', ' for')}"
             for suffix, part in parts(name, families[name]).items()
         )
