@@ -10,12 +10,13 @@ from torch.utils import cpp_extension
 
 from build_support.extension import files, merge_operator_sources
 
+CLANG_TIDY = os.environ.get("CLANG_TIDY", "clang-tidy")
 INCLUDES = [*cpp_extension.include_paths(), f"{cpp_extension.CUDA_HOME}/include"]
 FLAGS = ["-std=c++20", "-Icsrc", "-DTORCH_EXT_CUDA", *(f"-isystem{path}" for path in INCLUDES)]
 
 
 def is_clean(source: str) -> bool:
-    command = ["clang-tidy", "--quiet", source, "--", *FLAGS]
+    command = [CLANG_TIDY, "--quiet", source, "--", *FLAGS]
     process = subprocess.run(command, capture_output=True, text=True, check=False)
     if process.returncode != 0:
         print(process.stdout, process.stderr, flush=True)
