@@ -14,6 +14,7 @@ import torch
 from benchmarks import (
     blocks,
     crowded,
+    fp8,
     fused,
     gather,
     gemm,
@@ -77,7 +78,8 @@ def main() -> None:
     known: dict[str, Callable[[], Iterable[Case | Result]]] = {}
     known |= gemm.families(args.seed) | fused.FAMILIES | reduce.FAMILIES | segment.FAMILIES
     known |= crowded.FAMILIES | layers.FAMILIES | blocks.FAMILIES | gather.FAMILIES
-    known |= grouped.FAMILIES | moe.FAMILIES | graphs.FAMILIES | models.FAMILIES | llms.FAMILIES
+    known |= grouped.FAMILIES | moe.FAMILIES | fp8.FAMILIES | graphs.FAMILIES
+    known |= models.FAMILIES | llms.FAMILIES
     for pattern in args.families:
         if not any(fnmatch(name, pattern) for name in known):
             parser.error(f"expected a family among {', '.join(known)}, got {pattern!r}")

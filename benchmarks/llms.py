@@ -67,18 +67,34 @@ def apply_liger(model: Any, **parts: bool) -> None:
     getattr(patches, f"apply_liger_kernel_to_{model.config.model_type}")(model=model, **parts)
 
 
-def convert(model: Any) -> None:
-    tx.nn.convert(model, fuse_loss=True)
+def apply_torchao(model: Any) -> None:
+    float8 = importlib.import_module("torchao.float8")
+    config = float8.Float8LinearConfig.from_recipe_name("rowwise")
+    float8.convert_to_float8_training(
+        model, config=config, module_filter_fn=lambda _, name: name != "lm_head"
+    )
 
+
+def compile_ours(model: Any) -> None:
+    model.compile(backend="torch_ext")
+
+
+convert = partial(tx.nn.convert, fuse_loss=True)
+convert_to_fp8 = partial(convert, precision="fp8")
+apply_liger_norms = partial(apply_liger, swiglu=False, fused_linear_cross_entropy=False)
 
 # What is done to the model, in order.
-VARIANTS: dict[str, list[Callable[[Any], None]]] = {
+VARIANTS: dict[str, list[Callable[[Any], object]]] = {
     "pytorch": [],
     "inductor": [lambda model: model.compile()],
     "liger": [apply_liger],
     "converted": [convert],
-    "compiled": [convert, lambda model: model.compile(backend="torch_ext")],
-    "liger-norms": [partial(apply_liger, swiglu=False, fused_linear_cross_entropy=False), convert],
+    "compiled": [convert, compile_ours],
+    "liger-norms": [apply_liger_norms, convert],
+    "torchao": [apply_torchao, lambda model: model.compile()],
+    "fp8": [convert_to_fp8],
+    "fp8-compiled": [convert_to_fp8, compile_ours],
+    "fp8-liger-norms": [apply_liger_norms, convert_to_fp8],
 }
 measured: dict[tuple[str, str], Measurement] = {}
 
@@ -121,7 +137,7 @@ def race(name: str, ours: str, *peers: str) -> Iterator[Result]:
     sides = {peer: measure(name, peer) for peer in peers} | {OURS: measure(name, ours)}
     losses = {candidate: side.loss for candidate, side in sides.items()}
     # The stock model rounds its logits to bf16.
-    if not abs(losses[OURS] / losses[peers[0]] - 1) < 2**-8:
+    if not abs(losses[OURS] / losses[peers[0]] - 1) < (0.01 if "fp8" in ours else 2**-8):
         raise AssertionError(f"{name}-{ours}: the losses after three steps are {losses}")
     times = {candidate: side.microseconds for candidate, side in sides.items()}
     peaks = {candidate: side.peak_bytes for candidate, side in sides.items()}
@@ -148,10 +164,23 @@ def race_at_best(name: str) -> Iterator[Result]:
     yield from race(name, min(ours, key=lambda each: measure(name, each).microseconds), *peers)
 
 
+def race_in_fp8(name: str) -> Iterator[Result]:
+    """Each of our variants against every peer."""
+    ours, peers = ["fp8", "fp8-compiled"], ["pytorch", "inductor"]
+    if has_liger():
+        ours.append("fp8-liger-norms")
+        peers.append("liger")
+    if importlib.util.find_spec("torchao"):
+        peers.append("torchao")
+    for variant in ours:
+        yield from race(name, variant, *peers)
+
+
 FAMILIES: dict[str, Callable[[], Iterator[Result]]] = {
     "llms": partial(race, "llama-1b", "converted", "pytorch"),
     "llms-compiled": partial(race, "llama-1b", "compiled", "inductor"),
     "llms-liger": partial(race_with_liger, "llama-1b"),
+    "llms-fp8": partial(race_in_fp8, "llama-1b"),
     "llms-moe": partial(race, "qwen3-moe", "converted", "pytorch"),
     "llms-moe-best": partial(race_at_best, "qwen3-moe"),
 }

@@ -28,8 +28,8 @@ def compile_step(name: str, variant: str) -> None:
         step()
 
 
-def step_jobs(name: str) -> list[Callable[[], None]]:
-    return [partial(compile_step, name, variant) for variant in ("inductor", "compiled")]
+def step_jobs(name: str, ours: str = "compiled") -> list[Callable[[], None]]:
+    return [partial(compile_step, name, variant) for variant in ("inductor", ours)]
 
 
 JOBS: dict[str, list[Callable[[], None]]] = {
@@ -38,6 +38,7 @@ JOBS: dict[str, list[Callable[[], None]]] = {
     "moe": [partial(compile_cases, "moe")],
     "gather": [partial(compile_gather, size) for size in gather.SIZES],
     "llms-compiled": step_jobs("llama-1b"),
+    "llms-fp8": step_jobs("llama-1b", "fp8-compiled"),
     "llms-moe-best": step_jobs("qwen3-moe"),
 }
 

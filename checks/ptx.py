@@ -26,7 +26,7 @@ from checks import variants
 FAT_BINARY = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 # An entry starts with its kind, version, header size and length.
 ENTRY, ELF_KIND, ARCHITECTURE_OFFSET = struct.Struct("<HHIQ"), 2, 28
-HOPPER_ONLY = "hopper|::(loss|target)_kernel"
+HOPPER_ONLY = "hopper|::(loss|target|quantize|pack_fp8)_kernel"
 
 
 def hide_binaries(library: Path) -> None:

@@ -172,6 +172,46 @@ def mixtures_of_experts() -> None:
     run(torch.float32, ids, 5, 75, biased=True)
 
 
+def fp8_products() -> None:
+    kinds = itertools.cycle(itertools.product([torch.float8_e4m3fn, torch.float8_e5m2], repeat=2))
+    results = itertools.cycle(FLOATS[:3])
+    # The rows of a and of b, and the k blocks, that have scales of their own.
+    grains = itertools.cycle([(264, 3, 3), (264, 0, 1), (3, 0, 3)])
+    offsets = torch.tensor([2, 3, 3, 70, 250, 253]).cuda()
+    for (layout, n, options), consumer in itertools.product(
+        GEMM_SETTINGS, ops._gemm_consumer_shapes("fp8")
+    ):
+        (of_a, of_b), dtype, (rows, cols, k_blocks) = next(kinds), next(results), next(grains)
+        a = values(264, 328, dtype=of_a) if layout[0] == "n" else by_columns((264, 328), of_a)
+        b = values(5, 328, n, dtype=of_b) if layout[1] == "n" else by_columns((5, 328, n), of_b)
+        b_scale = values(5, k_blocks, cols or n, dtype=torch.float32)
+        keywords: dict[str, Any] = {
+            "a_scale": values(rows, k_blocks, dtype=torch.float32),
+            "out_dtype": dtype,
+        }
+        bias = values(5, n, dtype=dtype)
+        with forced(Plan(*consumer, **options)):
+            tx.gemm(a, b[0], bias[0], bias=bias[0], b_scale=b_scale[0], **keywords)
+            tx.grouped_gemm(a, b, offsets=offsets, bias=bias, b_scale=b_scale, **keywords)
+            tx.grouped_gemm(a, b[0], offsets=offsets, b_scale=b_scale[0], **keywords)
+
+
+def fp8_blocks() -> None:
+    ids = torch.randint(-1, 4, (150, 2)).cuda()
+    for dtype, activation, width in zip(FLOATS[:3], ACTIVATIONS, (72, 75, 72), strict=False):
+        shapes = [(150, width), (150, 2), (3, 272, width), (3, width, 136), (3, 272)]
+        x, weights, up, down, bias = (
+            (values(*s, dtype=dtype) / 8).requires_grad_() for s in shapes
+        )
+        options: dict[str, Any] = {"activation": activation, "precision": "fp8"}
+        tx.moe(x, ids, weights, up, down, up_bias=bias, **options).sum().backward()
+        for gate in up[1, :136], None:
+            tx.mlp(
+                x, up[0, :136], down[0], gate=gate, up_bias=bias[0, :136], **options
+            ).sum().backward()
+        tx.linear(x, down[0].T, **options).sum().backward()
+
+
 def tamed(x: Tensor, op: str) -> Tensor:
     """Keeps a long product finite."""
     return x.sign() if op == "prod" else x
@@ -264,11 +304,15 @@ def gathered_reductions() -> None:
 def launch_all() -> None:
     products()
     grouped_products()
+    fp8_products()
     # initcheck does not see TMA's stores, which later kernels of a block read. This mode fills new
     # tensors with NaN, and leaves it the scratch memory to check.
     torch.use_deterministic_algorithms(True, warn_only=True)
     blocks()
     mixtures_of_experts()
+    # Elsewhere they have no kernel of their own, and one rounding the other way moves a value by 6%.
+    if not ops._runs_on_cublas(torch.device("cuda", 0), torch.bfloat16):
+        fp8_blocks()
     torch.use_deterministic_algorithms(False)
     dense_reductions()
     segmented_reductions()

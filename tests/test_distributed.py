@@ -3,6 +3,7 @@
 import copy
 import itertools
 from datetime import timedelta
+from functools import partial
 
 import mixtures
 import models
@@ -241,6 +242,39 @@ def what_takes_no_dtensor(mesh):
             call()
 
 
+def fp8_under_ddp_and_fsdp(mesh):
+    """Each rank quantises its own tokens, so the reference takes the shares one by one."""
+    widths = (1024, 1024, 1100, 1024, 8)
+    first, up, down, last = (nn.Linear(*sides) for sides in itertools.pairwise(widths))
+    initial = nn.Sequential(first, nn.Sequential(up, nn.GELU(), down), last).to(mesh.device_type)
+    shares = torch.randn(mesh.size(), 9, 1024, device=mesh.device_type)
+    reference = tx.nn.convert(copy.deepcopy(initial), precision="fp8")
+    for share in shares:
+        (reference(share).square().mean() / mesh.size()).backward()
+
+    def shard(model):
+        for unit in model[0], model[1], model:
+            fully_shard(unit, mesh=mesh)
+        return model
+
+    convert = partial(tx.nn.convert, precision="fp8")
+    for steps in (convert, nn.parallel.DistributedDataParallel), (convert, shard), (shard, convert):
+        model = steps[1](steps[0](copy.deepcopy(initial)))
+        with count_products() as products:
+            model(shares[mesh.get_rank()]).square().mean().backward()
+        assert (products.scaled, products.mlps) == (2 + 6, 1)
+        found = [whole(parameter.grad) for parameter in model.parameters()]
+        torch.testing.assert_close(found, [parameter.grad for parameter in reference.parameters()])
+
+
+def fp8_leaves_tensor_parallel_layers(mesh):
+    model = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 8)).to(mesh.device_type)
+    plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+    parallelize_module(tx.nn.convert(model, precision="fp8"), mesh, plan)
+    report = tx.nn.coverage(model, torch.randn(3, 1024, device=mesh.device_type))
+    assert (report.share, report.fp8, len(report.not_fp8)) == (1, (), 2)
+
+
 CHECKS = [
     ddp,
     fsdp,
@@ -254,6 +288,8 @@ CHECKS = [
     every_placement,
     sharded_partials,
     what_takes_no_dtensor,
+    fp8_under_ddp_and_fsdp,
+    fp8_leaves_tensor_parallel_layers,
 ]
 
 

@@ -69,11 +69,13 @@ def test_the_snippets_in_the_docs_run(page):
 def test_train_gpt_tracks_the_stock_layers(device):
     process = run_python(f"""
         from examples.train_gpt import main
-        main("--device {device} --size small --steps 30 --layers both".split())
+        main("--device {device} --size small --steps 30 --layers all".split())
     """)
     assert process.returncode == 0, process.stderr
-    ours, stock = map(float, re.findall(r"final loss ([\d.]+)", process.stdout))
+    ours, fp8, stock = map(float, re.findall(r"final loss ([\d.]+)", process.stdout))
     assert ours < 3.3
+    assert fp8 == pytest.approx(ours, rel=0.01)
+    assert fp8 != ours
     assert ours == pytest.approx(stock, rel=0.02)
 
 

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch_ext._products import gemm
 
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_DISTRIBUTED = ("DTensor", "AsyncCollectiveTensor")
 # Other subclasses, such as quantised weights, know only PyTorch's own operators.
 _TYPES = {
     "Tensor",
     "Parameter",
     "FakeTensor",
     "FunctionalTensor",
-    "DTensor",
-    "AsyncCollectiveTensor",
+    *_DISTRIBUTED,
 }
 
 
@@ -28,6 +28,11 @@ def is_supported(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not tensor.is_nested
     )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Only the products have rules for distributed tensors."""
+    return is_supported(tensor) and type(tensor).__name__ not in _DISTRIBUTED
 
 
 def _write(product: Callable[[], Tensor], out: Tensor | None, shape: tuple[int, ...]) -> Tensor:

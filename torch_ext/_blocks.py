@@ -5,7 +5,7 @@ from typing import Literal
 from torch import Tensor
 
 from torch_ext._library import ops
-from torch_ext._products import Activation
+from torch_ext._products import Activation, Precision, check_precision
 
 
 def linear_cross_entropy(
@@ -57,6 +57,7 @@ def mlp(
     down_bias: Tensor | None = None,
     activation: Activation = "silu",
     residual: Tensor | None = None,
+    precision: Precision | None = None,
 ) -> Tensor:
     """Computes ``down(activation(gate(input)) * up(input)) + residual``.
 
@@ -73,7 +74,9 @@ def mlp(
         down_bias: ``[N]``.
         activation: ``"silu"``, ``"gelu"``, ``"gelu_tanh"`` or ``"relu"``.
         residual: broadcasts to ``[..., N]``. If it is fp32, so is the result.
+        precision: ``"fp8"`` runs every product in FP8, as in :func:`linear`.
     """
+    check_precision("mlp", precision)
     result: Tensor = ops.mlp.default(
         input,
         up,
@@ -84,6 +87,7 @@ def mlp(
         down_bias=down_bias,
         activation=activation,
         residual=residual,
+        precision=precision,
     )
     return result
 
@@ -98,6 +102,7 @@ def moe(
     activation: Activation = "silu",
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    precision: Precision | None = None,
 ) -> Tensor:
     """Computes, for each token, the weighted sum of the gated MLPs of its experts.
 
@@ -114,7 +119,9 @@ def moe(
         activation: ``"silu"``, ``"gelu"``, ``"gelu_tanh"`` or ``"relu"``.
         up_bias: ``[E, 2 * I]``, of that dtype or ``torch.float32``.
         down_bias: ``[E, H]``.
+        precision: ``"fp8"`` runs every product in FP8, as in :func:`linear`.
     """
+    check_precision("moe", precision)
     result: Tensor = ops.moe.default(
         input,
         expert_ids,
@@ -124,5 +131,6 @@ def moe(
         activation=activation,
         up_bias=up_bias,
         down_bias=down_bias,
+        precision=precision,
     )
     return result

@@ -4,6 +4,7 @@ from torch import Tensor
 from transformers import pytorch_utils
 
 from torch_ext._blas import is_supported
+from torch_ext._precision import runs_in_fp8, wants_fp8
 from torch_ext._products import gemm, linear
 
 
@@ -12,6 +13,8 @@ class Conv1D(pytorch_utils.Conv1D):
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
+        if wants_fp8(self) and runs_in_fp8(self, x, weight):
+            return linear(x, weight.T, bias, precision="fp8")
         if not (is_supported(x) and is_supported(weight)):
             # Not super(): another tool's wrapper may call this after the layer was reverted.
             result: Tensor = pytorch_utils.Conv1D.forward(self, x)

@@ -21,6 +21,7 @@ from torch_ext._fused_experts import why_not_ours
 from torch_ext._fused_loss import HEAD
 from torch_ext._obstacles import LISTENERS, Obstacle
 from torch_ext._override import is_overridden
+from torch_ext._precision import SPECIAL, VERDICT, wants_fp8
 from torch_ext._products import expert_flops, grouped_flops, product_flops
 from torch_ext._swap import Standing, check_model, head_of, standing_of
 
@@ -30,8 +31,11 @@ _MLPS = ("torch_ext::mlp", "torch_ext::_mlp_forward")
 _LOSSES = ("torch_ext::linear_cross_entropy", "torch_ext::_linear_cross_entropy_forward")
 _MOES = ("torch_ext::moe", "torch_ext::_moe_forward")
 # The positions of each block's weights.
-_BLOCKS = dict.fromkeys(_MLPS, (1, 2, 3)) | dict.fromkeys(_LOSSES, (1,))
+_BLOCKS = dict.fromkeys(_MLPS, (1, 2, 3)) | dict.fromkeys(
+    (*_LOSSES, "torch_ext::_fp8_linear"), (1,)
+)
 _OURS = {"torch_ext::_gemm", "torch_ext::_gemm_out", "torch_ext::_gemm_with_pre_activation"}
+_SCALED = {name.replace("_gemm", "_scaled_gemm") for name in _OURS}
 _GROUPED = {name.replace("_gemm", "_grouped_gemm") for name in _OURS}
 # ATen's products, and the position of each one's first operand.
 _OVERRIDABLE = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_addmm_activation": 1}
@@ -66,6 +70,15 @@ class Unfused:
     cure: str
 
 
+@dataclass(frozen=True)
+class NotFp8:
+    """A layer, or experts, that ``convert(precision="fp8")`` left in their own type."""
+
+    name: str
+    kind: str
+    reason: str
+
+
 def _table(heading: tuple[str, ...], rows: list[tuple[str, ...]]) -> list[str]:
     if not rows:
         return []
@@ -83,6 +96,9 @@ class Coverage:
     #: The largest first.
     misses: tuple[Miss, ...]
     unfused: tuple[Unfused, ...] = ()
+    #: The names of the layers and experts that are set to run in FP8.
+    fp8: tuple[str, ...] = ()
+    not_fp8: tuple[NotFp8, ...] = ()
 
     @property
     def share(self) -> float:
@@ -101,7 +117,10 @@ class Coverage:
         unfused = _table(
             ("module", "class", "not fused", "reason", "cure"), list(map(astuple, self.unfused))
         )
-        return "\n".join([heading, *misses, *unfused])
+        count = len(self.fp8) + len(self.not_fp8)
+        summary = [f"{len(self.fp8)} of {count} layers run in FP8"] if count else []
+        not_fp8 = _table(("module", "class", "not in FP8"), list(map(astuple, self.not_fp8)))
+        return "\n".join([heading, *misses, *unfused, *summary, *not_fp8])
 
 
 @contextmanager
@@ -152,6 +171,31 @@ def _unfused(model: Module, outcomes: _Outcomes, fused_a_loss: bool) -> Iterator
                 yield Unfused(name, type(module).__name__, block, *obstacle)
 
 
+def _precisions(model: Module, events: Any) -> tuple[tuple[str, ...], tuple[NotFp8, ...]]:
+    # Some choices fall at each call, as when a weight turns out to be a DTensor.
+    fell_back = {_module_of(event) for event in events if event.name in _OURS | _GROUPED} - {
+        _module_of(event) for event in events if event.name in _SCALED
+    }
+    fp8, others = [], []
+    for name, module in model.named_modules():
+        reason = vars(module).get(VERDICT)
+        if wants_fp8(module) and (is_experts(module) or standing_of(module) is Standing.OURS):
+            is_wide = any(x.dtype == torch.float64 for x in module.parameters(recurse=False))
+            if name not in fell_back and not is_wide:
+                fp8.append(name)
+                continue
+            reason = SPECIAL
+        if reason is not None:
+            others.append(NotFp8(name, type(module).__name__, reason))
+    return tuple(fp8), tuple(others)
+
+
+def _module_of(event: Any) -> str:
+    while event is not None and not event.name.startswith(_SCOPE):
+        event = event.cpu_parent
+    return "" if event is None else str(event.name.removeprefix(_SCOPE))
+
+
 def _block_flops(shapes: Sequence[Sequence[int]], weights: Sequence[int]) -> int:
     # An absent weight has no dimensions.
     return 2 * math.prod(shapes[0][:-1]) * sum(math.prod(shapes[i]) for i in weights if shapes[i])
@@ -173,6 +217,9 @@ def _products(event: Any, module: str) -> Iterator[tuple[str, str | None, int]]:
     """The module, ATen's operator or None for ours, and the FLOPs of each product in an event."""
     if event.name in _OURS:
         yield module, None, product_flops(*event.input_shapes[:2])
+    elif event.name in _SCALED:
+        shapes = event.input_shapes
+        yield module, None, (grouped_flops if shapes[13] else product_flops)(*shapes[:2])
     elif event.name in _GROUPED:
         yield module, None, grouped_flops(*event.input_shapes[:2])
     elif event.name in _BLOCKS:
@@ -229,4 +276,5 @@ def coverage(model: Module, /, *args: Any, **kwargs: Any) -> Coverage:
         for (name, reason, cure), flops in missed.most_common()
     )
     fused_a_loss = any(event.name in _LOSSES for event in recorder.events())
-    return Coverage(total, tuple(misses), tuple(_unfused(model, outcomes, fused_a_loss)))
+    unfused = tuple(_unfused(model, outcomes, fused_a_loss))
+    return Coverage(total, tuple(misses), unfused, *_precisions(model, recorder.events()))

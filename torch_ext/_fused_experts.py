@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torch_ext._blas import is_plain
 from torch_ext._blocks import moe
 from torch_ext._experts_choice import NAME, PREVIOUS, can_select, dispatcher_of, previous_of
 from torch_ext._fused_mlp import RECIPES, values_read
 from torch_ext._mlp_recipe import GateRecipe, gate_recipe_of
-from torch_ext._obstacles import Obstacle, global_obstacle, is_plain, report
+from torch_ext._obstacles import Obstacle, global_obstacle, report
+from torch_ext._precision import wants_fp8
 from torch_ext._products import Activation
 from torch_ext._sorted_experts import Weights, sorted_experts, weights_of
 
@@ -49,6 +51,10 @@ def _activation(experts: Any, weights: Weights) -> Activation | Obstacle:
     return values if isinstance(values, Obstacle) else global_obstacle() or recipe.activation
 
 
+def runs_as_moe(experts: Module) -> bool:
+    return not isinstance(_activation(experts, weights_of(experts)), Obstacle)
+
+
 def is_bystander(experts: Module) -> bool:
     """Whether they only share their config with converted experts."""
     return not hasattr(experts, PREVIOUS) and previous_of(experts) != NAME
@@ -71,7 +77,15 @@ def call_experts(experts: Any, input: Tensor, ids: Tensor, scores: Tensor) -> Te
         return sorted_experts(experts, weights, input, ids, scores, dtype)
     up, down, up_bias, down_bias = weights
     result = moe(
-        input, ids, scores, up, down, activation=activation, up_bias=up_bias, down_bias=down_bias
+        input,
+        ids,
+        scores,
+        up,
+        down,
+        activation=activation,
+        up_bias=up_bias,
+        down_bias=down_bias,
+        precision="fp8" if wants_fp8(experts) and up.dtype != torch.float64 else None,
     )
     return result.to(dtype)
 

@@ -12,18 +12,19 @@ import torch
 import torch.nn.functional as F
 from torch.nn import Module
 
+from torch_ext._blas import is_plain
 from torch_ext._deferred_logits import DeferredLogits, HeadCall, made_real
 from torch_ext._linear import Linear
 from torch_ext._obstacles import (
     Obstacle,
     global_obstacle,
     has_hooks,
-    is_plain,
     layer_obstacle,
     operands_of,
     report,
     unusual_operands,
 )
+from torch_ext._precision import wants_fp8
 
 #: The attribute of a model whose loss was asked for. It has the name of the head, or None.
 HEAD = "_torch_ext_head"
@@ -101,6 +102,8 @@ def _obstacle(model: Any, name: str, labels: Any) -> Obstacle | None:
     if getattr(F.cross_entropy, "__module__", None) != "torch.nn.functional":
         return Obstacle("F.cross_entropy was replaced by another tool", "switch that patch off")
     head = getattr(model, name)
+    if wants_fp8(head):
+        return Obstacle(f"{name} is in FP8", "set its precision to None")
     obstacle = global_obstacle() or layer_obstacle(head, name, allow_fsdp=isinstance(head, Linear))
     # An FSDP unit shows its whole weight only while it is called.
     if obstacle is None and not has_hooks(head) and operands_of(head) is None:

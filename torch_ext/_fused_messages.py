@@ -7,10 +7,11 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import GraphConv, MessagePassing
 
+from torch_ext._blas import is_plain
 from torch_ext._edges import scatter_reduce
 from torch_ext._graph_functions import is_index, unwrapped
 from torch_ext._message_recipe import MessageRecipe, is_gathered
-from torch_ext._obstacles import Obstacle, call_obstacle, global_obstacle, is_plain, report
+from torch_ext._obstacles import Obstacle, call_obstacle, global_obstacle, report
 
 _OWN_MESSAGE = Obstacle("has a message of its own", "send x_j, or x_j times a weight")
 _UNUSUAL_CALL = Obstacle("propagates in an unusual way", "pass the edges, and the rest by name")

@@ -3,22 +3,25 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from torch_ext._blas import is_plain
 from torch_ext._blocks import mlp
 from torch_ext._mlp_recipe import GateRecipe, Projection, Recipe
 from torch_ext._obstacles import (
     Obstacle,
     call_obstacle,
     global_obstacle,
-    is_plain,
     layer_obstacle,
     operands_of,
     report,
     unusual_operands,
 )
+from torch_ext._precision import wants_fp8
+from torch_ext._products import Precision
 from torch_ext._watch import read_again
 
 #: The module's attribute with its recipes for evaluation and for training.
@@ -44,7 +47,9 @@ def values_read(module: Module, recipe: Recipe | GateRecipe) -> list[Any] | Obst
     return values
 
 
-def _layer_operands(module: Module, recipe: Recipe) -> dict[int, _Operands] | Obstacle:
+def _layer_operands(
+    module: Module, recipe: Recipe
+) -> tuple[dict[int, _Operands], Precision | None] | Obstacle:
     values = values_read(module, recipe)
     if isinstance(values, Obstacle):
         return values
@@ -58,7 +63,10 @@ def _layer_operands(module: Module, recipe: Recipe) -> dict[int, _Operands] | Ob
         if (pair := operands_of(layer)) is None:
             return unusual_operands(name)
         operands[index] = pair
-    return operands
+    in_fp8 = [wants_fp8(values[i]) and operands[i][0].dtype != torch.float64 for i in recipe.layers]
+    if any(in_fp8) and not all(in_fp8):
+        return Obstacle("has only some layers in FP8", "give them all one precision")
+    return operands, "fp8" if all(in_fp8) else None
 
 
 def _gate_and_up(
@@ -86,9 +94,10 @@ def _fused(module: Module, input: Any) -> Tensor | Obstacle:
         return obstacle
     if not is_plain(input):
         return Obstacle("got a tensor that mlp does not take", "pass a plain, dense floating one")
-    operands = _layer_operands(module, recipe)
-    if isinstance(operands, Obstacle):
-        return operands
+    layers = _layer_operands(module, recipe)
+    if isinstance(layers, Obstacle):
+        return layers
+    operands, precision = layers
     gate = gate_bias = None
     if recipe.gate is None:
         up, up_bias = operands[recipe.up.layer]
@@ -106,6 +115,7 @@ def _fused(module: Module, input: Any) -> Tensor | Obstacle:
         gate_bias=gate_bias,
         down_bias=down_bias,
         activation=recipe.activation,
+        precision=precision,
     )
     for probability in recipe.dropouts:
         result = F.dropout(result, probability)

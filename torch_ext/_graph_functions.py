@@ -15,8 +15,8 @@ from torch_geometric.utils import segment as stock_segment
 from torch_geometric.utils import softmax as stock_softmax
 from torch_geometric.utils.num_nodes import maybe_num_nodes
 
+from torch_ext._blas import is_plain
 from torch_ext._edges import scatter_reduce, take_rows
-from torch_ext._obstacles import is_plain
 from torch_ext._reductions import segment_reduce, segment_softmax
 
 _OPS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "min", "max": "max"}

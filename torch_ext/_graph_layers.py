@@ -14,13 +14,13 @@ from torch import Tensor
 from torch_geometric import nn as geometric
 from torch_geometric.nn import Aggregation, GATConv, MessagePassing
 
-from torch_ext._blas import is_supported
+from torch_ext._blas import is_plain, is_supported
 from torch_ext._classes import made_from, namesake, pickles_as_usual
 from torch_ext._edges import take_rows
 from torch_ext._fused_messages import call_propagate
 from torch_ext._graph_functions import REPLACEMENTS, is_index, unwrapped
 from torch_ext._message_recipe import message_recipe
-from torch_ext._obstacles import call_obstacle, global_obstacle, is_plain
+from torch_ext._obstacles import call_obstacle, global_obstacle
 from torch_ext._products import plain_linear
 from torch_ext._rebinding import Function, Rebinding
 

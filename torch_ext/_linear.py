@@ -5,15 +5,10 @@ from torch import Tensor
 
 from torch_ext._blas import is_supported
 from torch_ext._main_grad import linear_into_main_grad
-from torch_ext._products import plain_linear
+from torch_ext._precision import describe, runs_in_fp8, wants_fp8
+from torch_ext._products import Precision, check_precision, linear, plain_linear
 
-
-def _describe(name: str, tensor: Tensor) -> str:
-    kind = type(tensor).__name__
-    if not isinstance(tensor, Tensor):
-        return f"{name} a {kind}"
-    layout = "nested" if tensor.is_nested else tensor.layout
-    return f"{name} a {layout} {kind} of {tensor.dtype} on {tensor.device}"
+_ONE_OPTION = "Linear: expected precision='fp8' or fuse_wgrad_accumulation, got both"
 
 
 class Linear(torch.nn.Linear):
@@ -21,7 +16,8 @@ class Linear(torch.nn.Linear):
 
     With a number for ``split_k``, an input row gives the same bits in any batch. With
     ``fuse_wgrad_accumulation``, the backward pass adds the weight's gradient into
-    ``weight.main_grad``, a buffer that the caller provides, instead of ``weight.grad``.
+    ``weight.main_grad``, a buffer that the caller provides, instead of ``weight.grad``. With
+    ``precision="fp8"``, the three products run in FP8.
     """
 
     # Pickles name the public module.
@@ -30,6 +26,7 @@ class Linear(torch.nn.Linear):
     # Class attributes too, so that a layer whose class was swapped to this one has them.
     split_k: int | None = None
     fuse_wgrad_accumulation: bool = False
+    precision: Precision | None = None
 
     def __init__(
         self,
@@ -41,11 +38,17 @@ class Linear(torch.nn.Linear):
         *,
         split_k: int | None = None,
         fuse_wgrad_accumulation: bool = False,
+        precision: Precision | None = None,
     ) -> None:
+        check_precision("Linear", precision)
+        if precision is not None and fuse_wgrad_accumulation:
+            raise ValueError(_ONE_OPTION)
         super().__init__(in_features, out_features, bias, device, dtype)
         self._built_as_ours = True
         self.split_k = split_k
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        if precision is not None:
+            self.precision = precision
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
@@ -53,12 +56,16 @@ class Linear(torch.nn.Linear):
         if not isinstance(self, Linear):
             return torch.nn.functional.linear(input, weight, bias)
         fuses = self.fuse_wgrad_accumulation and weight.requires_grad and torch.is_grad_enabled()
+        if self.precision is not None and wants_fp8(self) and runs_in_fp8(self, input, weight):
+            if fuses:
+                raise RuntimeError(_ONE_OPTION)
+            return linear(input, weight, bias, split_k=self.split_k, precision="fp8")
         if not (is_supported(input) and is_supported(weight)):
             if fuses or self.split_k is not None:
                 raise RuntimeError(
                     f"Linear: {'fuse_wgrad_accumulation' if fuses else 'split_k'} expects plain, "
-                    "dense floating tensors on the CPU or CUDA, got as "
-                    f"{_describe('input', input)} and as {_describe('weight', weight)}"
+                    "dense floating tensors on the CPU or CUDA, got "
+                    f"{describe('input', input)} and {describe('weight', weight)}"
                 )
             return torch.nn.functional.linear(input, weight, bias)
         if fuses:
@@ -74,4 +81,5 @@ class Linear(torch.nn.Linear):
 
     def extra_repr(self) -> str:
         options = {"split_k": self.split_k, "fuse_wgrad_accumulation": self.fuse_wgrad_accumulation}
-        return super().extra_repr() + "".join(f", {k}={v}" for k, v in options.items() if v)
+        shown = "".join(f", {k}={v}" for k, v in options.items() if v)
+        return super().extra_repr() + shown + (", precision=fp8" if wants_fp8(self) else "")

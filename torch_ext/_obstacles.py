@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules import module as every_module
 
-from torch_ext._blas import is_supported
+from torch_ext._blas import is_plain
 from torch_ext._linear import Linear
 
 
@@ -23,17 +23,12 @@ class Obstacle(NamedTuple):
 
 #: Each is told of the blocks that run: the module, the kind of block, and the obstacle if any.
 LISTENERS: list[Callable[[Module, str, Obstacle | None], None]] = []
-_DISTRIBUTED = ("DTensor", "AsyncCollectiveTensor")
 
 
 def report(module: Module, block: str, obstacle: Obstacle | None) -> None:
     if not torch.compiler.is_compiling():
         for listener in LISTENERS:
             listener(module, block, obstacle)
-
-
-def is_plain(tensor: Tensor) -> bool:
-    return is_supported(tensor) and type(tensor).__name__ not in _DISTRIBUTED
 
 
 def _has_foreign(tables: Iterable[dict[int, Any]], package: str) -> bool:

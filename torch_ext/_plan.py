@@ -98,7 +98,7 @@ def ranked_plans(
 ) -> list[Plan]:
     """The planner's candidates for a dense (batch, M, N, K), cheapest first. Needs no GPU.
 
-    ``math`` is ``half``, ``tf32`` or ``fp32``.
+    ``math`` is ``half``, ``tf32``, ``fp32`` or ``fp8``.
     """
     rows = ops._rank_gemm_plans(size, layout[0] == "n", layout[1] == "t", split_k, sm_count, math)
     return [Plan(*fields) for fields in rows]

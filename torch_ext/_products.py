@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_ext._library import ops
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+Precision = Literal["fp8"]
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
@@ -21,11 +22,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 GEMM_OPS = (ops._gemm.default, ops._gemm_with_pre_activation.default)
 GROUPED_OPS = (ops._grouped_gemm.default, ops._grouped_gemm_with_pre_activation.default)
+SCALED_OPS = (ops._scaled_gemm.default, ops._scaled_gemm_with_pre_activation.default)
 _BLOCK_OPS = (ops.mlp.default, ops._mlp_forward.default, ops.moe.default, ops._moe_forward.default)
 #: What a selective checkpointing policy sees in place of ``aten.mm`` and ``aten.addmm``.
-MATMUL_OPS = (*GEMM_OPS, *GROUPED_OPS, *_BLOCK_OPS)
+MATMUL_OPS = (*GEMM_OPS, *GROUPED_OPS, *SCALED_OPS, *_BLOCK_OPS)
 
 _NUMBERS = (int, float)
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 # The private operators take each factor as a tensor and a number, which spares overload resolution.
 _gemm, _linear, _splitk_reduce = (
     ops._gemm_autocast.default,
@@ -47,6 +50,24 @@ def grouped_flops(a: Sequence[int], b: Sequence[int]) -> int:
 def expert_flops(expert_ids: Sequence[int], *weights: Sequence[int]) -> int:
     """Of every slot through these layers of experts, another rank's slots included."""
     return 2 * math.prod(expert_ids) * sum(math.prod(weight[1:]) for weight in weights)
+
+
+def check_precision(function: str, precision: object) -> None:
+    if precision is not None and not (isinstance(precision, str) and precision == "fp8"):
+        raise ValueError(f"{function}: expected precision to be None or 'fp8', got {precision!r}")
+
+
+def _means_fp8(a: Tensor, a_scale: Tensor | None, b_scale: Tensor | None) -> bool:
+    return getattr(a, "dtype", None) in _FP8 or a_scale is not None or b_scale is not None
+
+
+def _scaled_gemm(*arguments: object, out: Tensor | None) -> Tensor:
+    """Takes the arguments of ``_gemm``, then the scales and the offsets."""
+    if out is None:
+        result: Tensor = ops._scaled_gemm.default(*arguments, False)
+        return result
+    ops._scaled_gemm_into.default(*arguments, False, out)
+    return out
 
 
 def _factors(
@@ -71,6 +92,8 @@ def gemm(
     activation: Activation | None = None,
     out_dtype: torch.dtype | None = None,
     split_k: int | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Computes ``activation(alpha * a @ b + beta * c + bias)``.
@@ -89,9 +112,16 @@ def gemm(
         out_dtype: the operands' dtype or ``torch.float32``, as for ``c`` and ``bias``.
         split_k: how many slices K is cut into; ``None`` lets the planner choose. With a number,
             a row of the result does not depend on M or on the other rows, bit for bit.
+        a_scale: multiplies an ``a`` of ``float8_e4m3fn`` or ``float8_e5m2``. It is fp32, with one
+            element, one for each row, ``[..., M, 1]``, or one for 128 values of a row,
+            ``[..., M, ceil(K / 128)]``. ``b`` is then of either FP8 type too. The result is bf16 by
+            default, and it, ``c`` and ``bias`` may each be fp16, bf16 or fp32.
+        b_scale: likewise: one element, ``[..., 1, N]``, or ``[..., ceil(K / 128), ceil(N / 128)]``.
         out: receives the result. It may be ``c``, and must not overlap another input.
     """
     arguments = (a, b, c, bias, *_factors(alpha, beta), out_dtype, split_k, activation)
+    if _means_fp8(a, a_scale, b_scale):
+        return _scaled_gemm(*arguments, a_scale, b_scale, None, out=out)
     if out is None:
         result: Tensor = _gemm(*arguments)
         return result
@@ -110,14 +140,20 @@ def linear(
     activation: Activation | None = None,
     out_dtype: torch.dtype | None = None,
     split_k: int | None = None,
+    precision: Precision | None = None,
 ) -> Tensor:
     """Computes ``activation(alpha * input @ weight.T + beta * residual + bias)``.
 
     ``input`` is ``[..., K]`` and ``weight`` is ``[N, K]``. The rest is as in :func:`gemm`, with
     ``residual`` for ``c``. As in PyTorch, a ``weight`` of ``[K]`` gives ``[...]``, and ``bias``
     broadcasts to the result; beside a residual, it may vary only along N.
+
+    With ``precision="fp8"``, this product and the two of the backward pass run in FP8. Their
+    operands are quantised from their current values, and no type changes.
     """
-    result: Tensor = _linear(
+    if precision is not None:
+        check_precision("linear", precision)
+    result: Tensor = (_linear if precision is None else ops._fp8_linear.default)(
         input, weight, residual, bias, *_factors(alpha, beta), out_dtype, split_k, activation
     )
     return result
@@ -140,6 +176,8 @@ def grouped_gemm(
     bias: Tensor | None = None,
     activation: Activation | None = None,
     out_dtype: torch.dtype | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Computes :func:`gemm` for each of G groups, which cut an axis of length T.
@@ -154,7 +192,12 @@ def grouped_gemm(
 
     In fp64, and on GPUs other than Hopper, the host reads ``offsets``, which synchronises.
     """
-    arguments = (a, b, c, bias, *_factors(alpha, beta), out_dtype, activation, offsets)
+    leading = (a, b, c, bias, *_factors(alpha, beta), out_dtype)
+    if _means_fp8(a, a_scale, b_scale):
+        if not isinstance(offsets, Tensor):
+            raise TypeError(f"grouped_gemm: expected offsets to be a tensor, got {offsets!r}")
+        return _scaled_gemm(*leading, None, activation, a_scale, b_scale, offsets, out=out)
+    arguments = (*leading, activation, offsets)
     if out is None:
         result: Tensor = ops._grouped_gemm_autocast.default(*arguments)
         return result

@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
+from torch_ext import _precision
 from torch_ext._classes import (
     has_foreign_forward,
     made_from,
@@ -24,7 +26,7 @@ from torch_ext._classes import (
 )
 from torch_ext._embedding_bag import EmbeddingBag, why_not
 from torch_ext._experts_choice import PREVIOUS, can_select, is_experts, remember, select, unselect
-from torch_ext._fused_experts import gate_recipes
+from torch_ext._fused_experts import gate_recipes, runs_as_moe
 from torch_ext._fused_loss import (
     HEAD,
     OWN_FORWARD,
@@ -37,6 +39,8 @@ from torch_ext._fused_mlp import RECIPES, call_mlp
 from torch_ext._linear import Linear
 from torch_ext._mlp_recipe import recipe_of
 from torch_ext._obstacles import Obstacle
+from torch_ext._products import Precision, check_precision
+from torch_ext._sorted_experts import weights_of
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -222,6 +226,27 @@ def _convert_loss(model: Module) -> None:
         swap_class(model, _block_class(original, original.forward, call_with_fused_loss))
 
 
+def _choose_fp8(model: Module, chosen: dict[str, Any]) -> None:
+    """Of these layers, and of the converted experts."""
+    mlps = [module for module in model.modules() if RECIPES in vars(module)]
+    in_mlps = {id(inner) for mlp in mlps for inner in mlp.modules()}
+    layers = {name: layer for name, layer in model.named_modules() if _is_linear(layer)}
+    outputs = {id(layer) for layer in _precision.output_layers(model, layers, in_mlps)}
+    for name, layer in chosen.items():
+        if id(layer) in outputs:
+            why_not: str | None = _precision.OUTPUT_LAYER
+        elif _precision.is_router(model, name):
+            why_not = _precision.ROUTER
+        elif getattr(layer, "fuse_wgrad_accumulation", False) or is_lazy(layer.weight):
+            why_not = _precision.SPECIAL
+        else:
+            why_not = _precision.why_not_weights(layer.weight)
+        _precision.decide(layer, why_not)
+    for experts in (module for module in mlps if is_experts(module)):
+        why_not = _precision.why_not_weights(*weights_of(experts)[:2])
+        _precision.decide(experts, why_not if runs_as_moe(experts) else _precision.SPECIAL)
+
+
 def check_model(function: str, model: object) -> None:
     if not isinstance(model, Module):
         raise TypeError(
@@ -235,6 +260,7 @@ def convert(
     *,
     blocks: bool = True,
     fuse_loss: bool = False,
+    precision: Precision | None = None,
 ) -> _Model:
     """Moves ``torch.nn.Linear`` and Hugging Face ``Conv1D`` layers onto our kernels, in place.
 
@@ -250,19 +276,26 @@ def convert(
         fuse_loss: runs the head and the loss of a Transformers causal language model as one
             :func:`linear_cross_entropy`. In training mode, a call with ``labels`` then returns no
             logits. Where that cannot be done the model runs as before; :func:`coverage` says why.
+        precision: ``"fp8"`` runs those layers and experts in FP8, but for the output layer, routers
+            and layers too small to gain; :func:`coverage` lists them.
     """
     check_model("convert", model)
+    check_precision("convert", precision)
     if not (filter is None or callable(filter)):
         raise TypeError(f"convert: expected filter to be callable or None, got {filter!r}")
     for option, value in [("blocks", blocks), ("fuse_loss", fuse_loss)]:
         if not isinstance(value, bool):
             raise TypeError(f"convert: expected {option} to be True or False, got {value!r}")
+    # Those that are ours already have something to change only with a precision.
+    asked = (Standing.CONVERTIBLE, Standing.OURS) if precision else (Standing.CONVERTIBLE,)
+    chosen = {}
     for name, layer in model.named_modules():
         if not _is_linear(layer):
             if blocks:
                 _convert_unfiltered(layer)
-        elif standing_of(layer) is Standing.CONVERTIBLE and (filter is None or filter(name, layer)):
+        elif standing_of(layer) in asked and (filter is None or filter(name, layer)):
             swap_class(layer, _converted(own_class(layer)))
+            chosen[name] = layer
     if blocks:
         # Children first: a module that only calls an MLP is then no second one.
         for module in reversed(list(model.modules())):
@@ -270,6 +303,8 @@ def convert(
                 _convert_experts(model, module)
             else:
                 _convert_mlp(module)
+    if precision:
+        _choose_fp8(model, chosen)
     if fuse_loss:
         for module in language_models(model) or [model]:
             _convert_loss(module)
@@ -281,6 +316,7 @@ def revert(model: _Model) -> _Model:
     check_model("revert", model)
     for module in model.modules():
         unselect(model, module)
+        _precision.undecide(module)
         for name in (RECIPES, HEAD):
             vars(module).pop(name, None)
         if not getattr(module, "_built_as_ours", False):

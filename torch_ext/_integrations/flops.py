@@ -18,6 +18,15 @@ register_flop_formula(
 )(lambda a, b, *_, **__: grouped_flops(a, b))
 
 
+@register_flop_formula(
+    [ops._scaled_gemm, ops._scaled_gemm_out, ops._scaled_gemm_with_pre_activation]
+)
+def _scaled(a: Shape, b: Shape, *rest: Any, **_: Any) -> int:
+    """Quantised operands count with their padding."""
+    offsets = rest[11]
+    return product_flops(a, b) if offsets is None else grouped_flops(a, b)
+
+
 def _layers(input: Shape, *weights: Shape | None) -> int:
     return 2 * math.prod(input[:-1]) * sum(math.prod(w) for w in weights if w is not None)
 

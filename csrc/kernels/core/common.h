@@ -17,11 +17,13 @@ inline constexpr unsigned kAllLanes = 0xffffffffU;
 // The widest load or store of one thread, and the alignment that TMA asks for.
 inline constexpr int kVectorBytes = 16;
 
-enum class DType { Half, BFloat16, Float, Double, Int32, Int64 };
+enum class DType { Half, BFloat16, Float, Double, Int32, Int64, Fp8E4M3, Fp8E5M2 };
+
+TX_HOST_DEVICE constexpr bool is_fp8(DType dtype) { return dtype >= DType::Fp8E4M3; }
 
 TX_HOST_DEVICE constexpr int size_of(DType dtype) {
-  if (dtype == DType::Half || dtype == DType::BFloat16) return 2;
-  return dtype == DType::Float || dtype == DType::Int32 ? 4 : 8;
+  // A hexadecimal digit for each, the first one last: kernels ask at run time.
+  return 0x11848422 >> 4 * static_cast<int>(dtype) & 0xf;
 }
 
 template <class T, class U>

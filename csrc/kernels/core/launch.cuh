@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cassert>
 #include <climits>
 
@@ -15,8 +16,7 @@
 namespace torch_ext {
 
 // Every kernel that is not cooperative calls this before it reads or writes global memory. Kernel
-// pointers are never
-// `__restrict__`, as that lets the compiler move loads above the wait.
+// pointers are never `__restrict__`, as that lets the compiler move loads above the wait.
 TX_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -32,6 +32,16 @@ struct LaunchShape {
   // All blocks run at once, so that the grid can synchronise.
   bool cooperative = false;
 };
+
+// Before the launch of a kernel that may take more than 48 KiB.
+template <auto kKernel>
+void allow_shared_memory(int bytes, const Context& context) {
+  static std::atomic<uint64_t> prepared_devices = 0;
+  const uint64_t device_bit = context.device() < 64 ? uint64_t{1} << context.device() : 0;
+  if ((prepared_devices & device_bit) != 0) return;
+  check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  prepared_devices |= device_bit;
+}
 
 template <class Params>
 void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params,

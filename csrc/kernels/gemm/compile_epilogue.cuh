@@ -4,6 +4,7 @@
 #include "kernels/gemm/compiled_epilogue.h"
 #include "kernels/gemm/hopper/dense.cuh"
 #include "kernels/gemm/hopper/finish.cuh"
+#include "kernels/gemm/hopper/fp8_loop.cuh"
 #include "kernels/reduce/splitk.cuh"
 
 namespace torch_ext::gemm {
@@ -17,6 +18,7 @@ constexpr CompiledEpilogue compile_epilogue(bool is_linear = false) {
     if (math == Math::Fp16) return hopper::launch_dense<E, Math::Fp16, kHasTile>;
     if (math == Math::Bf16) return hopper::launch_dense<E, Math::Bf16, kHasTile>;
     if (math == Math::Tf32) return hopper::launch_dense<E, Math::Tf32, kHasTile>;
+    if (math == Math::Fp8) return hopper::launch_dense<E, Math::Fp8, kHasTile>;
     return hopper::launch_dense<E, Math::Fp32, kHasTile>;
   };
   return {kHasTile, hopper_launch, hopper::finish_split_tiles<E>, reduce::splitk_reduce_with<E>,

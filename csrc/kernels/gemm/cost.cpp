@@ -12,6 +12,9 @@ constexpr double kL2Bytes = 4e7;
 // What the gathering warps take. No dense product shows it, so it is not fitted.
 constexpr double kGatherPerLine = 0.004;
 
+// An FP8 consumer waits for its products and then adds them up. The refit has no such products.
+constexpr double kFp8ChainFactor = 1.6;
+
 // Limits overlap imperfectly, so times combine by a norm, a little above the largest.
 template <class... Times>
 double overlapped(Times... times) {
@@ -100,7 +103,8 @@ double multiply_time(const CostConstants& cost, Math math, const Plan& plan, con
     return overlapped(3 * cost.tensor_core_per_value * rows * cols,
                       cost.piece_chain_per_col * cols + cost.break_per_line * (rows + cols));
   }
-  return overlapped(cost.tensor_core_per_value * rows * cols,
+  const double chain = math == Math::Fp8 && plan.pingpong ? kFp8ChainFactor : 1;
+  return overlapped(chain * cost.tensor_core_per_value * rows * cols,
                     cost.shared_memory_per_line * rows / kMmaRows * (kMmaRows + cols) +
                         cost.gather_a_per_line * a.transposed_lines +
                         cost.transpose_b_per_line * b.transposed_lines);

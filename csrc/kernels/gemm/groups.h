@@ -16,11 +16,13 @@ struct Groups {
   int64_t count;
   int64_t length;
   bool cut_sum;
+  // The offsets are multiples of kScaleBlock, which spares a cut sum of FP8 its copy.
+  bool on_blocks = false;
 };
 
 constexpr bool group_tile(Math math, ConsumerShape shape) {
   return shape == ConsumerShape{64, 128} || block_tile(math, shape) ||
-         (traits_of(math).bytes() == 2 && shape == ConsumerShape{64, 256});
+         (traits_of(math).bytes() <= 2 && shape == ConsumerShape{64, 256});
 }
 
 // With the linear epilogue, where path_for gives Hopper. No operand is empty.

@@ -67,6 +67,11 @@ PackJob redirect(Operand& operand, Context& context) {
 }  // namespace
 
 void pack_operands(Problem& problem, bool packs_a, bool packs_b, Context& context) {
+  if (is_fp8(problem.a.view.dtype)) {
+    if (packs_a) pack_fp8(problem.a, nullptr, context);
+    if (packs_b) pack_fp8(problem.b, nullptr, context);
+    return;
+  }
   const PackParams params{packs_a ? redirect(problem.a, context) : PackJob{},
                           packs_b ? redirect(problem.b, context) : PackJob{}};
   const int64_t blocks = params.a.blocks() + params.b.blocks();

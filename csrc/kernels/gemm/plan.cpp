@@ -87,7 +87,7 @@ bool is_lopsided(const Shape& shape, const Plan& plan) {
 // A swapped result is stored element by element. A few rows can afford that, and so can a tf32
 // product whose b then needs no transposing.
 bool gains_from_swap(const Shape& shape) {
-  if (shape.keeps_operands) return false;
+  if (shape.keeps_operands || shape.math == Math::Fp8) return false;
   return shape.m <= kMmaRows || (shape.math == Math::Tf32 && shape.a.k_major && !shape.b.k_major);
 }
 

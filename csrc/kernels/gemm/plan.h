@@ -16,6 +16,8 @@ enum class Path : uint8_t { EpilogueOnly, Cublas, Hopper };
 
 inline constexpr int kMmaRows = 64;
 inline constexpr int kConsumers = 2;
+// An FP8 tile is made of such runs of columns, so that none crosses a block of scales.
+inline constexpr int kSharedScaleCols = 64;
 // What is left of an SM's shared memory beside the epilogue's staging and the barriers.
 inline constexpr int kPipelineBytes = 192 * 1024;
 inline constexpr int kCompactPipelineBytes = 78 * 1024;
@@ -30,7 +32,7 @@ struct ConsumerShape {
 
   // Few enough registers for two blocks on an SM.
   constexpr bool may_be_compact(Math math) const {
-    return rows * cols <= 64 * 64 && !traits_of(math).converts;
+    return rows * cols <= 64 * 64 && traits_of(math).bytes() == 2;
   }
   constexpr bool fills_registers() const { return rows * cols > 128 * 160; }
   // The gathering warps need more registers than any other producer.
@@ -39,9 +41,11 @@ struct ConsumerShape {
 
   // Where operands are converted, leaving out the rarer widths keeps the build short.
   constexpr bool suits(Math math) const {
+    const MathTraits traits = traits_of(math);
     const bool is_common = cols >= 32 && (cols % 64 == 0 || (cols < 128 && rows == kMmaRows));
-    return (is_common || !traits_of(math).converts) &&
-           rows * cols <= traits_of(math).max_accumulators;
+    const bool has_width =
+        traits.has_scales() ? cols % kSharedScaleCols == 0 : is_common || !traits.converts;
+    return has_width && rows * cols <= traits.max_accumulators;
   }
   bool operator==(const ConsumerShape&) const = default;
 };
@@ -173,14 +177,17 @@ constexpr int operand_stage_bytes(int rows, bool k_major, Math math) {
   return (k_major ? rows : round_up(rows, block_k(math))) * kBlockKBytes;
 }
 
-// The bf16 pieces of b take half as much again as its fp32 values.
+// The bf16 pieces of b take half as much again as its fp32 values. A scale takes 4 bytes a row.
 constexpr int stage_bytes(int a_bytes, int b_bytes, Math math) {
+  if (traits_of(math).has_scales()) {
+    return round_up((a_bytes + b_bytes) / kBlockKBytes * (kBlockKBytes + 4), 1024);
+  }
   return a_bytes + b_bytes + (traits_of(math).pieces > 1 ? b_bytes / 2 : 0);
 }
 
-// The six products of fp32 are added in an order that is not symmetric in a and b.
+// The six products of fp32, and the scales of FP8, are taken in an order that is not symmetric.
 constexpr bool may_swap(Math math, bool batch_invariant) {
-  return traits_of(math).pieces == 1 || !batch_invariant;
+  return (traits_of(math).pieces == 1 && !traits_of(math).has_scales()) || !batch_invariant;
 }
 
 // Cluster tiles, for a shape that is already swapped if the plan is.

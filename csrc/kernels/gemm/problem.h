@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "kernels/core/output.h"
+#include "kernels/gemm/math.h"
 
 namespace torch_ext::gemm {
 
@@ -20,6 +21,8 @@ struct Operand {
   // Only for an aligned operand of 16 bits in a grouped product: stored row i is the view's
   // index[i].
   const int32_t* index = nullptr;
+  // Only for FP8, which needs them.
+  Scales scales;
 
   Operand(const MatrixView& matrix, const Coord& batch, int64_t rows, int64_t k)
       : view(matrix),
@@ -28,6 +31,8 @@ struct Operand {
 
   // Whether k, rather than m or n, is the dimension that is closest in memory.
   bool k_major() const {
+    // wgmma takes FP8 in no other way.
+    if (is_fp8(view.dtype)) return true;
     if (needed_k_major) return *needed_k_major;
     const Coord& stride = view.stride;
     if (size.row == 1 || size.col == 1) return stride.row != 1 && stride.col <= 1;

@@ -61,7 +61,8 @@ Route choose_route(Problem& problem, const Options& options, const Context& cont
 void run(Problem problem, const Options& options, Context& context) {
   const Route route = choose_route(problem, options, context);
   if (route.path == Path::EpilogueOnly) {
-    const MatrixView nothing{.dtype = problem.a.view.dtype};
+    const DType dtype = problem.a.view.dtype;
+    const MatrixView nothing{.dtype = is_fp8(dtype) ? DType::Float : dtype};
     problem.epilogue->apply(problem.size, {nothing, 0, 0}, problem.output, context);
   } else if (route.path == Path::Hopper) {
     hopper::run(problem, route.plan, context);

@@ -68,6 +68,16 @@ variable_list gradients_by_formula(variable_list saved, const SavedInputs& input
   return grads;
 }
 
+// Private operators that only an autograd function calls.
+inline void define_steps(torch::Library& library, std::initializer_list<std::string> schemas) {
+  for (const std::string& schema : schemas) {
+    library.def(schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+    library.impl(schema.substr(0, schema.find('(')).c_str(),
+                 torch::dispatch(c10::DispatchKey::Autograd,
+                                 torch::autograd::autogradNotImplementedFallback()));
+  }
+}
+
 template <class Block>
 class BlockOperator {
  public:
@@ -76,18 +86,13 @@ class BlockOperator {
   // The schemas of the operator, and of the private ones that its autograd calls.
   static void define(torch::Library& library, const char* schema,
                      std::initializer_list<std::string> steps) {
-    const std::vector tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
-    library.def(schema, tags);
+    library.def(schema, {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+    define_steps(library, steps);
     using enum c10::DispatchKey;
     implement<autograd>(library, Autograd);
     implement<autocast>(library, AutocastCUDA);
     implement<autocast>(library, AutocastCPU);
     implement<transformed>(library, FuncTorchDynamicLayerFrontMode);
-    for (const std::string& step : steps) {
-      library.def(step.c_str(), tags);
-      library.impl(step.substr(0, step.find('(')).c_str(),
-                   torch::dispatch(Autograd, torch::autograd::autogradNotImplementedFallback()));
-    }
   }
 
   template <auto kKernel>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/blocks/block.h"
+#include "ops/fp8/precision.h"
 #include "ops/gemm/activation.h"
 
 namespace torch_ext::ops {
@@ -13,6 +14,12 @@ struct MlpArgs {
   OptionalTensor gate, up_bias, gate_bias, down_bias;
   Activation activation = Activation::Silu;
   OptionalTensor residual;
+  bool in_fp8 = false;
+
+  at::ScalarType result_dtype() const {
+    const at::ScalarType dtype = input.scalar_type();
+    return given(residual) ? c10::promoteTypes(dtype, residual->scalar_type()) : dtype;
+  }
 
   template <class Visit>
   auto with_tensors(Visit visit) const {
@@ -27,10 +34,13 @@ struct Mlp {
   static Args pack(const Tensor& input, const Tensor& up, const Tensor& down,
                    const OptionalTensor& gate, const OptionalTensor& up_bias,
                    const OptionalTensor& gate_bias, const OptionalTensor& down_bias,
-                   std::string_view activation, const OptionalTensor& residual) {
-    return {input,   up,        down,      gate,
-            up_bias, gate_bias, down_bias, parse_activation_of(kName, activation),
-            residual};
+                   std::string_view activation, const OptionalTensor& residual,
+                   PrecisionName precision) {
+    return {input,     up,
+            down,      gate,
+            up_bias,   gate_bias,
+            down_bias, parse_activation_of(kName, activation),
+            residual,  names_fp8(kName, precision)};
   }
 
   static ResultSpec check(const Args& args);
@@ -67,7 +77,8 @@ struct MlpKernels {
 // Null for meta tensors.
 void implement_mlp(torch::Library& library, c10::DispatchKey backend, const MlpKernels* kernels);
 
-// The result, and the pre-activations as [1 or 2, tokens, I padded], those of `up` first.
+// Not in FP8. The result, and the pre-activations as [1 or 2, tokens, I padded], those of `up`
+// first.
 std::tuple<Tensor, Tensor> run_mlp_forward(const MlpArgs& args);
 
 // The gradients of the pre-activations, like them; the hidden matrix, [tokens, I padded], if

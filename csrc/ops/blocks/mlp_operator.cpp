@@ -2,6 +2,7 @@
 #include <ATen/OpMathType.h>
 
 #include "ops/blocks/mlp.h"
+#include "ops/fp8/layers.h"
 #include "ops/gemm/layer_checks.h"
 #include "ops/gemm/operator.h"
 
@@ -13,12 +14,7 @@ template <class Result, class... Flat>
 Result call_mlp(const c10::OperatorHandle& op, const MlpArgs& args, MlpArgs (* /*pack*/)(Flat...)) {
   return op.typed<Result(Flat...)>().call(args.input, args.up, args.down, args.gate, args.up_bias,
                                           args.gate_bias, args.down_bias, *name_of(args.activation),
-                                          args.residual);
-}
-
-at::ScalarType mlp_dtype(const MlpArgs& args) {
-  const at::ScalarType dtype = args.input.scalar_type();
-  return given(args.residual) ? c10::promoteTypes(dtype, args.residual->scalar_type()) : dtype;
+                                          args.residual, precision_name(args.in_fp8));
 }
 
 }  // namespace
@@ -28,6 +24,7 @@ ResultSpec Mlp::check(const Args& args) {
   const Tensor& up = args.up;
   const Tensor& down = args.down;
   check_layer(kName, args.input, {"up", up});
+  if (args.in_fp8) check_quantizable(kName, input);
   check_operands(kName, input, {"down", down});
   TORCH_CHECK(down.dim() == 2 && expect_equal(down.sym_size(1), up.sym_size(0)),
               "mlp: expected down of shape [out_features, ", up.sym_size(0), "] for up of shape ",
@@ -49,7 +46,7 @@ ResultSpec Mlp::check(const Args& args) {
   check_if_given("gate_bias", args.gate_bias, up);
   check_if_given("down_bias", args.down_bias, down);
   if (given(args.residual)) check_residual(kName, *args.residual, args.input, down);
-  return {layer_shape(args.input, down), mlp_dtype(args)};
+  return {layer_shape(args.input, down), args.result_dtype()};
 }
 
 Tensor Mlp::call(const Args& args) {
@@ -73,6 +70,7 @@ Tensor hidden_of(Activation activation, const Tensor& up, const Tensor& gate) {
 }
 
 Tensor Mlp::unfused(const Args& args) {
+  if (args.in_fp8) return fp8_mlp_formula(args);
   const bool is_vector = args.input.dim() == 1;
   const Tensor input = is_vector ? args.input.unsqueeze(0) : args.input;
   Tensor hidden = run_gemm({.a = input,
@@ -86,7 +84,7 @@ Tensor Mlp::unfused(const Args& args) {
                                   .b = args.down.t(),
                                   .scaling = {.c = args.residual},
                                   .bias = args.down_bias,
-                                  .out_dtype = mlp_dtype(args)});
+                                  .out_dtype = args.result_dtype()});
   return is_vector ? result.select(0, 0) : result;
 }
 
@@ -111,9 +109,10 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       library,
       "mlp(Tensor input, Tensor up, Tensor down, *, Tensor? gate=None, Tensor? up_bias=None, "
       "Tensor? gate_bias=None, Tensor? down_bias=None, str activation='silu', "
-      "Tensor? residual=None) -> Tensor",
+      "Tensor? residual=None, str? precision=None) -> Tensor",
       {"_mlp_forward(Tensor input, Tensor up, Tensor down, Tensor? gate, Tensor? up_bias, "
-       "Tensor? gate_bias, Tensor? down_bias, str activation, Tensor? residual) -> "
+       "Tensor? gate_bias, Tensor? down_bias, str activation, Tensor? residual, "
+       "str? precision=None) -> "
        "(Tensor, Tensor)",
        "_mlp_hidden_backward(Tensor grad, Tensor down, Tensor pre_activations, str activation, "
        "bool wants_hidden, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",

@@ -2,6 +2,7 @@
 #include <ATen/OpMathType.h>
 
 #include "ops/blocks/mlp.h"
+#include "ops/fp8/layers.h"
 #include "ops/gemm/layer_checks.h"
 #include "ops/gemm/operator.h"
 
@@ -138,16 +139,18 @@ struct MlpForward {
   std::conditional_t<kForBackward, std::tuple<Tensor, Tensor>, Tensor> operator()(
       const Tensor& input, const Tensor& up, const Tensor& down, const OptionalTensor& gate,
       const OptionalTensor& up_bias, const OptionalTensor& gate_bias,
-      const OptionalTensor& down_bias, std::string_view activation,
-      const OptionalTensor& residual) const {
-    auto results = mlp_forward(
-        kernels,
-        Mlp::pack(input, up, down, gate, up_bias, gate_bias, down_bias, activation, residual),
-        kForBackward);
+      const OptionalTensor& down_bias, std::string_view activation, const OptionalTensor& residual,
+      PrecisionName precision) const {
+    const MlpArgs args = Mlp::pack(input, up, down, gate, up_bias, gate_bias, down_bias, activation,
+                                   residual, precision);
     if constexpr (kForBackward) {
-      return results;
+      TORCH_CHECK(!args.in_fp8, "_mlp_forward: expected precision to be None");
+      return mlp_forward(kernels, args, true);
     } else {
-      return std::get<0>(results);
+      if (!args.in_fp8 || kernels == nullptr) return std::get<0>(mlp_forward(kernels, args, false));
+      const KernelGuard guard;
+      Mlp::check(args);
+      return fp8_mlp(args, nullptr);
     }
   }
 };

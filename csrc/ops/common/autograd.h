@@ -61,6 +61,9 @@ class SavedInputs {
   bool needs_grad(size_t input) const { return inputs_[input].needs_grad; }
   c10::SymIntArrayRef shape(size_t input) const { return inputs_[input].shape; }
   at::ScalarType dtype(size_t input) const { return inputs_[input].dtype; }
+  OptionalDtype dtype_if_wanted(size_t input) const {
+    return needs_grad(input) ? OptionalDtype(dtype(input)) : std::nullopt;
+  }
 
  private:
   struct Input {

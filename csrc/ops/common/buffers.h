@@ -20,6 +20,10 @@ inline DType to_dtype(at::ScalarType dtype) {
       return DType::Int32;
     case at::kLong:
       return DType::Int64;
+    case at::kFloat8_e4m3fn:
+      return DType::Fp8E4M3;
+    case at::kFloat8_e5m2:
+      return DType::Fp8E5M2;
     default:
       TORCH_INTERNAL_ASSERT(false, "unchecked dtype ", dtype);
   }

@@ -27,6 +27,10 @@ std::string dtype_name(at::ScalarType dtype);
 // fp16, bf16, fp32 or fp64.
 bool is_floating(at::ScalarType dtype);
 
+inline bool is_fp8(at::ScalarType dtype) {
+  return dtype == at::kFloat8_e4m3fn || dtype == at::kFloat8_e5m2;
+}
+
 void check_floating(const char* op, const char* name, at::ScalarType dtype);
 void check_same_device(const char* op, Named argument, Named reference);
 void check_same_dtype(const char* op, Named argument, Named reference);

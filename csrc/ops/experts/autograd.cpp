@@ -2,6 +2,7 @@
 // before the gradient of `up` is allocated.
 #include "ops/experts/formulas.h"
 #include "ops/experts/moe.h"
+#include "ops/fp8/layers.h"
 
 namespace torch_ext::ops {
 namespace {
@@ -18,10 +19,6 @@ struct MoeCall {
     context->save_for_backward(std::move(tensors));
   }
 };
-
-OptionalDtype dtype_if_wanted(const SavedInputs& inputs, size_t input) {
-  return inputs.needs_grad(input) ? OptionalDtype(inputs.dtype(input)) : std::nullopt;
-}
 
 struct MoeUpFunction : torch::autograd::Function<MoeUpFunction> {
   static constexpr bool is_traceable = true;
@@ -53,9 +50,9 @@ struct MoeUpFunction : torch::autograd::Function<MoeUpFunction> {
                       .input = saved[kInput],
                       .up = saved[kUp],
                       .routing = routing,
-                      .input_dtype = dtype_if_wanted(inputs, kInput),
-                      .up_dtype = dtype_if_wanted(inputs, kUp),
-                      .bias_dtype = dtype_if_wanted(inputs, kBias),
+                      .input_dtype = inputs.dtype_if_wanted(kInput),
+                      .up_dtype = inputs.dtype_if_wanted(kUp),
+                      .bias_dtype = inputs.dtype_if_wanted(kBias),
                       .by_columns = is_by_columns(saved[kUp])}
             .call();
     return {input_grad, up_grad, bias_grad, Tensor()};
@@ -103,8 +100,8 @@ struct MoeDownFunction : torch::autograd::Function<MoeDownFunction> {
                         .activation = activation,
                         .wants_pre_activations = inputs.needs_grad(kPreActivations),
                         .wants_weights = inputs.needs_grad(kWeights),
-                        .down_dtype = dtype_if_wanted(inputs, kDown),
-                        .bias_dtype = dtype_if_wanted(inputs, kBias),
+                        .down_dtype = inputs.dtype_if_wanted(kDown),
+                        .bias_dtype = inputs.dtype_if_wanted(kBias),
                         .by_columns = is_by_columns(saved[kDown])}
             .call();
     return {pre_activation_grads, weights_grad, down_grad, bias_grad, Tensor()};
@@ -120,6 +117,7 @@ MoeCall call_below_autograd(const MoeArgs& args) {
 }  // namespace
 
 Tensor Moe::differentiate(const Args& args, const Args& differentiated) {
+  if (args.in_fp8) return fp8_moe(args, &differentiated);
   const MoeCall call = call_below_autograd(args);
   const Tensor pre_activations =
       MoeUpFunction::apply(differentiated.input, differentiated.up, args.up_bias, call);

@@ -71,6 +71,7 @@ void Moe::check(const Args& args) {
   const Named input{"input", args.input};
   const Tensor& up = args.up;
   check_up(kName, input, up);
+  if (args.in_fp8) check_quantizable(kName, input);
   check_operands(kName, input, {"down", args.down});
   const c10::SymDimVector shape{up.sym_size(0), up.sym_size(2), up.sym_size(1) / 2};
   TORCH_CHECK(has_shape(args.down.sym_sizes(), shape), "moe: expected down of shape ",

@@ -87,9 +87,9 @@ bool experts_forward_cuda(const Tensor& input, const Routing& routing, const Ten
     const auto of = [&](const Tensor& x) {
       return x.narrow(1, half * hidden.size(1), hidden.size(1));
     };
-    const OptionalTensor bias = given(up_bias) ? OptionalTensor(of(*up_bias)) : std::nullopt;
-    return rows.describe({.a = rows.matrix(), .b = of(up).mT(), .bias = bias}, false,
-                         of(pre_activations));
+    GemmArgs product{.a = rows.matrix(), .b = of(up).mT()};
+    if (given(up_bias)) product.bias = of(*up_bias);
+    return rows.describe(product, false, of(pre_activations));
   };
   CudaContext context = context_for_products(input);
   const auto [gate, groups] = product_of_half(0);

@@ -7,6 +7,7 @@
 #include "ops/blocks/mlp.h"
 #include "ops/edges/operators.h"
 #include "ops/experts/moe.h"
+#include "ops/fp8/layers.h"
 #include "ops/grouped/operator.h"
 
 namespace torch_ext::ops {
@@ -42,10 +43,17 @@ Tensor moe_up_formula(const Tensor& input, const Routing& routing, const Tensor&
 Tensor moe_down_formula(const Tensor& pre_activations, const Routing& routing,
                         const Tensor& expert_ids, const Tensor& expert_weights, const Tensor& down,
                         const OptionalTensor& down_bias, Activation activation) {
-  const at::ScalarType dtype = down.scalar_type();
   const auto [gate, up] = halves_of(pre_activations);
-  const Tensor outputs = run_grouped_gemm(
-      {{.a = hidden_of(activation, up, gate), .b = down.mT(), .bias = down_bias}, routing.offsets});
+  return moe_sum_formula(hidden_of(activation, up, gate), routing, expert_ids, expert_weights, down,
+                         down_bias);
+}
+
+Tensor moe_sum_formula(const Tensor& hidden, const Routing& routing, const Tensor& expert_ids,
+                       const Tensor& expert_weights, const Tensor& down,
+                       const OptionalTensor& down_bias) {
+  const at::ScalarType dtype = down.scalar_type();
+  const Tensor outputs =
+      run_grouped_gemm({{.a = hidden, .b = down.mT(), .bias = down_bias}, routing.offsets});
   const Tensor weights = own_weights(expert_weights, expert_ids, down.sym_size(0), dtype);
   const Tensor terms = kTakeRows(outputs, routing.places, 0).mul(weights.unsqueeze(1));
   c10::SymDimVector shape(expert_ids.sym_sizes());
@@ -54,6 +62,7 @@ Tensor moe_down_formula(const Tensor& pre_activations, const Routing& routing,
 }
 
 Tensor Moe::unfused(const Args& args) {
+  if (args.in_fp8) return fp8_moe_formula(args);
   const Routing routing = sort_slots(args.expert_ids, args.up.sym_size(0));
   return moe_down_formula(moe_up_formula(args.input, routing, args.up, args.up_bias), routing,
                           args.expert_ids, args.expert_weights, args.down, args.down_bias,

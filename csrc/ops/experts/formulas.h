@@ -23,5 +23,9 @@ Tensor moe_up_formula(const Tensor& input, const Routing& routing, const Tensor&
 Tensor moe_down_formula(const Tensor& pre_activations, const Routing& routing,
                         const Tensor& expert_ids, const Tensor& expert_weights, const Tensor& down,
                         const OptionalTensor& down_bias, Activation activation);
+// The last step of that, from the hidden values.
+Tensor moe_sum_formula(const Tensor& hidden, const Routing& routing, const Tensor& expert_ids,
+                       const Tensor& expert_weights, const Tensor& down,
+                       const OptionalTensor& down_bias);
 
 }  // namespace torch_ext::ops

@@ -3,6 +3,7 @@
 
 #include "ops/blocks/block.h"
 #include "ops/experts/kernels.h"
+#include "ops/fp8/precision.h"
 
 namespace torch_ext::ops {
 
@@ -13,6 +14,7 @@ struct MoeArgs {
   Tensor down;                        // [E, H, I]
   Activation activation;
   OptionalTensor up_bias, down_bias;
+  bool in_fp8 = false;
 
   template <class Visit>
   auto with_tensors(Visit visit) const {
@@ -26,9 +28,11 @@ struct Moe {
 
   static Args pack(const Tensor& input, const Tensor& expert_ids, const Tensor& expert_weights,
                    const Tensor& up, const Tensor& down, std::string_view activation,
-                   const OptionalTensor& up_bias, const OptionalTensor& down_bias) {
-    return {input,   expert_ids, expert_weights, up, down, parse_activation_of(kName, activation),
-            up_bias, down_bias};
+                   const OptionalTensor& up_bias, const OptionalTensor& down_bias,
+                   PrecisionName precision) {
+    return {input,   expert_ids, expert_weights,
+            up,      down,       parse_activation_of(kName, activation),
+            up_bias, down_bias,  names_fp8(kName, precision)};
   }
 
   static void check(const Args& args);
@@ -38,10 +42,13 @@ struct Moe {
   static Args autocast(Args& args);
 };
 
-// The result, the pre-activations by place, and the members of the routing.
+// Not in FP8. The result, the pre-activations by place, and the members of the routing.
 using MoeForwardResults = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
 
 MoeForwardResults run_moe_forward(const MoeArgs& args);
+
+// expert_ids is [T, k].
+Routing run_moe_route(const Tensor& expert_ids, const c10::SymInt& experts);
 
 // From the members in their order.
 inline Routing routing_of(at::TensorList members) {

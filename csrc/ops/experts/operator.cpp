@@ -13,7 +13,8 @@ auto operator_packed_by(const char* name, Args (* /*pack*/)(Flat...)) {
 template <class Operator>
 auto call_moe(const Operator& op, const MoeArgs& args) {
   return op.call(args.input, args.expert_ids, args.expert_weights, args.up, args.down,
-                 *name_of(args.activation), args.up_bias, args.down_bias);
+                 *name_of(args.activation), args.up_bias, args.down_bias,
+                 precision_name(args.in_fp8));
 }
 
 }  // namespace
@@ -26,6 +27,12 @@ Tensor Moe::call(const Args& args) {
 MoeForwardResults run_moe_forward(const MoeArgs& args) {
   static const auto op = operator_packed_by<MoeForwardResults>("_moe_forward", Moe::pack);
   return call_moe(op, args);
+}
+
+Routing run_moe_route(const Tensor& expert_ids, const c10::SymInt& experts) {
+  static const auto op =
+      find_operator("_moe_route").typed<std::vector<Tensor>(const Tensor&, c10::SymInt)>();
+  return routing_of(op.call(expert_ids, experts));
 }
 
 MoeDownBackward::Results MoeDownBackward::call() const {
@@ -56,10 +63,13 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   BlockOperator<Moe>::define(
       library,
       "moe(Tensor input, Tensor expert_ids, Tensor expert_weights, Tensor up, Tensor down, *, "
-      "str activation='silu', Tensor? up_bias=None, Tensor? down_bias=None) -> Tensor",
+      "str activation='silu', Tensor? up_bias=None, Tensor? down_bias=None, "
+      "str? precision=None) -> Tensor",
       {"_moe_forward(Tensor input, Tensor expert_ids, Tensor expert_weights, Tensor up, "
-       "Tensor down, str activation, Tensor? up_bias, Tensor? down_bias) -> "
+       "Tensor down, str activation, Tensor? up_bias, Tensor? down_bias, "
+       "str? precision=None) -> "
        "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+       "_moe_route(Tensor expert_ids, SymInt experts) -> Tensor[]",
        "_moe_down_backward(Tensor grad, Tensor pre_activations, Tensor expert_ids, "
        "Tensor expert_weights, Tensor down, Tensor? down_bias, Tensor[] routing, str activation, "
        "bool wants_pre_activations, bool wants_weights, ScalarType? down_dtype, "

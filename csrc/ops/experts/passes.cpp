@@ -6,6 +6,7 @@
 #include "ops/experts/formulas.h"
 #include "ops/experts/moe.h"
 #include "ops/experts/steps.h"
+#include "ops/fp8/layers.h"
 #include "ops/grouped/operator.h"
 #include "ops/reduce/layout.h"
 
@@ -57,7 +58,7 @@ Tensor sum_by_token(const Tensor& by_place, const Routing& routing, const Tensor
 MoeForwardResults forward_pass(const MoeKernels* kernels, const MoeArgs& args,
                                bool keeps_pre_activations) {
   Moe::check(args);
-  const auto& [input, ids, weights, up, down, activation, up_bias, down_bias] = args;
+  const auto& [input, ids, weights, up, down, activation, up_bias, down_bias, in_fp8] = args;
   Tensor pre_activations = at::empty_symint({ids.sym_numel(), up.sym_size(1)}, input.options());
   const auto results = [&](const Tensor& result, const Routing& routing) -> MoeForwardResults {
     return {result,        pre_activations, routing.offsets,
@@ -69,11 +70,6 @@ MoeForwardResults forward_pass(const MoeKernels* kernels, const MoeArgs& args,
   }
 
   const int64_t experts = up.size(0);
-  TORCH_CHECK(experts <= kMaxExperts, "moe: expected up of at most ", kMaxExperts, " experts, got ",
-              experts);
-  constexpr int64_t kMaxSlots = std::numeric_limits<int32_t>::max();
-  TORCH_CHECK(ids.numel() < kMaxSlots, "moe: expected expert_ids of fewer than ", kMaxSlots,
-              " entries, got ", ids.numel());
   const MoeSteps steps{kernels};
   const Routing routing = steps.route(as_rows(ids).contiguous(), experts);
   Tensor hidden = at::empty({ids.numel(), down.size(2)}, input.options());
@@ -90,12 +86,31 @@ MoeForwardResults forward_pass(const MoeKernels* kernels, const MoeArgs& args,
 }
 
 Tensor infer(const MoeKernels* kernels, const MoeArgs& args) {
-  return std::get<0>(forward_pass(kernels, args, false));
+  if (!args.in_fp8 || kernels == nullptr) return std::get<0>(forward_pass(kernels, args, false));
+  Moe::check(args);
+  return fp8_moe(args, nullptr);
 }
 
 MoeForwardResults train(const MoeKernels* kernels, const MoeArgs& args) {
+  TORCH_CHECK(!args.in_fp8, "_moe_forward: expected precision to be None");
   return forward_pass(kernels, args, true);
 }
+
+struct RoutePass {
+  const MoeKernels* kernels;
+
+  std::vector<Tensor> operator()(const Tensor& ids, c10::SymInt experts) const {  // NOLINT
+    const KernelGuard guard;
+    TORCH_CHECK(ids.dim() == 2 &&
+                    (ids.scalar_type() == at::kInt || ids.scalar_type() == at::kLong) &&
+                    experts >= 0,
+                "_moe_route: expected a matrix of int32 or int64, and a count of experts");
+    const Routing routing = kernels == nullptr
+                                ? empty_routing(ids, experts)
+                                : MoeSteps{kernels}.route(ids.contiguous(), experts.expect_int());
+    return {routing.offsets, routing.slots, routing.tokens, routing.places};
+  }
+};
 
 MoeDownBackward::Results down_pass(const MoeKernels* kernels, const MoeDownBackward& args) {
   args.check();
@@ -206,6 +221,7 @@ void implement_moe(torch::Library& library, c10::DispatchKey backend, const MoeK
     library.impl(name, torch::dispatch(backend, std::move(pass)));
   };
   implement(Moe::kName, Pass<Moe::pack, infer>{kernels});
+  implement("_moe_route", RoutePass{kernels});
   implement("_moe_forward", Pass<Moe::pack, train>{kernels});
   implement(MoeDownBackward::kName, Pass<MoeDownBackward::pack, down_pass>{kernels});
   implement(MoeUpBackward::kName, Pass<MoeUpBackward::pack, up_pass>{kernels});

@@ -27,6 +27,11 @@ Routing empty_routing(const Tensor& expert_ids, const c10::SymInt& experts) {
 }
 
 Routing MoeSteps::route(const Tensor& expert_ids, int64_t experts) const {
+  TORCH_CHECK(experts <= kMaxExperts, "moe: expected up of at most ", kMaxExperts, " experts, got ",
+              experts);
+  constexpr int64_t kMaxSlots = std::numeric_limits<int32_t>::max();
+  TORCH_CHECK(expert_ids.numel() < kMaxSlots, "moe: expected expert_ids of fewer than ", kMaxSlots,
+              " entries, got ", expert_ids.numel());
   Routing routing = empty_routing(expert_ids, experts);
   if (experts > 0 && is_served_by(kernels->route, expert_ids, routing)) return routing;
   return sort_slots(expert_ids, experts);

@@ -7,7 +7,7 @@
 namespace torch_ext::ops {
 
 void ProductBackward::save(AutogradContext* context, const Tensor& a, const Tensor& b,
-                           const GemmArgs& args, const Tensor& activated, const Tensor& offsets) {
+                           const GemmArgs& args, const Tensor& activated, const Tensor& extra) {
   const auto& [c, alpha, beta] = args.scaling;
   SavedInputs::save(context, {a, b, c, args.bias, alpha.tensor, beta.tensor});
   const Tensor none;
@@ -15,10 +15,10 @@ void ProductBackward::save(AutogradContext* context, const Tensor& a, const Tens
                               a.requires_grad() || requires_grad(alpha.tensor) ? args.b : none,
                               requires_grad(beta.tensor) ? c.value_or(none) : none, none,
                               alpha.tensor.value_or(none), beta.tensor.value_or(none),
-                              args.activation != Activation::None ? activated : none, offsets});
+                              args.activation != Activation::None ? activated : none, extra});
   save_numbers(context, args.scaling);
   const Options options{
-      args.activation, args.a.scalar_type(), {is_by_columns(a), is_by_columns(b)}};
+      args.activation, args.b.scalar_type(), {is_by_columns(a), is_by_columns(b)}};
   context->saved_data["options"] = std::bit_cast<int32_t>(options);
   context->set_materialize_grads(false);
 }

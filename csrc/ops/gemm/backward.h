@@ -11,8 +11,9 @@ namespace torch_ext::ops {
 class ProductBackward {
  public:
   // The gradients go to `a` and `b`. The activation's derivative is taken at `activated`.
+  // `extra` is the subclass's.
   static void save(AutogradContext* context, const Tensor& a, const Tensor& b, const GemmArgs& args,
-                   const Tensor& activated, const Tensor& offsets);
+                   const Tensor& activated, const Tensor& extra);
 
   explicit ProductBackward(AutogradContext* context);
   virtual ~ProductBackward() = default;
@@ -23,7 +24,7 @@ class ProductBackward {
   enum Input : uint8_t { kA, kB, kC, kBias, kAlpha, kBeta, kArgs, kKeepsPreActivation, kInputs };
   // The saved tensors are the inputs' that are needed, and then these.
   static constexpr size_t kActivated = kArgs;
-  static constexpr size_t kOffsets = kActivated + 1;
+  static constexpr size_t kExtra = kActivated + 1;
 
   // Saved as one integer, since each entry of saved_data costs the host a little.
   struct Options {

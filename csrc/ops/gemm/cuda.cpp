@@ -20,7 +20,7 @@ gemm::Options options_of(const GemmArgs& args) {
 // Calls visit(problem, context): once, unless more than two batch dimensions remain after merging.
 template <class Visit>
 void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
-  enum : uint8_t { kA, kB, kC, kBias, kOut, kPreActivation, kTensors };
+  enum : uint8_t { kA, kB, kC, kBias, kOut, kPreActivation, kAScale, kBScale, kTensors };
   const Tensor& a = args.a;
   const Tensor& b = args.b;
   const Tensor c = source_to_read(args.scaling);
@@ -31,10 +31,12 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
   JointLayout<kTensors> layout;
   for (int64_t d = -out.dim(); d < -1; ++d) {
     layout.push(out.size(d), {stride(a, d), d < -2 ? stride(b, d) : 0, stride(c, d), 0,
-                              stride(out, d), stride(args.pre_activation, d)});
+                              stride(out, d), stride(args.pre_activation, d),
+                              stride(args.a_scale, d), d < -2 ? stride(args.b_scale, d) : 0});
   }
   using Dim = typename JointLayout<kTensors>::Dim;
-  const Dim row = layout.innermost().strides[kB] == 0 ? layout.pop() : Dim{};
+  const auto innermost = layout.innermost().strides;
+  const Dim row = innermost[kB] == 0 && innermost[kBScale] == 0 ? layout.pop() : Dim{};
   const Dim col{out.size(-1),
                 {0, stride(b, -1), stride(c, -1), stride(bias, -1), stride(out, -1),
                  stride(args.pre_activation, -1)}};
@@ -44,26 +46,22 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
   const Scale alpha = to_scale(args.scaling.alpha);
   const Scale beta = to_scale(args.scaling.beta);
   const bool allow_tf32 = allows_tf32(a.scalar_type());
-  layout.for_each_batch({&a, &b, &c, &bias, &out, &args.pre_activation}, row, col,
-                        [&](const Coord& size, auto views) {
-                          CudaContext context(out.device(), spare_sms(out.device()));
-                          views[kB] = views[kB].transposed();
-                          views[kA].stride.col = stride(a, -1);
-                          views[kB].stride.col = stride(b, -2);
-                          visit(gemm::Problem{size,
-                                              {views[kA], size, size.row, k},
-                                              {views[kB], size, size.col, k},
-                                              {views[kOut], views[kC], views[kBias], alpha, beta,
-                                               args.activation, views[kPreActivation]},
-                                              &gemm::kLinearEpilogue,
-                                              allow_tf32},
-                                context);
-                        });
-}
-
-void gemm_cuda(const GemmArgs& args, const Tensor& out) {
-  for_each_problem(args, out, [&](const gemm::Problem& problem, Context& context) {
-    gemm::run(problem, options_of(args), context);
+  const std::array tensors{&a,           &b, &c, &bias, &out, &args.pre_activation, &args.a_scale,
+                           &args.b_scale};
+  layout.for_each_batch(tensors, row, col, [&](const Coord& size, auto views) {
+    CudaContext context(out.device(), spare_sms(out.device()));
+    views[kB] = views[kB].transposed();
+    views[kA].stride.col = stride(a, -1);
+    views[kB].stride.col = stride(b, -2);
+    gemm::Problem problem{
+        size,
+        {views[kA], size, size.row, k},
+        {views[kB], size, size.col, k},
+        {views[kOut], views[kC], views[kBias], alpha, beta, args.activation, views[kPreActivation]},
+        &gemm::kLinearEpilogue,
+        allow_tf32};
+    add_scales(problem, args, views[kAScale], views[kBScale]);
+    visit(problem, context);
   });
 }
 
@@ -126,6 +124,12 @@ std::vector<int64_t> explain(const Tensor& a, const Tensor& b, const OptionalTen
 }
 
 }  // namespace
+
+void gemm_cuda(const GemmArgs& args, const Tensor& out) {
+  for_each_problem(args, out, [&](const gemm::Problem& problem, Context& context) {
+    gemm::run(problem, options_of(args), context);
+  });
+}
 
 Path cuda_path(c10::Device device, c10::ScalarType operands) {
   return gemm::path_for(to_dtype(operands), allows_tf32(operands), forced_route(),

@@ -6,6 +6,7 @@
 #include "kernels/gemm/compiled_epilogue.h"
 #include "kernels/gemm/problem.h"
 #include "ops/common/cuda.h"
+#include "ops/gemm/operator.h"
 
 namespace torch_ext::ops {
 
@@ -41,6 +42,20 @@ inline MatrixView matrix_view(const Tensor& tensor) {
           to_dtype(tensor.scalar_type()),
           {.row = broadcast_stride(tensor, -2), .col = broadcast_stride(tensor, -1)}};
 }
+
+// Gives FP8 operands their scales. The views have the strides of the batch and of a's rows.
+inline void add_scales(gemm::Problem& problem, const GemmArgs& args, MatrixView of_a,
+                       MatrixView of_b) {
+  if (!args.a_scale.defined()) return;
+  of_a.stride.col = broadcast_stride(args.a_scale, -1);
+  of_b.stride.row = broadcast_stride(args.b_scale, -1);
+  of_b.stride.col = broadcast_stride(args.b_scale, -2);
+  problem.a.scales = {of_a, args.a_scale.size(-2) != args.a.size(-2) && args.a_scale.size(-2) > 1};
+  problem.b.scales = {of_b, args.b_scale.size(-1) != args.b.size(-1) && args.b_scale.size(-1) > 1};
+}
+
+// The backend, which takes checked arguments.
+void gemm_cuda(const GemmArgs& args, const Tensor& out);
 
 // input @ weight.T + bias, of two matrices.
 inline gemm::Problem layer_problem(const Tensor& input, const Tensor& weight,

@@ -7,6 +7,11 @@ namespace torch_ext::ops {
 
 inline void check_operand_or_float(const char* op, const char* name, at::ScalarType dtype,
                                    const Tensor& operand) {
+  if (is_fp8(operand.scalar_type())) {
+    TORCH_CHECK(is_floating(dtype) && dtype != at::kDouble, op, ": expected ", name,
+                " to be float16, bfloat16 or float32 beside FP8 operands, got ", dtype_name(dtype));
+    return;
+  }
   TORCH_CHECK(dtype == operand.scalar_type() || dtype == at::kFloat, op, ": expected ", name,
               " to be torch.float32 or the operands' ", dtype_name(operand.scalar_type()), ", got ",
               dtype_name(dtype));

@@ -2,6 +2,8 @@
 #include "ops/gemm/operator.h"
 
 #include "ops/common/overlap.h"
+#include "ops/fp8/layers.h"
+#include "ops/fp8/scaled.h"
 #include "ops/gemm/autocast.h"
 #include "ops/gemm/layer_checks.h"
 
@@ -62,24 +64,28 @@ void normalise_bias(GemmArgs& args) {
   args.scaling = {.c = std::exchange(args.bias, std::nullopt), .alpha = args.scaling.alpha};
 }
 
+template <auto kProduct>
 Tensor linear_of(GemmArgs args, Uncast uncast) {
   if (args.b.dim() == 1) {
     args.b = args.b.unsqueeze(0);
     if (given(args.scaling.c)) args.scaling.c = args.scaling.c->unsqueeze(-1);
     // Not squeeze, through which the residual's gradient would be a view of the caller's.
-    return linear_of(std::move(args), {uncast.a, {}}).select(-1, 0);
+    return linear_of<kProduct>(std::move(args), {uncast.a, {}}).select(-1, 0);
   }
   check_linear(args);
   normalise_bias(args);
   // Not t(), which only dispatches once more.
   args.b = args.b.transpose(0, 1);
   if (uncast.b.defined()) uncast.b = uncast.b.transpose(0, 1);
-  if (args.a.dim() > 1) return gemm_of(args, uncast);
+  if (args.a.dim() > 1) return kProduct(args, uncast);
   args.a = args.a.unsqueeze(0);
-  return gemm_of(args, {{}, uncast.b}).squeeze(0);
+  return kProduct(args, {{}, uncast.b}).squeeze(0);
 }
 
-Tensor linear(GemmArgs args) { return linear_of(std::move(args), {}); }
+template <auto kProduct>
+Tensor linear(GemmArgs args) {
+  return linear_of<kProduct>(std::move(args), {});
+}
 
 template <auto kOperator, c10::DeviceType kDevice>
 Tensor autocast(GemmArgs args) {
@@ -96,45 +102,41 @@ Tensor autocast(GemmArgs args) {
   return kOperator(std::move(args), uncast);
 }
 
-template <class Alpha, class Beta>
-struct PublicGemm {
-  static Tensor call(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Alpha& alpha,
-                     const Beta& beta, const OptionalTensor& bias, ActivationName activation,
-                     std::optional<at::ScalarType> out_dtype, std::optional<int64_t> split_k) {
-    static const auto op = GemmOperator::handle<Tensor>("_autocast");
-    return call_flat({a,
-                      b,
-                      {c, to_factor(alpha), to_factor(beta)},
-                      bias,
-                      out_dtype,
-                      split_k,
-                      parse_activation(activation)},
-                     [](const auto&... flat) { return op.call(flat...); });
-  }
+template <auto kProduct>
+void implement_linear(torch::Library& library, const char* name) {
+  using enum c10::DispatchKey;
+  GemmOperator::wrap<linear<kProduct>>(library, CompositeImplicitAutograd, name);
+  GemmOperator::wrap<autocast<linear_of<kProduct>, at::kCUDA>>(library, AutocastCUDA, name);
+  GemmOperator::wrap<autocast<linear_of<kProduct>, at::kCPU>>(library, AutocastCPU, name);
+}
 
-  static Tensor& call_out(const Tensor& a, const Tensor& b, const OptionalTensor& c,
-                          const Alpha& alpha, const Beta& beta, const OptionalTensor& bias,
-                          ActivationName activation, std::optional<at::ScalarType> out_dtype,
-                          std::optional<int64_t> split_k, Tensor& out) {
-    call_flat({a,
-               b,
-               {c, to_factor(alpha), to_factor(beta)},
-               bias,
-               out_dtype,
-               split_k,
-               parse_activation(activation)},
-              GemmOperator::call_public_out, out);
-    return out;
-  }
-};
+template <class Alpha, class Beta>
+ScaledArgs pack_public_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c,
+                            const Alpha& alpha, const Beta& beta, const OptionalTensor& bias,
+                            ActivationName activation, OptionalDtype out_dtype,
+                            std::optional<int64_t> split_k, const OptionalTensor& a_scale,
+                            const OptionalTensor& b_scale) {
+  return {{a,
+           b,
+           {c, to_factor(alpha), to_factor(beta)},
+           bias,
+           out_dtype,
+           split_k,
+           parse_activation(activation)},
+          a_scale,
+          b_scale};
+}
+
+template <class Alpha, class Beta>
+using PublicGemm = PublicProduct<Gemm, pack_public_gemm<Alpha, Beta>>;
 
 }  // namespace
 
 ResultSpec check_epilogue(const char* op, const GemmArgs& args, c10::SymDimVector shape,
                           std::optional<at::ScalarType> dtype_of_out) {
   const Tensor& a = args.a;
-  ResultSpec result{std::move(shape),
-                    args.out_dtype.value_or(dtype_of_out.value_or(a.scalar_type()))};
+  const at::ScalarType usual = is_fp8(a.scalar_type()) ? at::kBFloat16 : a.scalar_type();
+  ResultSpec result{std::move(shape), args.out_dtype.value_or(dtype_of_out.value_or(usual))};
   check_operand_or_float(op, args.out_dtype ? "out_dtype" : "out", result.dtype, a);
   if (given(args.scaling.c)) check_operand_or_float(op, "c", args.scaling.c->scalar_type(), a);
   check_scaling(op, args.scaling, result.shape, {"a", a});
@@ -150,6 +152,10 @@ void check_product_memory(const char* op, const GemmArgs& args, const Tensor& ou
 
 ResultSpec Gemm::check(const Args& args, std::optional<at::ScalarType> dtype_of_out) {
   check_operands(kName, first(args), {"b", args.b});
+  return check_beyond_operand_types(args, dtype_of_out);
+}
+
+ResultSpec Gemm::check_beyond_operand_types(const Args& args, OptionalDtype dtype_of_out) {
   ResultSpec result = check_epilogue(kName, args, product_shape(args.a, args.b), dtype_of_out);
   if (given(args.bias)) check_bias(kName, {"bias", *args.bias}, result.shape.back(), first(args));
   const int64_t split_k = args.split_k.value_or(1);
@@ -179,20 +185,21 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   define_product<Gemm>(library, "Tensor a, Tensor b, Tensor? c, " + options);
   define_public_overloads<PublicGemm>(
       library, "gemm", "Tensor a, Tensor b, Tensor? c=None",
-      "Tensor? bias=None, str? activation=None, ScalarType? out_dtype=None, int? split_k=None");
-  // Autocast acts on these two and never on _gemm, which a compiled backward pass calls. linear is
+      "Tensor? bias=None, str? activation=None, ScalarType? out_dtype=None, int? split_k=None, "
+      "Tensor? a_scale=None, Tensor? b_scale=None");
+  // Autocast acts on these and never on _gemm, which a compiled backward pass calls. linear is
   // an operator of its own, so that the cast weight is cached before it is transposed.
   for (const char* head : {"_gemm_autocast(Tensor a, Tensor b, Tensor? c, ",
-                           "_linear(Tensor input, Tensor weight, Tensor? residual, "}) {
+                           "_linear(Tensor input, Tensor weight, Tensor? residual, ",
+                           "_fp8_linear(Tensor input, Tensor weight, Tensor? residual, "}) {
     library.def((head + options + ") -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
   }
 
   library.def("_runs_on_cublas(Device device, ScalarType dtype) -> bool", TORCH_FN(runs_on_cublas));
 
   using c10::DispatchKey;
-  GemmOperator::wrap<linear>(library, DispatchKey::CompositeImplicitAutograd, "_linear");
-  GemmOperator::wrap<autocast<linear_of, at::kCUDA>>(library, DispatchKey::AutocastCUDA, "_linear");
-  GemmOperator::wrap<autocast<linear_of, at::kCPU>>(library, DispatchKey::AutocastCPU, "_linear");
+  implement_linear<gemm_of>(library, "_linear");
+  implement_linear<fp8_product>(library, "_fp8_linear");
   GemmOperator::wrap<run_gemm>(library, DispatchKey::CompositeImplicitAutograd, "_gemm_autocast");
   GemmOperator::wrap<autocast<gemm_of, at::kCUDA>>(library, DispatchKey::AutocastCUDA,
                                                    "_gemm_autocast");

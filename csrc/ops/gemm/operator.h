@@ -16,6 +16,8 @@ struct GemmArgs {
   Activation activation = Activation::None;
   // For a backend: if defined, it is like the result and is filled too.
   Tensor pre_activation;
+  // For the CUDA backend, beside FP8 operands. They have the operands' ranks.
+  Tensor a_scale, b_scale;
 };
 
 struct Gemm {
@@ -39,6 +41,7 @@ struct Gemm {
   static auto& product(auto& args) { return args; }
   static Named first(const Args& args) { return {"a", args.a}; }
   static ResultSpec check(const Args& args, std::optional<at::ScalarType> dtype_of_out);
+  static ResultSpec check_beyond_operand_types(const Args& args, OptionalDtype dtype_of_out);
   static void check_memory(const Args& args, const Tensor& out);
 };
 

@@ -44,7 +44,8 @@ void set_override(bool cublas, c10::OptionalArrayRef<int64_t> plan) {
 
 gemm::Math to_math(std::string_view name) {
   if (name == "half") return gemm::Math::Bf16;
-  TORCH_CHECK(name == "tf32" || name == "fp32", "expected half, tf32 or fp32, got ", name);
+  if (name == "fp8") return gemm::Math::Fp8;
+  TORCH_CHECK(name == "tf32" || name == "fp32", "expected half, tf32, fp32 or fp8, got ", name);
   return name == "tf32" ? gemm::Math::Tf32 : gemm::Math::Fp32;
 }
 
@@ -117,7 +118,7 @@ at::Tensor estimate_times(const at::Tensor& rows, c10::ArrayRef<double> constant
 std::vector<Row> ranked_plans(c10::IntArrayRef size, bool a_k_major, bool b_k_major,
                               int64_t split_k, int64_t sm_count, std::string_view math) {
   gemm::Shape shape = dense_shape(size, a_k_major, b_k_major, to_math(math), sm_count,
-                                  gemm::traits_of(to_math(math)).bytes());
+                                  std::max(gemm::traits_of(to_math(math)).bytes(), 2));
   shape.split_k = static_cast<int>(split_k);
   auto plans = gemm::candidate_plans(shape);
   std::ranges::stable_sort(

@@ -65,7 +65,7 @@ class GroupedBackward final : public ProductBackward {
   Tensor is_filled() const { return offsets().slice(0, 1).gt(offsets().slice(0, 0, -1)); }
 
   bool cuts_rows() const { return inputs_.shape(kB).size() == 3; }
-  const Tensor& offsets() const { return saved_[kOffsets]; }
+  const Tensor& offsets() const { return saved_[kExtra]; }
 };
 
 using GroupedFunction = ProductFunction<GroupedGemm, GroupedBackward>;

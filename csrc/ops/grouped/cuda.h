@@ -29,7 +29,7 @@ inline GroupedProblem describe_grouped(const GemmArgs& args, const Tensor& offse
   MatrixView bias = matrix_view(args.bias.value_or(Tensor()));
   bias.stride = {.outer = bias.stride.row, .col = bias.stride.col};
   const Coord groups{1, count};
-  return {
+  GroupedProblem described{
       {size,
        {matrix_view(args.a), groups, size.row, k},
        {by_group(args.b).transposed(), groups, size.col, k},
@@ -38,6 +38,10 @@ inline GroupedProblem describe_grouped(const GemmArgs& args, const Tensor& offse
        &gemm::kLinearEpilogue,
        allows_tf32(args.a.scalar_type())},
       {{to_buffer(offsets)}, count, length, cut_sum}};
+  MatrixView b_scale = matrix_view(args.b_scale);
+  b_scale.stride.outer = broadcast_stride(args.b_scale, -3);
+  add_scales(described.problem, args, matrix_view(args.a_scale), b_scale);
+  return described;
 }
 
 }  // namespace torch_ext::ops

@@ -2,6 +2,7 @@
 #include "ops/grouped/operator.h"
 
 #include "ops/common/overlap.h"
+#include "ops/fp8/scaled.h"
 #include "ops/gemm/autocast.h"
 #include "ops/gemm/layer_checks.h"
 #include "ops/reduce/checks.h"
@@ -44,34 +45,35 @@ Tensor autocast(GroupedGemmArgs args) {
 }
 
 template <class Alpha, class Beta>
-struct PublicGroupedGemm {
-  static Tensor call(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Alpha& alpha,
-                     const Beta& beta, const Tensor& offsets, const OptionalTensor& bias,
-                     ActivationName activation, OptionalDtype out_dtype) {
-    static const auto op = GroupedGemmOperator::handle<Tensor>("_autocast");
-    const Factor x = to_factor(alpha);
-    const Factor y = to_factor(beta);
-    return op.call(a, b, c, bias, x.tensor, y.tensor, x.number, y.number, out_dtype, activation,
-                   offsets);
-  }
+ScaledArgs pack_public_grouped(const Tensor& a, const Tensor& b, const OptionalTensor& c,
+                               const Alpha& alpha, const Beta& beta, const Tensor& offsets,
+                               const OptionalTensor& bias, ActivationName activation,
+                               OptionalDtype out_dtype, const OptionalTensor& a_scale,
+                               const OptionalTensor& b_scale) {
+  return {{a,
+           b,
+           {c, to_factor(alpha), to_factor(beta)},
+           bias,
+           out_dtype,
+           std::nullopt,
+           parse_activation(activation, GroupedGemm::kName)},
+          a_scale,
+          b_scale,
+          offsets};
+}
 
-  static Tensor& call_out(const Tensor& a, const Tensor& b, const OptionalTensor& c,
-                          const Alpha& alpha, const Beta& beta, const Tensor& offsets,
-                          const OptionalTensor& bias, ActivationName activation,
-                          OptionalDtype out_dtype, Tensor& out) {
-    const Factor x = to_factor(alpha);
-    const Factor y = to_factor(beta);
-    GroupedGemmOperator::call_public_out(a, b, c, bias, x.tensor, y.tensor, x.number, y.number,
-                                         out_dtype, activation, offsets, out);
-    return out;
-  }
-};
+template <class Alpha, class Beta>
+using PublicGroupedGemm = PublicProduct<GroupedGemm, pack_public_grouped<Alpha, Beta>>;
 
 }  // namespace
 
 ResultSpec GroupedGemm::check(const Args& args, OptionalDtype dtype_of_out) {
+  check_operands(kName, first(args), {"b", args.product.b});
+  return check_beyond_operand_types(args, dtype_of_out);
+}
+
+ResultSpec GroupedGemm::check_beyond_operand_types(const Args& args, OptionalDtype dtype_of_out) {
   const GemmArgs& product = args.product;
-  check_operands(kName, first(args), {"b", product.b});
   const c10::SymInt groups = check_offsets(kName, args.offsets, std::nullopt, first(args));
   ResultSpec result = check_epilogue(kName, product, grouped_shape(args, groups), dtype_of_out);
   if (given(product.bias))
@@ -99,7 +101,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   define_product<GroupedGemm>(library, arguments);
   define_public_overloads<PublicGroupedGemm>(
       library, "grouped_gemm", "Tensor a, Tensor b, Tensor? c=None",
-      "Tensor offsets, Tensor? bias=None, str? activation=None, ScalarType? out_dtype=None");
+      "Tensor offsets, Tensor? bias=None, str? activation=None, ScalarType? out_dtype=None, "
+      "Tensor? a_scale=None, Tensor? b_scale=None");
 
   // Autocast never acts on _grouped_gemm, which a compiled backward pass calls.
   const std::string outer = "_grouped_gemm_autocast";

@@ -35,6 +35,7 @@ struct GroupedGemm {
   static auto& product(auto& args) { return args.product; }
   static Named first(const Args& args) { return {"a", args.product.a}; }
   static ResultSpec check(const Args& args, OptionalDtype dtype_of_out);
+  static ResultSpec check_beyond_operand_types(const Args& args, OptionalDtype dtype_of_out);
   static void check_memory(const Args& args, const Tensor& out);
 };
 

@@ -36,7 +36,7 @@ _LIBRARY = torch.library.Library("torch_ext", "IMPL", "FuncTorchDynamicLayerFron
 for _op in _FORMULAS:
     _LIBRARY.impl(_op.default, partial(_checked, _op))
 # A transform would otherwise take an outer operator whole, and hide the private one within.
-for _op in (ops._gemm_autocast, ops._grouped_gemm_autocast, ops._linear):
+for _op in (ops._gemm_autocast, ops._grouped_gemm_autocast, ops._linear, ops._fp8_linear):
     _LIBRARY.impl(_op.default, partial(products.autocast, _op.default))
 for _op in (
     ops.gemm,

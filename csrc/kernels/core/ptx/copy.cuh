@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "kernels/core/fragment.cuh"
 #include "kernels/core/ptx/barrier.cuh"
 
 namespace torch_ext::ptx {
@@ -64,6 +65,14 @@ TX_DEVICE void copy_vector_or_zeros(uint32_t to, const void* from, bool reads) {
       : "memory");
 }
 
+TX_DEVICE void copy_word_or_zero(uint32_t to, const void* from, bool reads) {
+  asm volatile(
+      "{ .reg .pred ignores; setp.eq.s32 ignores, %2, 0;"
+      "  cp.async.ca.shared.global [%0], [%1], 4, ignores; }" ::"r"(to),
+      "l"(from), "r"(int{reads})
+      : "memory");
+}
+
 // One of the barrier's arrivals, made once this thread's copies so far have landed.
 TX_DEVICE void arrive_after_copies(Mbarrier barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address)
@@ -75,6 +84,22 @@ TX_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memo
 template <int kPending>
 TX_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Unlike a plain load, it stays in its place and in one piece.
+template <int kSize>
+TX_DEVICE Fragment<float, kSize> load_shared(uint32_t from) {
+  Fragment<float, kSize> x;
+  if constexpr (kSize == 1) {
+    asm volatile("ld.shared.f32 %0, [%1];" : "=f"(x[0]) : "r"(from) : "memory");
+  } else {
+    static_assert(kSize == 4);
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3])
+                 : "r"(from)
+                 : "memory");
+  }
+  return x;
 }
 
 // Four 8x8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i / 8.

@@ -57,6 +57,10 @@ TX_DEVICE uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
   return (descriptor & ~uint64_t{0xffffffff}) | (static_cast<uint32_t>(descriptor) + (bytes >> 4));
 }
 
+// The kinds of two FP8 operands.
+template <DType kA, DType kB>
+struct Fp8Kinds {};
+
 // Inline assembly takes neither arrays nor packs, so each width spells out its registers.
 // clang-format off
 #define TX_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
@@ -90,6 +94,9 @@ TX_DEVICE uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
   TX_WGMMA(n, kind, i0, "%" #i1 ", %" #i2 ", p, 1, 1, %" #i3 ", %" #i4,                       \
            "l"(a), "l"(b), "n"(int{!kAKMajor}), "n"(int{!kBKMajor}))
 
+#define TX_WGMMA_K_MAJOR(n, kind, i0, i1, i2)                                                 \
+  TX_WGMMA(n, kind, i0, "%" #i1 ", %" #i2 ", p, 1, 1", "l"(a), "l"(b))
+
 #define TX_WGMMA_REGISTERS(n, kind, layout, i0, i1, i2, i3, i4, i5)                           \
   TX_WGMMA(n, kind, i0,                                                                       \
            "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1" layout,              \
@@ -104,7 +111,20 @@ TX_DEVICE uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
       TX_WGMMA_16_BITS(n, "k16.f32.bf16.bf16", i0, i1, i2, i3, i4);                           \
     } else {                                                                                  \
       static_assert(kAKMajor && kBKMajor);                                                    \
-      TX_WGMMA(n, "k8.f32.tf32.tf32", i0, "%" #i1 ", %" #i2 ", p, 1, 1", "l"(a), "l"(b));     \
+      TX_WGMMA_K_MAJOR(n, "k8.f32.tf32.tf32", i0, i1, i2);                                    \
+    }                                                                                         \
+  }                                                                                           \
+  template <DType kA, DType kB>                                                               \
+  TX_DEVICE void wgmma(Fp8Kinds<kA, kB>, Fragment<float, n / 2>& d, uint64_t a, uint64_t b,   \
+                       bool accumulate) {                                                     \
+    if constexpr (kA == DType::Fp8E4M3 && kB == DType::Fp8E4M3) {                             \
+      TX_WGMMA_K_MAJOR(n, "k32.f32.e4m3.e4m3", i0, i1, i2);                                   \
+    } else if constexpr (kA == DType::Fp8E4M3) {                                              \
+      TX_WGMMA_K_MAJOR(n, "k32.f32.e4m3.e5m2", i0, i1, i2);                                   \
+    } else if constexpr (kB == DType::Fp8E4M3) {                                              \
+      TX_WGMMA_K_MAJOR(n, "k32.f32.e5m2.e4m3", i0, i1, i2);                                   \
+    } else {                                                                                  \
+      TX_WGMMA_K_MAJOR(n, "k32.f32.e5m2.e5m2", i0, i1, i2);                                   \
     }                                                                                         \
   }                                                                                           \
   template <class T>                                                                          \
@@ -118,7 +138,7 @@ TX_DEVICE uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
     }                                                                                         \
   }
 
-// d[64, n] = a * b + (accumulate ? d : 0), over 32 bytes of k. A float T means tf32. The second
+// d[64, n] = a * b + (accumulate ? d : 0), over 32 bytes of k. A float T means tf32. The last
 // form takes a from registers, and a K-major b.
 TX_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13)
 TX_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21)

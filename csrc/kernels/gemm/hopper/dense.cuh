@@ -1,6 +1,8 @@
 // The kernel for a dense product: which policies it takes, for each math and tile.
 #pragma once
 
+#include <tuple>
+
 #include "kernels/gemm/hopper/dense_scheduler.cuh"
 #include "kernels/gemm/hopper/fp32_loop.cuh"
 #include "kernels/gemm/hopper/half_loop.cuh"
@@ -10,10 +12,15 @@
 
 namespace torch_ext::gemm::hopper {
 
+// In fp8_loop.cuh, which only the few files with such kernels include.
+template <int kRows, int kCols>
+struct Fp8Loop;
+
 template <Math kMath, int kRows, int kCols>
-using LoopFor = std::conditional_t<
-    kMath == Math::Fp32, Fp32Loop<kRows, kCols>,
-    std::conditional_t<kMath == Math::Tf32, Tf32Loop<kRows, kCols>, HalfLoop<kMath, kRows, kCols>>>;
+using LoopFor = std::tuple_element_t<
+    static_cast<size_t>(kMath),
+    std::tuple<HalfLoop<Math::Fp16, kRows, kCols>, HalfLoop<Math::Bf16, kRows, kCols>,
+               Tf32Loop<kRows, kCols>, Fp32Loop<kRows, kCols>, Fp8Loop<kRows, kCols>>>;
 
 template <Producer P, Epilogue E, Math kMath, TileFilter kHasTile, Scheduler S = DenseScheduler,
           size_t kIndex = 0, class Params>
@@ -21,6 +28,7 @@ void launch_tile(ConsumerShape shape, const Params& params, const Context& conte
   constexpr ConsumerShape kShape = kConsumerShapes[kIndex];
   if constexpr (kShape.suits(kMath) && kHasTile(kMath, kShape)) {
     using Loop = LoopFor<kMath, kShape.rows, kShape.cols>;
+    static_assert(Loop::kMath == kMath);
     if (shape == kShape) {
       return launch_gemm<S, P, Loop, E>(params, params.scheduler.workers.value(), context);
     }

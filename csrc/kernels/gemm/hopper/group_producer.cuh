@@ -1,10 +1,8 @@
 // The producer of a grouped product. One operand of 16 bits may be gathered, by warps of its own.
 #pragma once
 
-#include "kernels/core/launch.cuh"
 #include "kernels/core/stream.cuh"
 #include "kernels/gemm/hopper/grouped.h"
-#include "kernels/gemm/hopper/tile_ring.cuh"
 #include "kernels/gemm/hopper/tma_producer.cuh"
 
 namespace torch_ext::gemm::hopper {
@@ -131,20 +129,12 @@ class GroupProducer : TmaProducer<kMath> {
     this->load_stages(stages, at, tile.k_blocks);
   }
 
-  TX_DEVICE static void copy_tiles(const Params& params, const BlockParams& block,
-                                   const Pipeline& pipeline,
-                                   int warp) requires(traits_of(kMath).bytes() == 2) {
-    if (params.gather.index == nullptr) return;
-    const RowGatherer gatherer(params, block, warp - (kWarpgroupWarps - kGatherWarps));
-    StageWriter stages(pipeline);
-    wait_for_previous_kernel();
-    for (TileRing ring;; ring.release_by_warp()) {
-      const WorkTile tile = ring.wait_by_warp();
-      if (from_lane_0(tile.k_blocks) > 0) gatherer.load(tile, stages);
-      if (from_lane_0(tile.is_last)) break;
-    }
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
+  TX_DEVICE static bool copies(const Params& params) requires(traits_of(kMath).bytes() == 2) {
+    return params.gather.index != nullptr;
+  }
+
+  TX_DEVICE static RowGatherer copier(const Params& params, const BlockParams& block, int warp) {
+    return {params, block, warp - (kWarpgroupWarps - kGatherWarps)};
   }
 
  private:

@@ -44,7 +44,7 @@ GroupSchedule allocate_schedule(const Problem& problem, const Groups& groups, co
   if (!groups.cut_sum) most.order.tile_rows = 1;
   if (most.needs_counter()) most.counter = context.allocate_array<unsigned>(1);
   return {most, context.allocate_array<TileCount>(1), context.allocate_array<Span>(spans),
-          groups.cut_sum};
+          groups.cut_sum, groups.on_blocks};
 }
 
 }  // namespace
@@ -70,8 +70,12 @@ Shape grouped_shape(const Problem& problem, const Groups& groups, const Context&
 
 GroupedParams prepare_grouped(Problem problem, const Groups& groups, const Plan& plan,
                               Context& context) {
+  const bool is_scaled = is_fp8(problem.a.view.dtype);
+  if (is_scaled && groups.cut_sum && !groups.on_blocks) {
+    for (Operand* operand : {&problem.a, &problem.b}) pack_fp8(*operand, &groups, context);
+  }
   pack_operands(problem, !problem.a.is_aligned(), !problem.b.is_aligned(), context);
-  if (groups.cut_sum) {
+  if (groups.cut_sum && !is_scaled) {
     add_axis_of_starts(problem.a);
     add_axis_of_starts(problem.b);
   }

@@ -27,7 +27,7 @@ struct GroupSchedule : Schedule {
   TileCount* count;
   // For each group if they cut the sum. Else for each row of tiles, whose origin.row is its number.
   Span* spans;
-  bool cuts_sum;
+  bool cuts_sum, on_blocks;
 
   // All else stays a parameter of the kernel, and takes no register.
   TX_HOST_DEVICE Schedule exact() const {
@@ -60,6 +60,8 @@ struct GroupProducerParams {
 };
 
 using GroupedParams = KernelParams<GroupSchedule, GroupProducerParams>;
+using GroupedLaunch = void(ConsumerShape shape, const GroupedParams& params,
+                           const Context& context);
 
 // A group may start anywhere, and TMA only on a vector, so the groups must cut the stored rows.
 void orient_for_groups(Problem& problem, const Groups& groups);

@@ -2,8 +2,6 @@
 // No block waits for one outside its cluster, so it finishes however few SMs it is given.
 #pragma once
 
-#include <atomic>
-
 #include "kernels/core/launch.cuh"
 #include "kernels/gemm/hopper/accumulator_tile.cuh"
 #include "kernels/gemm/hopper/policies.cuh"
@@ -63,6 +61,21 @@ TX_DEVICE void load_tiles(const ParamsFor<S, P>& params, const Pipeline& pipelin
   if (is_first && params.block.cluster.size() > 1) stages.drain();
 }
 
+// For a warp that loads with all of its threads. `copier.load` takes the tile from lane 0.
+template <class Copier>
+TX_DEVICE void copy_tiles(const Copier& copier, const Pipeline& pipeline) {
+  StageWriter stages(pipeline);
+  wait_for_previous_kernel();
+  for (TileRing ring;; ring.release_by_warp()) {
+    const WorkTile tile = ring.wait_by_warp();
+    const bool is_last = from_lane_0(tile.is_last);
+    if (from_lane_0(tile.k_blocks) > 0) copier.load(tile, stages);
+    if (is_last) break;
+  }
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+}
+
 template <MainLoop L>
 TX_DEVICE void convert_tiles(const BlockParams& block, Pipeline& pipeline, int converter) {
   const int boxes = block.converted_boxes;
@@ -95,7 +108,8 @@ TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp)
   constexpr int kCols = L::kShape.cols;
   // A long epilogue runs ping-pong, and takes issue slots from the other consumer's main loop.
   constexpr int kLag = HasOwnParams<E> ? 0 : L::kLag;
-  using Stored = TypeOf<traits_of(L::kMath).stored>;
+  using Stored = std::conditional_t<traits_of(L::kMath).has_scales(), Either16Bits,
+                                    TypeOf<traits_of(L::kMath).stored>>;
   const int consumer = warp / kWarpgroupWarps;
   const int first_row = block.pingpong ? 0 : consumer * kRows;
   ResultMover<Stored, kRows, kCols, kGrouped> mover(result, warp);
@@ -190,7 +204,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
     } else if (P::takes_part(params.producer, warp)) {
       load_tiles<S, P, L::kMath>(params, pipeline, warp);
     } else if constexpr (kCopiesByWarp<P, L>) {
-      P::copy_tiles(params.producer, block, pipeline, warp);
+      if (P::copies(params.producer)) copy_tiles(P::copier(params.producer, block, warp), pipeline);
+    } else if constexpr (traits_of(L::kMath).has_scales()) {
+      copy_tiles(typename L::template Copier<S::kGrouped>(block.fp8), pipeline);
     }
     // The next kernel may start only when every warp has said so.
     __syncwarp();
@@ -208,16 +224,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
 
 template <Scheduler S, Producer P, MainLoop L, Epilogue E, class Params>
 void launch_gemm(const Params& params, int workers, const Context& context) {
-  const auto kernel = gemm_kernel<S, P, L, E, Params>;
-  static std::atomic<uint64_t> prepared_devices = 0;
-  const uint64_t device_bit = context.device() < 64 ? uint64_t{1} << context.device() : 0;
-  if ((prepared_devices & device_bit) == 0) {
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    shared::kMaxBytes));
-    prepared_devices |= device_bit;
-  }
+  constexpr auto kKernel = gemm_kernel<S, P, L, E, Params>;
+  allow_shared_memory<kKernel>(shared::kMaxBytes, context);
   const BlockParams& block = params.block;
-  launch(kernel,
+  launch(kKernel,
          {workers * block.cluster.size(), kThreads,
           shared::kStages + block.stages.value() * block.stage_bytes, block.cluster.size()},
          params, context);

@@ -47,6 +47,27 @@ inline constexpr int kMaxBytes = kStages + kPipelineBytes;
 static_assert(kMaxBytes <= 227 * 1024);
 }  // namespace shared
 
+// Which of a tile's columns have a scale of their own.
+enum class ColumnScales : uint8_t { None, OnceForAllK, ForEachKBlock };
+
+// One operand's scales, as the last producer warp copies them for each k block.
+struct ScaleJob {
+  const float* data;
+  int64_t outer_stride, inner_stride, k_stride;
+  unsigned row_bytes;
+  // From a row of the operand to one of the scales.
+  int row_shift;
+  // The stage gets so many, of rows that are `row_step` apart.
+  int count, row_step;
+  int stage_offset;
+};
+
+struct Fp8Params {
+  ScaleJob scales[2];
+  DType kinds[2];
+  ColumnScales column_scales;
+};
+
 // How a block is organised, whichever policies it runs.
 struct BlockParams {
   Cluster cluster;
@@ -60,6 +81,7 @@ struct BlockParams {
   int converted_boxes;
   bool a_k_major, b_k_major;
   bool pingpong;
+  Fp8Params fp8;
 };
 
 // What one producer warp loads for each k block: some boxes of one operand. One thread takes

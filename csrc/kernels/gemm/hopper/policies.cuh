@@ -40,8 +40,9 @@ concept Producer = requires(const P producer, const typename P::Params& params,
 // One whose other warps, which have not taken part, may load with all of their threads.
 template <class P>
 concept CopiesByWarp = requires(const typename P::Params& params, const BlockParams& block,
-                                const Pipeline& pipeline, int warp) {
-  P::copy_tiles(params, block, pipeline, warp);
+                                const WorkTile& tile, StageWriter& stages, int warp) {
+  { P::copies(params) } -> std::same_as<bool>;
+  P::copier(params, block, warp).load(tile, stages);
 };
 
 // Multiplies one consumer's part of a tile out of the stages.
@@ -57,6 +58,8 @@ concept MainLoop = requires(Accumulators<L::kShape.rows, L::kShape.cols>& accumu
 }
 // By a converter warp: takes the offset of b in shared memory, and the box to rewrite.
 &&(!traits_of(L::kMath).converts ||
-   requires(const BlockParams& block, int number) { L::convert(block, number, number); });
+   requires(const BlockParams& block, int number) { L::convert(block, number, number); })
+    // By the last producer warp, which brings the scales. It takes the scheduler's kGrouped.
+    && (!traits_of(L::kMath).has_scales() || requires { typename L::template Copier<false>; });
 
 }  // namespace torch_ext::gemm::hopper

@@ -6,6 +6,9 @@
 
 namespace torch_ext::gemm::hopper {
 
+// The T of FP8 operands, beside which each tensor may have either.
+struct Either16Bits {};
+
 // The tensors are of the operands' type T, or fp32. kGrouped is the scheduler's.
 template <class T, int kRows, int kCols, bool kGrouped>
 class ResultMover {
@@ -147,7 +150,10 @@ class ResultMover {
  private:
   template <class Visit>
   TX_DEVICE static void with_type(const MatrixView& matrix, Visit visit) {
-    if (Float16<T> && matrix.dtype != DType::Float) {
+    if constexpr (std::is_same_v<T, Either16Bits>) {
+      if (matrix.dtype == DType::BFloat16) return visit(Type<__nv_bfloat16>{});
+      matrix.dtype == DType::Half ? visit(Type<__half>{}) : visit(Type<float>{});
+    } else if (Float16<T> && matrix.dtype != DType::Float) {
       visit(Type<T>{});
     } else {
       visit(Type<float>{});
@@ -271,11 +277,11 @@ class ResultMover {
     ptx::warpgroup_sync(1 + consumer);  // The other warps may still read the last tile's.
 #pragma unroll
     for (int i = 0; i < kBiasPerThread; ++i) {
-      T narrow;
-      memcpy(&narrow, &bias_bits_[i], sizeof(narrow));
-      bias[threadIdx.x % kWarpgroupSize + i * kWarpgroupSize] =
-          params_.output.bias.dtype == DType::Float ? __uint_as_float(bias_bits_[i])
-                                                    : convert<float>(narrow);
+      with_type(params_.output.bias, [&]<class Stored>(Type<Stored>) {
+        Stored value;
+        memcpy(&value, &bias_bits_[i], sizeof(value));
+        bias[threadIdx.x % kWarpgroupSize + i * kWarpgroupSize] = convert<float>(value);
+      });
     }
     ptx::warpgroup_sync(1 + consumer);
     return bias;

@@ -2,6 +2,7 @@
 #include "kernels/gemm/hopper/run.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "kernels/gemm/compiled_epilogue.h"
 #include "kernels/gemm/hopper/counters.h"
@@ -77,6 +78,34 @@ LoadJob take_half(LoadJob& job) {
   return half;
 }
 
+ScaleJob describe_scales(const Scales& scales, int count, int row_step, int stage_offset) {
+  const Coord& stride = scales.view.stride;
+  return {static_cast<const float*>(scales.view.data),
+          stride.outer,
+          stride.inner,
+          stride.col,
+          static_cast<unsigned>(stride.row * sizeof(float)),
+          scales.by_blocks ? std::countr_zero(unsigned{kScaleBlock}) : 0,
+          count,
+          row_step,
+          stage_offset};
+}
+
+// The scales follow both operands in a stage.
+Fp8Params describe_fp8(const Problem& problem, const Plan& plan) {
+  const Scales& of_b = problem.b.scales;
+  const int rows = plan.tile_rows();
+  const int offset = (rows + plan.tile_cols()) * kBlockKBytes;
+  const int step = of_b.differ_by_row() ? 1 : kSharedScaleCols;
+  return {
+      {describe_scales(problem.a.scales, rows, 1, offset),
+       describe_scales(of_b, plan.tile_cols() / step, step, offset + rows * int{sizeof(float)})},
+      {problem.a.view.dtype, problem.b.view.dtype},
+      !of_b.differ_by_row()       ? ColumnScales::None
+      : of_b.view.stride.col == 0 ? ColumnScales::OnceForAllK
+                                  : ColumnScales::ForEachKBlock};
+}
+
 void deal_out_loads(const Problem& problem, const Plan& plan, DenseParams& params,
                     const Context& context) {
   const Math math = math_of(problem);
@@ -94,6 +123,12 @@ void deal_out_loads(const Problem& problem, const Plan& plan, DenseParams& param
   }
   LoadJob& second = params.producer.jobs[2];
   second = job_for(true);
+  if (traits_of(math).has_scales()) {
+    block.fp8 = describe_fp8(problem, plan);
+    block.loaders = 3;
+    block.loading_threads = 2 + kWarpSize;
+    return;
+  }
   LoadJob& longer = first.boxes > second.boxes ? first : second;
   block.loaders = block.loading_threads = longer.boxes > 1 && !traits_of(math).converts ? 3 : 2;
   if (block.loaders == 3) params.producer.jobs[3] = take_half(longer);
@@ -149,6 +184,7 @@ Schedule with_counter(Schedule schedule, const Context& context) {
 
 Math math_of(const Problem& problem) {
   const DType dtype = problem.a.view.dtype;
+  if (is_fp8(dtype)) return Math::Fp8;
   if (dtype != DType::Float) return dtype == DType::Half ? Math::Fp16 : Math::Bf16;
   return problem.allow_tf32 ? Math::Tf32 : Math::Fp32;
 }

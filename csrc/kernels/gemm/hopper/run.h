@@ -5,7 +5,7 @@
 
 namespace torch_ext::gemm::hopper {
 
-// For operands of 16 or 32 bits.
+// For operands of up to 32 bits.
 Math math_of(const Problem& problem);
 
 // The same before and after the operands are packed.
@@ -33,7 +33,7 @@ void for_each_launch(DenseParams& params, const Coord& size, int k_blocks, const
   }
 }
 
-// Runs a problem with operands of 16 or 32 bits and k > 0, where the target is Wgmma.
+// Runs a problem with operands of up to 32 bits and k > 0, where the target is Wgmma.
 void run(Problem problem, const Plan& plan, Context& context);
 
 }  // namespace torch_ext::gemm::hopper

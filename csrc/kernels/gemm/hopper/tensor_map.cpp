@@ -40,7 +40,9 @@ CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, int box
   const auto promotion = matrix.has_rows_on_lines() ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
 
-  const auto bits = bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const auto bits = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                    : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const auto type = to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : bits;
 
   CUtensorMap map;

@@ -4,6 +4,11 @@
 #include "kernels/gemm/hopper/run.h"
 
 namespace torch_ext::gemm {
+
+namespace hopper {
+extern template GroupedLaunch launch_grouped<LinearEpilogue<float>, Math::Fp8, group_tile>;
+}  // namespace hopper
+
 namespace {
 
 template <Math kMath>
@@ -25,6 +30,7 @@ void run_grouped(Problem problem, const Groups& groups, const Forced& forced, Co
   const auto launch = math == Math::Fp16   ? launch_linear<Math::Fp16>
                       : math == Math::Bf16 ? launch_linear<Math::Bf16>
                       : math == Math::Tf32 ? launch_linear<Math::Tf32>
+                      : math == Math::Fp8  ? launch_linear<Math::Fp8>
                                            : launch_linear<Math::Fp32>;
   launch(plan.consumer, prepare_grouped(problem, groups, plan, context), context);
 }

@@ -13,6 +13,7 @@ extern template DenseLaunch launch_dense<LinearEpilogue, Math::Fp16>;
 extern template DenseLaunch launch_dense<LinearEpilogue, Math::Bf16>;
 extern template DenseLaunch launch_dense<LinearEpilogue, Math::Tf32>;
 extern template DenseLaunch launch_dense<LinearEpilogue, Math::Fp32>;
+extern template DenseLaunch launch_dense<LinearEpilogue, Math::Fp8>;
 }  // namespace hopper
 
 const CompiledEpilogue kLinearEpilogue = compile_epilogue<LinearEpilogue>(/*is_linear=*/true);

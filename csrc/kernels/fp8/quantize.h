@@ -1,0 +1,55 @@
+// Quantisation to e4m3. A kernel reads its inputs once, and writes each matrix that it makes of
+// them in the layouts that the products need.
+#pragma once
+
+#include "kernels/core/context.h"
+#include "kernels/core/output.h"
+#include "kernels/gemm/math.h"
+
+namespace torch_ext::fp8 {
+
+using gemm::kScaleBlock;
+
+// A scale is its block's largest magnitude over this, and at least the least normal fp32 number.
+inline constexpr float kLargest = 448;
+
+// An operand of a product, as gemm::Operand indexes it. Its rows are padded to whole blocks, and
+// the padding is written too.
+struct Quantized {
+  // Absent if it is not wanted.
+  MatrixView values;
+  gemm::Scales scales;
+};
+
+struct Target {
+  // The matrix, and its transpose.
+  Quantized plain, transposed;
+  // Absent, or beside `transposed` the fp32 column sums of each block of rows.
+  MatrixView sums;
+};
+
+// Of a batch of matrices, along `inner`. With an index, row i is the input's index[i], or zeros if
+// it has no such row.
+void quantize(const MatrixView& input, const Coord& size, const int32_t* index, int64_t input_rows,
+              const Target& target, const Context& context);
+
+// The pointwise step of an MLP, on matrices of 16 bits whose rows are aligned and hold whole
+// blocks.
+struct Hidden {
+  Coord size;
+  Activation activation;
+  // The pre-activations. `gate` may be absent.
+  MatrixView up, gate;
+  // Null, or a factor for each row of the hidden values.
+  const float* scores;
+  Target hidden;
+};
+
+void quantize_hidden(const Hidden& hidden, const Context& context);
+
+// `grad` is that of the hidden values. Beside scores, `dots` gets a part of each one's gradient for
+// each block of columns.
+void quantize_hidden_backward(const Hidden& hidden, const MatrixView& grad, const Target& up_grad,
+                              const Target& gate_grad, float* dots, const Context& context);
+
+}  // namespace torch_ext::fp8
