@@ -1,6 +1,6 @@
 """Writes figures into docs/benchmarks.md, its chart, and the README.
 
-Each family of blocks or graphs has its own table. The others share theirs, and need a full run.
+Each family of blocks, graphs or FP8 has its own table. The others share theirs, and need a full run.
 """
 
 import argparse
@@ -65,8 +65,13 @@ BLOCKS = {
     "llms-moe-best": "The same, at our best",
 }
 GRAPHS = {"gather": "Sum of gathered rows", "graphs": "Graph network's step, converted"}
+FP8 = {
+    "fp8": "FP8 product",
+    "fp8_layer": "Layer in FP8, with its quantisation",
+    "llms-fp8": "Llama-3.2-1B step in FP8",
+}
 # The families of each of the README's tables, apart from the full run's.
-SECTIONS = {"blocks": BLOCKS, "graphs": GRAPHS}
+SECTIONS = {"blocks": BLOCKS, "graphs": GRAPHS, "fp8": FP8}
 # Families that have a mean for each last word of their cases' names.
 PARTS = {"gather": ["forward", "training"], "grouped": ["forward", "dgrad", "wgrad"]}
 HEADLINES = {
@@ -139,16 +144,20 @@ def full_tables(families: dict[str, Family]) -> str:
 def block_table(family: Family) -> str:
     cases = family["cases"]
     names = list(dict.fromkeys(name for case in cases for name in case["microseconds"]))
-    header = ["Case", *names, "Ratio", "Peak memory"]
+    has_memory = any(case["peak_bytes"] for case in cases)
+    keys = {"ratio": "Ratio"} | ({"memory_ratio": "Peak memory"} if has_memory else {})
+    header = ["Case", *names, *keys.values()]
 
     def cell(case: dict[str, Any], name: str) -> str:
         if name not in case["microseconds"]:
             return ""
-        return f"{case['microseconds'][name] / 1000:.2f} / {case['peak_bytes'][name] >> 20}"
+        time = case["microseconds"][name]
+        return (
+            f"{time / 1000:.2f} / {case['peak_bytes'][name] >> 20}" if has_memory else f"{time:.0f}"
+        )
 
     rows = [
-        [case["name"], *(cell(case, name) for name in names)]
-        + [f"{case[key]:.2f}" for key in ("ratio", "memory_ratio")]
+        [case["name"], *(cell(case, name) for name in names), *(f"{case[key]:.2f}" for key in keys)]
         for case in cases
     ]
     if REFERENCE in names:
@@ -207,7 +216,7 @@ def main() -> None:
     if others:
         parser.error(f"expected runs in one setting, got {setting} and {others[0]}")
     families = {name: family for report in reports for name, family in report["families"].items()}
-    blocks = [name for name in BLOCKS | GRAPHS if families.get(name, {}).get("cases")]
+    blocks = [name for name in BLOCKS | GRAPHS | FP8 if families.get(name, {}).get("cases")]
     missing = DESCRIPTIONS.keys() - families.keys()
     if missing and not blocks:
         parser.error(f"expected blocks or a full run, got none of {', '.join(sorted(missing))}")

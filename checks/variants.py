@@ -190,7 +190,7 @@ def fp8_products() -> None:
             "out_dtype": dtype,
         }
         bias = values(5, n, dtype=dtype)
-        with forced(Plan(*consumer, **options)):
+        with forced(Plan(*consumer, **options | {"swapped": False})):
             tx.gemm(a, b[0], bias[0], bias=bias[0], b_scale=b_scale[0], **keywords)
             tx.grouped_gemm(a, b, offsets=offsets, bias=bias, b_scale=b_scale, **keywords)
             tx.grouped_gemm(a, b[0], offsets=offsets, b_scale=b_scale[0], **keywords)

@@ -244,10 +244,10 @@ def what_takes_no_dtensor(mesh):
 
 def fp8_under_ddp_and_fsdp(mesh):
     """Each rank quantises its own tokens, so the reference takes the shares one by one."""
-    widths = (1024, 1024, 1100, 1024, 8)
+    widths = (1600, 1600, 1610, 1600, 8)
     first, up, down, last = (nn.Linear(*sides) for sides in itertools.pairwise(widths))
     initial = nn.Sequential(first, nn.Sequential(up, nn.GELU(), down), last).to(mesh.device_type)
-    shares = torch.randn(mesh.size(), 9, 1024, device=mesh.device_type)
+    shares = torch.randn(mesh.size(), 9, 1600, device=mesh.device_type)
     reference = tx.nn.convert(copy.deepcopy(initial), precision="fp8")
     for share in shares:
         (reference(share).square().mean() / mesh.size()).backward()
@@ -268,10 +268,10 @@ def fp8_under_ddp_and_fsdp(mesh):
 
 
 def fp8_leaves_tensor_parallel_layers(mesh):
-    model = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 8)).to(mesh.device_type)
+    model = nn.Sequential(nn.Linear(1600, 1600), nn.Linear(1600, 8)).to(mesh.device_type)
     plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
     parallelize_module(tx.nn.convert(model, precision="fp8"), mesh, plan)
-    report = tx.nn.coverage(model, torch.randn(3, 1024, device=mesh.device_type))
+    report = tx.nn.coverage(model, torch.randn(3, 1600, device=mesh.device_type))
     assert (report.share, report.fp8, len(report.not_fp8)) == (1, (), 2)
 
 

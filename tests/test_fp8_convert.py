@@ -37,13 +37,14 @@ def assert_follows(ours, stock, tokens, bound=0.15):
     sum(losses).backward()
     assert losses[0].item() == pytest.approx(losses[1].item(), rel=0.005)
     found, wanted = (
-        torch.cat([g.flatten() for g in models.gradients(m).values() if g is not None]) for m in (ours, stock)
+        torch.cat([g.flatten() for g in models.gradients(m).values() if g is not None])
+        for m in (ours, stock)
     )
     assert 0.002 < error_of(found, wanted.double()) < bound
 
 
 def test_a_llama_of_real_width(device):
-    sizes = {"hidden_size": 1024, "intermediate_size": 1536, "vocab_size": 1100}
+    sizes = {"hidden_size": 1664, "intermediate_size": 1664, "vocab_size": 1700}
     config = transformers.LlamaConfig(**models.DECODER | sizes | {"num_hidden_layers": 1})
     stock = transformers.LlamaForCausalLM(config).to(device)
     ours, tokens = in_fp8(stock, fuse_loss=True), models.tokens(device)

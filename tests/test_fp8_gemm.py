@@ -158,9 +158,7 @@ def test_a_row_has_the_same_bits_in_any_batch(device):
 PLANS = [{}, {"pingpong": True, "cluster_rows": 2}, {"cluster_rows": 2, "cluster_cols": 2}]
 
 
-@pytest.mark.parametrize(
-    "options", [*PLANS, {"split_k": 3, "swapped": True}, {"stream_k": True}], ids=str
-)
+@pytest.mark.parametrize("options", [*PLANS, {"split_k": 3}, {"stream_k": True}], ids=str)
 @pytest.mark.parametrize("consumer", ops._gemm_consumer_shapes("fp8"), ids=str)
 def test_every_plan(hopper, consumer, options):
     with forced(Plan(*consumer, **options)):
@@ -242,7 +240,8 @@ def test_groups_take_pytorchs_scales_of_rows(device):
 
 def test_scales_are_read_on_the_device_by_our_kernel(hopper):
     a, b = operands(200, 200, 300, hopper)
-    scales, _, _ = scaled(a, b, "block")
+    scales, _, _ = scaled(a, b, "row")
+    scales = {name: scale.clone() for name, scale in scales.items()}
     with no_synchronisation():
         before = tx.gemm(a, b, **scales)
     graph, result = capture(lambda: tx.gemm(a, b, **scales))

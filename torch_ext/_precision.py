@@ -17,7 +17,7 @@ TOO_SMALL = "is too small to gain"
 SPECIAL = "has a type or an option that FP8 does not take"
 # The products take time by inputs * outputs, and quantising by inputs + outputs. This is the least
 # ratio of the two at which FP8 is faster; docs/benchmarks.md has the measurement.
-MIN_WIDTH = 512
+MIN_WIDTH = 800
 _HEADS = ("lm_head", "head", "output", "classifier", "score")
 
 

@@ -1,6 +1,7 @@
 // Each block fills a square for each target, by a pointwise step on its inputs, and writes them.
 #include "kernels/blocks/activation_point.cuh"
 #include "kernels/blocks/steps.cuh"
+#include "kernels/core/divisor.h"
 #include "kernels/core/launch.cuh"
 #include "kernels/fp8/square.cuh"
 
@@ -20,10 +21,11 @@ struct QuantizeParams {
   Activation activation;
   const float* scores;
   float* dots;
+  Divisor square_cols, square_rows;
 };
 
 // Where a thread's vectors lie in a square.
-template <class T>
+template <class T, int kThreads>
 struct Places {
   static constexpr int kLanesPerRow = kScaleBlock / kVectorSize<T>;
   static constexpr int kRowStep = kThreads / kLanesPerRow;
@@ -33,49 +35,75 @@ struct Places {
   TX_DEVICE static int col() { return threadIdx.x % kLanesPerRow * kVectorSize<T>; }
 };
 
-// Of the thread's vector i, or null if that is zeros.
-template <class T>
-TX_DEVICE const T* address_of(const QuantizeParams& params, int input, Coord at, int i) {
-  at.row += Places<T>::row(i);
-  at.col += Places<T>::col();
-  if (at.row >= params.size.row || at.col >= params.size.col) return nullptr;
-  if (params.index != nullptr) at.row = params.index[at.row];
-  const MatrixView& matrix = params.inputs[input];
-  const bool is_inside = static_cast<uint64_t>(at.row) < static_cast<uint64_t>(params.input_rows);
-  return is_inside ? static_cast<const T*>(matrix.data) + at.dot(matrix.stride) : nullptr;
-}
+// A thread's vectors of one input.
+template <class T, int kThreads>
+class Reader {
+ public:
+  TX_DEVICE Reader(const QuantizeParams& params, int input, const Coord& corner)
+      : params_(params),
+        first_(static_cast<const T*>(params.inputs[input].data) +
+               Coord{0, corner.inner, 0, corner.col + Places<T, kThreads>::col()}.dot(
+                   params.inputs[input].stride)),
+        row_bytes_(params.inputs[input].stride.row * sizeof(T)),
+        first_row_(corner.row),
+        row_end_(corner.col + Places<T, kThreads>::col() < params.size.col ? params.size.row : 0) {}
 
-// The hint leaves L2 to the results, which a product reads next.
-template <class T>
-TX_DEVICE Vector<T> load_once(const T* first) {
-  return {first != nullptr ? __ldcs(reinterpret_cast<const uint4*>(first)) : uint4{}};
-}
+  // Of vector i, or -1 if that is zeros.
+  TX_DEVICE int row(int i) const {
+    const int own = first_row_ + Places<T, kThreads>::row(i);
+    return own < row_end_ ? own : -1;
+  }
+
+  TX_DEVICE int gathered_row(int i) const {
+    const int source = row(i) >= 0 ? params_.index[row(i)] : -1;
+    return source < params_.input_rows ? source : -1;
+  }
+
+  TX_DEVICE const T* address(int row) const { return row_address(first_, row, row_bytes_); }
+
+  // The hint leaves L2 to the results, which a product reads next.
+  TX_DEVICE Vector<T> load(int row) const {
+    return {row >= 0 ? __ldcs(reinterpret_cast<const uint4*>(address(row))) : uint4{}};
+  }
+
+ private:
+  const QuantizeParams& params_;
+  const T* first_;
+  unsigned row_bytes_;
+  int first_row_, row_end_;
+};
 
 struct Copy {
-  static constexpr int kTargets = 1;
+  static constexpr int kTargets = 1, kThreads = 256;
 
   template <class T>
-  TX_DEVICE static void fill(const QuantizeParams& params, const Coord& corner, Square<T>* square) {
-    constexpr int kInFlight = 8;
-    float largest = 0;
-    const auto put = [&](int i, const Vector<T>& vector) {
-      square->put(Places<T>::row(i), Places<T>::col(), vector);
-      largest = largest_of(widen(vector), largest);
+  TX_DEVICE static void fill(const QuantizeParams& params, const Coord& corner,
+                             Square<T, kThreads>* square) {
+    constexpr int kInFlight = std::min(Places<T, kThreads>::kCount, 8);
+    const Reader<T, kThreads> reader(params, 0, corner);
+    const auto row = [&](int i) {
+      return params.index != nullptr ? reader.gathered_row(i) : reader.row(i);
     };
+    Largest<T> largest;
+    const auto put = [&](int i, const Vector<T>& vector) {
+      square->put(Places<T, kThreads>::row(i), Places<T, kThreads>::col(), vector);
+      largest.add(vector);
+    };
+    if (params.by_vector) {
 #pragma unroll 1
-    for (int first = 0; first < Places<T>::kCount; first += params.by_vector ? kInFlight : 1) {
-      const auto address = [&](int i) { return address_of<T>(params, 0, corner, first + i); };
-      if (params.by_vector) {
-        const auto addresses = make_fragment<kInFlight>(address);
-        const auto vectors =
-            make_fragment<kInFlight>([&](int i) { return load_once(addresses[i]); });
+      for (int first = 0; first < Places<T, kThreads>::kCount; first += kInFlight) {
+        const auto rows = make_fragment<kInFlight>([&](int i) { return row(first + i); });
+        const auto vectors = make_fragment<kInFlight>([&](int i) { return reader.load(rows[i]); });
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) put(first + i, vectors[i]);
-      } else {
-        const T* const from = address(0);
-        const int left = from != nullptr ? params.size.col - corner.col - Places<T>::col() : 0;
-        put(first,
-            Vector<T>::of(load_elements<kVectorSize<T>>(from, params.inputs[0].stride.col, left)));
+      }
+    } else {
+      const int cols = params.size.col - corner.col - Places<T, kThreads>::col();
+#pragma unroll 2
+      for (int i = 0; i < Places<T, kThreads>::kCount; ++i) {
+        const int source = row(i);
+        put(i, Vector<T>::of(load_elements<kVectorSize<T>>(
+                   reader.address(source), params.inputs[0].stride.col, source >= 0 ? cols : 0)));
       }
     }
     square->finish(largest);
@@ -89,28 +117,33 @@ struct HiddenStep {
   using Step = std::conditional_t<kGated, typename Steps::template Gated<Point>,
                                   typename Steps::template Plain<Point>>;
   static constexpr int kInputs = Step<void>::kInputs;
+  static constexpr int kMatrices = 1 + kInputs;
   static constexpr int kTargets = Steps::kIsForward ? 1 : Step<void>::kOutputs;
+  // Shared memory holds fewer blocks of several squares, which must keep as many loads in flight.
+  static constexpr int kThreads = kTargets > 1 ? 512 : 256;
 
   template <class T>
   TX_DEVICE static void fill(const QuantizeParams& params, const Coord& corner,
-                             Square<T>* squares) {
-    constexpr int kInFlight = 4;
-    Fragment<float, kTargets> largest{};
+                             Square<T, kThreads>* squares) {
+    constexpr int kInFlight = 2;
+    Fragment<Largest<T>, kTargets> largest{};
 #pragma unroll 1
-    for (int first = 0; first < Places<T>::kCount; first += kInFlight) {
+    for (int first = 0; first < Places<T, kThreads>::kCount; first += kInFlight) {
       const auto loaded = make_fragment<kInFlight>([&](int i) {
-        return make_fragment<1 + kInputs>(
-            [&](int j) { return load_once(address_of<T>(params, j, corner, first + i)); });
+        return make_fragment<kMatrices>([&](int j) {
+          const Reader<T, kThreads> reader(params, j, corner);
+          return reader.load(reader.row(first + i));
+        });
       });
       activations::visit(params.activation, [&]<class Kind>(Kind) {
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
-          const int row = Places<T>::row(first + i);
+          const int row = Places<T, kThreads>::row(first + i);
           const auto outputs = apply<T, Kind>(params, loaded[i], corner.row + row, corner.col);
 #pragma unroll
           for (int j = 0; j < kTargets; ++j) {
-            squares[j].put(row, Places<T>::col(), outputs[j]);
-            largest[j] = largest_of(widen(outputs[j]), largest[j]);
+            squares[j].put(row, Places<T, kThreads>::col(), outputs[j]);
+            largest[j].add(outputs[j]);
           }
         }
       });
@@ -141,8 +174,8 @@ struct HiddenStep {
       outputs[kTargets - 1][e] *= score;
     }
     if (kGated && !Steps::kIsForward && params.dots != nullptr) {
-      dot = sum_over<Places<T>::kLanesPerRow>(dot);
-      if (is_scored && Places<T>::col() == 0) {
+      dot = sum_over<Places<T, kThreads>::kLanesPerRow>(dot);
+      if (is_scored && Places<T, kThreads>::col() == 0) {
         params.dots[col / kScaleBlock * params.size.row + row] = dot;
       }
     }
@@ -150,16 +183,19 @@ struct HiddenStep {
   }
 };
 
+TX_DEVICE Coord corner_of(const QuantizeParams& params, int block) {
+  const int row = block / params.square_cols;
+  return {0, row / params.square_rows, row % params.square_rows * kScaleBlock,
+          block % params.square_cols * kScaleBlock};
+}
+
 template <class T, class Step>
-__global__ void __launch_bounds__(kThreads, Step::kTargets == 1 ? 4 : 2)
+__global__ void __launch_bounds__(Step::kThreads, Step::kTargets * sizeof(T) == 2 ? 4 : 2)
     quantize_kernel(const __grid_constant__ QuantizeParams params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ uint4 memory[];
-  auto* const squares = reinterpret_cast<Square<T>*>(memory);
-  const unsigned cols = ceil_div(params.size.col, kScaleBlock);
-  const unsigned rows = ceil_div(params.size.row, kScaleBlock);
-  const Coord corner{0, blockIdx.x / cols / rows, blockIdx.x / cols % rows * kScaleBlock,
-                     blockIdx.x % cols * kScaleBlock};
+  auto* const squares = reinterpret_cast<Square<T, Step::kThreads>*>(memory);
+  const Coord corner = corner_of(params, blockIdx.x);
   wait_for_previous_kernel();
   Step::fill(params, corner, squares);
   __syncthreads();
@@ -171,15 +207,17 @@ __global__ void __launch_bounds__(kThreads, Step::kTargets == 1 ? 4 : 2)
 }
 
 template <class Step>
-void run(const QuantizeParams& params, const Context& context) {
+void run(QuantizeParams params, const Context& context) {
+  params.square_cols = Divisor(static_cast<int>(ceil_div(params.size.col, kScaleBlock)));
+  params.square_rows = Divisor(static_cast<int>(ceil_div(params.size.row, kScaleBlock)));
   visit_floating(params.inputs[0].dtype, [&]<class T>(Type<T>) {
     if constexpr (Float16<T> || (std::is_same_v<T, float> && std::is_same_v<Step, Copy>)) {
-      constexpr int kBytes = Step::kTargets * sizeof(Square<T>);
+      constexpr int kBytes = Step::kTargets * sizeof(Square<T, Step::kThreads>);
       const Coord& size = params.size;
       allow_shared_memory<quantize_kernel<T, Step>>(kBytes, context);
       launch(quantize_kernel<T, Step>,
              {size.inner * ceil_div(size.row, kScaleBlock) * ceil_div(size.col, kScaleBlock),
-              kThreads, kBytes},
+              Step::kThreads, kBytes},
              params, context);
     } else {
       throw std::logic_error("quantize: no kernel has this type");

@@ -14,7 +14,7 @@ using gemm::kScaleBlock;
 inline constexpr float kLargest = 448;
 
 // An operand of a product, as gemm::Operand indexes it. Its rows are padded to whole blocks, and
-// the padding is written too.
+// the padding is written too. The scales of neighbouring rows are neighbours.
 struct Quantized {
   // Absent if it is not wanted.
   MatrixView values;
@@ -27,6 +27,8 @@ struct Target {
   // Absent, or beside `transposed` the fp32 column sums of each block of rows.
   MatrixView sums;
 };
+
+// The rows of every matrix are less than 4 GiB apart.
 
 // Of a batch of matrices, along `inner`. With an index, row i is the input's index[i], or zeros if
 // it has no such row.

@@ -52,7 +52,7 @@ inline constexpr int kScaleBlock = block_k(Math::Fp8);
 struct Scales {
   // Of fp32 values, indexed as the operand is, with k blocks for columns.
   MatrixView view;
-  // Whether its rows stand for blocks of rows.
+  // Whether its rows stand for blocks of rows, which only b's may. Else their stride is 0 or 1.
   bool by_blocks = false;
 
   bool differ_by_row() const { return view.stride.row != 0 && !by_blocks; }

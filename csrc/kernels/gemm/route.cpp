@@ -40,7 +40,8 @@ Route choose_route(Problem& problem, const Options& options, const Context& cont
   const Math math = hopper::math_of(problem);
   // Both paths store rows fastest, but cuBLAS is batch invariant only along the rows it is given.
   const bool swaps = is_ours ? may_swap(math, split_k.has_value()) : !split_k;
-  if (problem.output.out.stride.row == 1 && problem.size.col > 1 && swaps) {
+  if (problem.output.out.stride.row == 1 && problem.size.col > 1 && swaps &&
+      !problem.b.scales.by_blocks) {
     problem = problem.swapped();
   }
   if (!is_ours && !split_k) {
@@ -52,8 +53,8 @@ Route choose_route(Problem& problem, const Options& options, const Context& cont
     return {Path::Hopper, packs,
             choose_plan(hopper::shape_of(problem, split_k.value_or(0), context))};
   }
-  if (!forced.plan->suits(math)) {
-    throw std::runtime_error("gemm: the forced plan has no kernel for this type");
+  if (!forced.plan->suits(math) || (forced.plan->swapped && problem.b.scales.by_blocks)) {
+    throw std::runtime_error("gemm: the forced plan has no kernel for these operands");
   }
   return {Path::Hopper, packs, *forced.plan};
 }

@@ -14,10 +14,13 @@ bool has_fp8_kernels(const Tensor& x) {
   return cuda_path(x.device(), at::kFloat8_e4m3fn) == Path::Hopper;
 }
 
-// The kernel steps over rows of scales in 32 bits.
-Tensor with_near_rows(const Tensor& scale) {
-  constexpr int64_t kMaxStride = UINT32_MAX / sizeof(float);
-  return std::ranges::max(scale.strides()) > kMaxStride ? scale.contiguous() : scale;
+// The kernel reads the scales of neighbouring rows side by side. Those of a batch may count as
+// rows.
+Tensor with_adjacent_rows(const Tensor& scale) {
+  int64_t dim = scale.dim() - 2;
+  while (dim > 0 && scale.size(dim) == 1) --dim;
+  if (scale.size(dim) == 1 || scale.stride(dim) <= 1) return scale;
+  return scale.movedim(-1, 0).contiguous().movedim(0, -1);
 }
 
 void scaled_gemm_cuda(const ScaledArgs& args, const Tensor& out) {
@@ -26,12 +29,10 @@ void scaled_gemm_cuda(const ScaledArgs& args, const Tensor& out) {
     return emulate_scaled_gemm(args, out);
   }
   const KernelGuard guard;
-  auto [a_scale, b_scale] = full_rank_scales(args);
-  // The rows of a batch may be merged, which would shift their blocks.
-  if (!given(args.offsets) && out.dim() > 2)
-    a_scale = spread_over_blocks(a_scale, -2, product.a.size(-2));
-  product.a_scale = with_near_rows(a_scale);
-  product.b_scale = with_near_rows(b_scale);
+  const auto [a_scale, b_scale] = full_rank_scales(args);
+  product.a_scale = with_adjacent_rows(spread_over_blocks(a_scale, -2, product.a.size(-2)));
+  const bool has_gaps = b_scale.size(-1) == product.b.size(-1) && b_scale.stride(-1) > 1;
+  product.b_scale = has_gaps ? b_scale.contiguous() : b_scale;
   if (!given(args.offsets)) return gemm_cuda(product, out);
   const Tensor offsets = args.offsets->contiguous();
   auto [problem, groups] =
@@ -56,8 +57,13 @@ fp8::Target target_of(const Layouts& layouts) {
   return {operand(layouts.plain), operand(layouts.transposed), batch_view(layouts.sums)};
 }
 
+bool suits_quantize_kernel(const Tensor& x) {
+  return std::max(x.stride(-1), x.stride(-2)) * x.element_size() <= UINT32_MAX &&
+         has_fp8_kernels(x);
+}
+
 bool quantize_cuda(const Tensor& x, const Tensor& index, const Layouts& out) {
-  if (!has_fp8_kernels(x)) return false;
+  if (!suits_quantize_kernel(x)) return false;
   const Coord size{1, x.dim() == 3 ? x.size(0) : 1, index.defined() ? index.size(0) : x.size(-2),
                    x.size(-1)};
   check_dimensions(size.row, size.col, 1);
@@ -67,7 +73,8 @@ bool quantize_cuda(const Tensor& x, const Tensor& index, const Layouts& out) {
 }
 
 bool suits_hidden_kernel(const Tensor& x) {
-  return x.element_size() == 2 && matrix_view(x).has_aligned_rows(x.size(1)) && has_fp8_kernels(x);
+  return x.element_size() == 2 && matrix_view(x).has_aligned_rows(x.size(1)) &&
+         suits_quantize_kernel(x);
 }
 
 fp8::Hidden describe_step(const HiddenStep& step, const Layouts& hidden) {

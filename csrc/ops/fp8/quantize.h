@@ -10,9 +10,8 @@ enum class Grain : uint8_t { None, Row, Block };
 
 // The recipe, which docs/accuracy.md gives reasons for. A layer's input and its result's gradient
 // have Grain::Row but for this.
-inline Grain tuned(const char* name) { return std::getenv(name) ? Grain::Row : Grain::Block; }
-#define kWeightGrain tuned("TX_W_ROW")
-#define kTransposedInputGrain tuned("TX_X_ROW")
+inline constexpr Grain kWeightGrain = Grain::Block;
+inline constexpr Grain kTransposedInputGrain = Grain::Block;
 
 inline Grain only_if(bool is_wanted, Grain grain) { return is_wanted ? grain : Grain::None; }
 

@@ -50,7 +50,7 @@ inline void add_scales(gemm::Problem& problem, const GemmArgs& args, MatrixView 
   of_a.stride.col = broadcast_stride(args.a_scale, -1);
   of_b.stride.row = broadcast_stride(args.b_scale, -1);
   of_b.stride.col = broadcast_stride(args.b_scale, -2);
-  problem.a.scales = {of_a, args.a_scale.size(-2) != args.a.size(-2) && args.a_scale.size(-2) > 1};
+  problem.a.scales = {of_a};
   problem.b.scales = {of_b, args.b_scale.size(-1) != args.b.size(-1) && args.b_scale.size(-1) > 1};
 }
 

@@ -16,7 +16,8 @@ struct GemmArgs {
   Activation activation = Activation::None;
   // For a backend: if defined, it is like the result and is filled too.
   Tensor pre_activation;
-  // For the CUDA backend, beside FP8 operands. They have the operands' ranks.
+  // For the CUDA backend, beside FP8 operands. They have the operands' ranks, and suit
+  // gemm::Scales.
   Tensor a_scale, b_scale;
 };
 

@@ -65,11 +65,12 @@ TX_DEVICE void copy_vector_or_zeros(uint32_t to, const void* from, bool reads) {
       : "memory");
 }
 
-TX_DEVICE void copy_word_or_zero(uint32_t to, const void* from, bool reads) {
+// A zero unless it `reads`.
+TX_DEVICE void copy_word_if(bool condition, uint32_t to, const void* from, bool reads) {
   asm volatile(
-      "{ .reg .pred ignores; setp.eq.s32 ignores, %2, 0;"
-      "  cp.async.ca.shared.global [%0], [%1], 4, ignores; }" ::"r"(to),
-      "l"(from), "r"(int{reads})
+      "{ .reg .pred runs; setp.ne.s32 runs, %3, 0;"
+      "  @runs cp.async.ca.shared.global [%0], [%1], 4, %2; }" ::"r"(to),
+      "l"(from), "r"(reads ? 4 : 0), "r"(int{condition})
       : "memory");
 }
 

@@ -206,7 +206,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
     } else if constexpr (kCopiesByWarp<P, L>) {
       if (P::copies(params.producer)) copy_tiles(P::copier(params.producer, block, warp), pipeline);
     } else if constexpr (traits_of(L::kMath).has_scales()) {
-      copy_tiles(typename L::template Copier<S::kGrouped>(block.fp8), pipeline);
+      copy_tiles(typename L::template Copier<S::kGrouped>(block), pipeline);
     }
     // The next kernel may start only when every warp has said so.
     __syncwarp();

@@ -53,12 +53,11 @@ enum class ColumnScales : uint8_t { None, OnceForAllK, ForEachKBlock };
 // One operand's scales, as the last producer warp copies them for each k block.
 struct ScaleJob {
   const float* data;
-  int64_t outer_stride, inner_stride, k_stride;
-  unsigned row_bytes;
+  Coord stride;
   // From a row of the operand to one of the scales.
   int row_shift;
-  // The stage gets so many, of rows that are `row_step` apart.
-  int count, row_step;
+  // The stage gets those of every `row_step`th row of the tile's side.
+  int tile_rows, row_step;
   int stage_offset;
 };
 

@@ -78,15 +78,11 @@ LoadJob take_half(LoadJob& job) {
   return half;
 }
 
-ScaleJob describe_scales(const Scales& scales, int count, int row_step, int stage_offset) {
-  const Coord& stride = scales.view.stride;
+ScaleJob describe_scales(const Scales& scales, int tile_rows, int row_step, int stage_offset) {
   return {static_cast<const float*>(scales.view.data),
-          stride.outer,
-          stride.inner,
-          stride.col,
-          static_cast<unsigned>(stride.row * sizeof(float)),
+          scales.view.stride,
           scales.by_blocks ? std::countr_zero(unsigned{kScaleBlock}) : 0,
-          count,
+          tile_rows,
           row_step,
           stage_offset};
 }
@@ -97,13 +93,12 @@ Fp8Params describe_fp8(const Problem& problem, const Plan& plan) {
   const int rows = plan.tile_rows();
   const int offset = (rows + plan.tile_cols()) * kBlockKBytes;
   const int step = of_b.differ_by_row() ? 1 : kSharedScaleCols;
-  return {
-      {describe_scales(problem.a.scales, rows, 1, offset),
-       describe_scales(of_b, plan.tile_cols() / step, step, offset + rows * int{sizeof(float)})},
-      {problem.a.view.dtype, problem.b.view.dtype},
-      !of_b.differ_by_row()       ? ColumnScales::None
-      : of_b.view.stride.col == 0 ? ColumnScales::OnceForAllK
-                                  : ColumnScales::ForEachKBlock};
+  return {{describe_scales(problem.a.scales, rows, 1, offset),
+           describe_scales(of_b, plan.tile_cols(), step, offset + rows * int{sizeof(float)})},
+          {problem.a.view.dtype, problem.b.view.dtype},
+          !of_b.differ_by_row()       ? ColumnScales::None
+          : of_b.view.stride.col == 0 ? ColumnScales::OnceForAllK
+                                      : ColumnScales::ForEachKBlock};
 }
 
 void deal_out_loads(const Problem& problem, const Plan& plan, DenseParams& params,

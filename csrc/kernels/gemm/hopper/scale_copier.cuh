@@ -1,5 +1,5 @@
 // The producer warp that brings the scales of FP8 operands into the stages. It copies value by
-// value, since TMA would take neither their strides nor a group's first row.
+// value, since TMA takes neither one scale for all rows nor a group's first row.
 #pragma once
 
 #include "kernels/core/stream.cuh"
@@ -13,64 +13,78 @@ TX_DEVICE unsigned place_of_column_scale(unsigned col) {
   return col / 16 * 16 + col % 8 / 2 * 4 + col / 8 % 2 * 2 + col % 2;
 }
 
-// kGrouped is the scheduler's.
-template <bool kGrouped>
+// A lane's part of one operand's scales in one tile. Beside wgmma's traffic, a copy that waits for
+// the address register of the one before takes 300 cycles, so all lie at constant offsets from one.
+template <int kRows>
+class TileScales {
+ public:
+  // `at` has the first row and k block. The places of rows from `end` on stay stale.
+  TX_DEVICE TileScales(const ScaleJob& job, const TileOrigin& at, int end, unsigned place)
+      : job_(job), offset_(job.stage_offset + place * sizeof(float)) {
+    const int row = lane_id() * job.row_step;
+    rows_left_ = min(end - at.row, job.tile_rows) - row;
+    if (job.row_step > 1) rows_left_ = min(rows_left_, 1);
+    first_ = job.data +
+             Coord{at.outer, at.inner, (at.row + row) >> job.row_shift, at.col}.dot(job.stride);
+  }
+
+  TX_DEVICE void copy(bool reads, uint32_t stage) const {
+    const auto copy_each = [&](int step, bool has_source) {
+#pragma unroll
+      for (int i = 0; i < kRows; i += kWarpSize) {
+        ptx::copy_word_if(i < rows_left_, stage + offset_ + i * sizeof(float), first_ + i * step,
+                          has_source);
+      }
+    };
+    if (!reads) return copy_each(0, false);
+    job_.stride.row == 0 ? copy_each(0, true) : copy_each(1, true);
+  }
+
+  TX_DEVICE void move(int k_blocks) { first_ = advance(first_, k_blocks * job_.stride.col); }
+
+ private:
+  const ScaleJob& job_;
+  unsigned offset_;
+  int rows_left_;
+  const float* first_;
+};
+
+// For a consumer's shape. kGrouped is the scheduler's.
+template <int kRows, int kCols, bool kGrouped>
 class ScaleCopier {
  public:
-  TX_DEVICE explicit ScaleCopier(const Fp8Params& params) : params_(params) {}
+  TX_DEVICE explicit ScaleCopier(const BlockParams& block) : params_(block.fp8) {}
 
   // Lane 0 holds the tile.
   TX_DEVICE void load(const WorkTile& tile, StageWriter& stages) const {
     const int outer = from_lane_0(tile.origin.outer);
     const int inner = from_lane_0(tile.origin.inner);
-    const auto side = [&](const ScaleJob& job, int first, int end) {
-      return Side{job.data + outer * job.outer_stride + inner * job.inner_stride,
-                  from_lane_0(first) + lane_id() * job.row_step, from_lane_0(end) - 1};
-    };
-    const Side a = side(params_.scales[0], tile.origin.row, tile.row_end);
-    const Side b = side(params_.scales[1], tile.origin.col, tile.col_end);
+    const int k_blocks = from_lane_0(tile.k_blocks);
+    const int k_first = from_lane_0(tile.k_first) / (kGrouped ? kScaleBlock : 1);
+    const int left_at_wrap = kGrouped ? 0 : k_first - from_lane_0(tile.k_begin);
+    const bool are_own = params_.column_scales != ColumnScales::None;
     // Outside a group the operands read as zeros, which a NaN among the scales must not undo.
     const bool reads = !kGrouped || outer >= 0;
-    const int k_blocks = from_lane_0(tile.k_blocks);
-    const int k_end = from_lane_0(tile.k_end());
-    int k_block = from_lane_0(tile.k_first) / (kGrouped ? kScaleBlock : 1);
+    TileScales<kConsumers * kRows> a(params_.scales[0],
+                                     {outer, inner, from_lane_0(tile.origin.row), k_first},
+                                     from_lane_0(tile.row_end), lane_id());
+    TileScales<kCols> b(params_.scales[1], {outer, inner, from_lane_0(tile.origin.col), k_first},
+                        from_lane_0(tile.col_end),
+                        are_own ? place_of_column_scale(lane_id()) : lane_id());
 #pragma unroll 1
-    for (int left = k_blocks; left > 0; --left) {
+    for (int left = k_blocks - 1; left >= 0; --left) {
+      const bool waits = params_.column_scales == ColumnScales::OnceForAllK && left > 0;
       stages.fill_by_copies([&](uint32_t stage) {
-        copy(params_.scales[0], a, k_block, reads, stage, lane_id());
-        if (params_.column_scales == ColumnScales::OnceForAllK && left > 1) return;
-        const bool are_own = params_.column_scales != ColumnScales::None;
-        copy(params_.scales[1], b, k_block, reads, stage,
-             are_own ? place_of_column_scale(lane_id()) : lane_id());
+        a.copy(reads, stage);
+        if (!waits) b.copy(reads, stage);
       });
-      if (++k_block == k_end && !kGrouped) k_block -= k_blocks;
+      const int step = left == left_at_wrap ? 1 - k_blocks : 1;
+      a.move(step);
+      b.move(step);
     }
   }
 
  private:
-  struct Side {
-    const float* matrix;
-    // The lane's first, and the operand's last, which stands in for those past the edge.
-    int row, last_row;
-  };
-
-  TX_DEVICE static void copy(const ScaleJob& job, const Side& side, int k_block, bool reads,
-                             uint32_t stage, unsigned place) {
-    const float* const column = side.matrix + k_block * job.k_stride;
-    const uint32_t to = stage + job.stage_offset + place * sizeof(float);
-#pragma unroll 1
-    for (int first = 0; first < job.count; first += 2 * kWarpSize) {
-#pragma unroll
-      for (int i = first; i < first + 2 * kWarpSize; i += kWarpSize) {
-        const int row = min(side.row + i, side.last_row) >> job.row_shift;
-        if (i + lane_id() < job.count) {
-          ptx::copy_word_or_zero(to + i * sizeof(float), row_address(column, row, job.row_bytes),
-                                 reads);
-        }
-      }
-    }
-  }
-
   const Fp8Params& params_;
 };
 

@@ -21,7 +21,7 @@ void run_grouped(Problem problem, const Groups& groups, const Forced& forced, Co
   using namespace hopper;
   // The kernel stores rows fastest, and takes the bias along them.
   if (groups.cut_sum && problem.output.out.stride.row == 1 && problem.size.col > 1 &&
-      !problem.output.bias) {
+      !problem.output.bias && !problem.b.scales.by_blocks) {
     problem = problem.swapped();
   }
   orient_for_groups(problem, groups);
