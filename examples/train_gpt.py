@@ -23,11 +23,16 @@ class Size:
     context: int
     batch: int
     learning_rate: float
+    warm_up_steps: int
 
 
 SIZES = {
-    "small": Size(width=64, depth=2, heads=4, context=64, batch=16, learning_rate=5e-3),
-    "large": Size(width=768, depth=6, heads=12, context=256, batch=64, learning_rate=1e-3),
+    "small": Size(64, depth=2, heads=4, context=64, batch=16, learning_rate=5e-3, warm_up_steps=10),
+    # A higher rate or a shorter warm-up lets attention's logits grow into the hundreds. Two runs
+    # that differ only in rounding then end a few percent apart.
+    "large": Size(
+        768, depth=6, heads=12, context=256, batch=64, learning_rate=4e-4, warm_up_steps=100
+    ),
 }
 
 LAYERS = ["torch_ext", "fp8", "stock"]
@@ -125,7 +130,10 @@ def train(tokens: Tensor, size: Size, steps: int, layers: str) -> None:
     model = GPT(int(tokens.max()) + 1, size, layers).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), size.learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / 10, 0.55 + 0.45 * math.cos(math.pi * step / steps))
+        optimizer,
+        lambda step: min(
+            (step + 1) / size.warm_up_steps, 0.55 + 0.45 * math.cos(math.pi * step / steps)
+        ),
     )
     windows, held_out = split(tokens, size)
     starts = torch.randint(len(windows), (steps, size.batch)).to(device)
