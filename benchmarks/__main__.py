@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks import (
+    awkward,
     blocks,
     crowded,
     fp8,
@@ -79,7 +80,7 @@ def main() -> None:
     known |= gemm.families(args.seed) | fused.FAMILIES | reduce.FAMILIES | segment.FAMILIES
     known |= crowded.FAMILIES | layers.FAMILIES | blocks.FAMILIES | gather.FAMILIES
     known |= grouped.FAMILIES | moe.FAMILIES | fp8.FAMILIES | graphs.FAMILIES
-    known |= models.FAMILIES | llms.FAMILIES
+    known |= awkward.families(args.seed) | models.FAMILIES | llms.FAMILIES
     for pattern in args.families:
         if not any(fnmatch(name, pattern) for name in known):
             parser.error(f"expected a family among {', '.join(known)}, got {pattern!r}")

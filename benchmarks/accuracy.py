@@ -1,4 +1,4 @@
-"""Prints the error of fp32 products against fp64, ours and cuBLAS's, as a Markdown table."""
+"""Prints the fp32 error of the Hopper kernel and of cuBLAS against fp64, as a Markdown table."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 import torch_ext as tx
 from benchmarks.timing import relative_error
+from torch_ext._plan import forced
 
 DISTRIBUTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "normal": lambda x: x.normal_(),
@@ -21,7 +22,8 @@ def errors(m: int, n: int, k: int, distribution: str) -> tuple[float, float]:
     """Ours and cuBLAS's, as the norm of the error over the norm of the result."""
     a, b = (DISTRIBUTIONS[distribution](torch.empty(rows, k, device="cuda")) for rows in (m, n))
     exact = a.double() @ b.double().T
-    return relative_error(tx.gemm(a, b.T), exact), relative_error(a @ b.T, exact)
+    with forced(hopper=True):
+        return relative_error(tx.gemm(a, b.T), exact), relative_error(a @ b.T, exact)
 
 
 def main() -> None:

@@ -153,5 +153,6 @@ def families(seed: int) -> Families:
         "wide-tf32": partial(products, WIDE, "tf32"),
         "decode-deep-fp32": partial(products, DECODE + DEEP, "fp32"),
         "sweep-fp32": partial(products, sweep, "fp32"),
+        "sweep-fp32-unaligned": partial(products, random_shapes(seed, aligned=False), "fp32"),
         "sweep-tf32": partial(products, sweep, "tf32"),
     }

@@ -18,7 +18,7 @@ CSRC = Path("csrc")
 DEFAULT_ARCHITECTURES = "8.0+PTX;9.0"
 OLDEST_CUDA = (12, 5)
 # Sources that need the CUDA toolkit, besides the .cu files.
-CUDA_HOST_SOURCES = re.compile(r"cuda\.cpp$|/(cublas\w*|route)\.cpp$|/hopper/")
+CUDA_HOST_SOURCES = re.compile(r"cuda\.cpp$|/(cublas\w*|route|run)\.cpp$|/hopper/")
 
 
 def why_no_cuda() -> str | None:

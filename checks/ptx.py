@@ -26,7 +26,7 @@ from checks import variants
 FAT_BINARY = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 # An entry starts with its kind, version, header size and length.
 ENTRY, ELF_KIND, ARCHITECTURE_OFFSET = struct.Struct("<HHIQ"), 2, 28
-HOPPER_ONLY = "hopper|::(loss|target|quantize|pack_fp8)_kernel"
+HOPPER_ONLY = "hopper|::(loss|target|direct|quantize|pack_fp8)_kernel"
 
 
 def hide_binaries(library: Path) -> None:
@@ -69,7 +69,7 @@ def compare(actual: Tensor, wanted: Tensor, op: Any, rounded_to: torch.dtype) ->
 
 
 def run_kernels() -> None:
-    square = torch.empty(64, 64, dtype=torch.bfloat16, device="cuda")
+    square = torch.empty(512, 512, dtype=torch.bfloat16, device="cuda")
     if tx.gemm_plan(square, square).path != "cublas":
         sys.exit("the driver did not pick the PTX")
     torch.manual_seed(0)

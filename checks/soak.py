@@ -46,6 +46,11 @@ def make_calls() -> list[Call]:
         loss = tx.linear_cross_entropy(tx.mlp(x, weight, weight.T, gate=weight), weight, labels)
         return torch.autograd.grad(loss, weight)[0]
 
+    def through_fp8() -> Tensor:
+        weight = (w / 32).requires_grad_()
+        y = tx.linear(tx.mlp(x, weight, weight.T, precision="fp8"), weight, precision="fp8")
+        return torch.autograd.grad(y, weight, y)[0]
+
     group_bounds = torch.randint(1536, (9,), device="cuda").sort().values
 
     def through_groups() -> Tensor:
@@ -75,6 +80,7 @@ def make_calls() -> list[Call]:
 
     return [
         through_blocks,
+        through_fp8,
         through_groups,
         through_experts,
         lambda: through_edges("mean", is_new=False),
@@ -84,6 +90,8 @@ def make_calls() -> list[Call]:
         lambda: tx.linear(x[:3], w),
         lambda: tx.linear(tall, w),
         lambda: tx.gemm(deep, deep.T),
+        lambda: tx.gemm(deep[:5, 1:], deep[:, 1:].T),
+        lambda: tx.matmul(rows.view(-1, 4, 4), rows.view(-1, 4, 4)),
         lambda: tx.gemm(odd.T, odd, alpha=gate),
         lambda: tx.gemm(wide.T, wide, wide[:264], beta=gate),
         weight_gradient,
@@ -91,6 +99,7 @@ def make_calls() -> list[Call]:
         lambda: tx.reduce(rows, "logsumexp"),
         lambda: tx.segment_reduce(rows, "argmax", offsets=bounds),
         lambda: tx.segment_softmax(rows, offsets=bounds),
+        lambda: tx.segment_softmax(x, offsets=group_bounds // 3, dim=1),
     ]
 
 

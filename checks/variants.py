@@ -18,7 +18,7 @@ from torch import Tensor
 import torch_ext as tx
 from torch_ext._edges import scatter_reduce, take_rows
 from torch_ext._library import ops
-from torch_ext._plan import Plan, forced
+from torch_ext._plan import LightPlan, Plan, forced
 from torch_ext._products import ACTIVATIONS
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
@@ -58,6 +58,12 @@ def products() -> None:
                 op = ops._gemm_with_pre_activation if activation else ops._gemm
                 with forced(Plan(rows, cols, compact=compact, **options)):
                     op(a, b, *addends, 1, 2, wide, None, activation)
+    for dtype, cols in itertools.product(FLOATS[:2], ops._shifted_widths()):
+        x, y = values(267, 331, dtype=dtype), values(331, 331, dtype=dtype)
+        with forced(Plan(64, cols, cluster_cols=2, shifts=True)):
+            tx.gemm(x, y.T)
+        with forced(Plan(64, cols, split_k=2, shifts=True)):
+            tx.gemm(x.T, y[:267])
     # More tiles than SMs, so that the staging buffers and the pipeline are reused.
     for dtype in (torch.bfloat16, torch.float32):
         x = values(300, 16, 16, dtype=dtype)
@@ -72,8 +78,33 @@ def products() -> None:
         with forced(Plan(64, 32, pingpong=True, cluster_cols=cluster_cols)):
             tx.gemm(x, x.mT)
     torch._C._set_sm_carveout_experimental(None)
+    with forced(hopper=True):
+        for dtype in FLOATS:
+            tx.gemm(values(9, 14, dtype=dtype)[:, ::2], values(7, 9, dtype=dtype))
+
+
+def light_products() -> None:
+    def operand(shape: tuple[int, int], is_by_columns: bool, dtype: torch.dtype) -> Tensor:
+        if is_by_columns:
+            return operand(shape[::-1], False, dtype).mT
+        # memcheck counts 16 bytes for a cp.async that copies fewer, so the last vector is whole.
+        count = 2 * shape[0] * shape[1]
+        return values(count + -count % (16 // dtype.itemsize), dtype=dtype)[:count].view(2, *shape)
+
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    has_direct = not ops._runs_on_cublas(torch.device("cuda", 0), torch.bfloat16)
+    # (row warps, column warps, lanes along K, slices): alone, in a cluster, and with partials.
+    sharings = [(2, 2, 1, 1), (1, 1, 4, 3), (2, 1, 2, 10)]
+    layouts = itertools.cycle(itertools.product([False, True], repeat=2))
     for dtype in FLOATS:
-        tx.gemm(values(9, 14, dtype=dtype)[:, ::2], values(7, 9, dtype=dtype))
+        widths = [8, 16, 32, 48, 64][: has_direct * (5 if dtype.itemsize == 2 else 3)]
+        plans = [LightPlan(False, 32, cols, *each) for cols in widths for each in sharings]
+        for tile, lanes in itertools.product([(1, 1), (1, 4), (4, 4)], [(1, 1), (64, 2)]):
+            plans.append(LightPlan(True, *tile, 1, 1, *lanes))
+        for plan, (m, n, k) in zip(plans, itertools.cycle([(77, 35, 651), (40, 72, 328)])):
+            a, b = map(operand, [(m, k), (k, n)], next(layouts), [dtype] * 2)
+            with forced(plan):
+                tx.gemm(a, b, values(m, n, dtype=dtype), bias=values(n, dtype=dtype))
 
 
 def grouped_products() -> None:
@@ -231,16 +262,36 @@ def operators_for(dtype: torch.dtype) -> list[Any]:
     return [*names, "mean", "logsumexp"] if dtype.is_floating_point else names
 
 
+def short_strands(dtype: torch.dtype) -> None:
+    x, y = values(600, 45, 3, dtype=dtype), values(600, 3, 3, dtype=dtype)
+    offsets = torch.tensor([1, 4, 4, 43]).cuda()
+    for op in operators_for(dtype):
+        tx.segment_reduce(tamed(x, op), op, offsets=offsets, dim=1)
+    tx.segment_expand(y, offsets=offsets, size=45, dim=1)
+    if dtype.is_floating_point:
+        ops._segment_gradient(x, x, "softmax", offsets, None, 1, None)
+        for op in ("max", "prod", "logsumexp"):
+            ops._segment_gradient(y, tamed(x, op), op, offsets, None, 1, None)
+
+
 def segmented_reductions() -> None:
     lengths = torch.tensor([0, 3, 1500, 0, 0, 40, 1, 9])
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).cuda()
     ids, rows = torch.repeat_interleave(lengths).cuda(), int(lengths.sum())
+    # Long runs of empty segments, among few and among very many.
+    for step in (700, 70_000):
+        tx.segment_reduce(
+            values(rows, dtype=torch.float32), segment_ids=ids * step, num_segments=8 * step
+        )
     extremes = ["min", "max", "prod", "logsumexp"]
     for dtype in [*FLOATS, torch.int32, torch.int64]:
         floating, names = dtype.is_floating_point, operators_for(dtype)
         for x in (values(1001, dtype=dtype), values(8_500_000 // dtype.itemsize, dtype=dtype)):
             for op in names:
                 tx.reduce(tamed(x, op), op)
+        for cols, op in itertools.product((16, 13), names):
+            tx.reduce(tamed(values(700, 24, dtype=dtype), op)[:, :cols], op)
+        short_strands(dtype)
         # The scan has a kernel for each power of two.
         for width, op in itertools.product((2, 7, 13, 33), ("sum", "max")):
             tx.segment_reduce(values(rows, width, dtype=dtype), op, offsets=offsets)
@@ -303,6 +354,7 @@ def gathered_reductions() -> None:
 
 def launch_all() -> None:
     products()
+    light_products()
     grouped_products()
     fp8_products()
     # initcheck does not see TMA's stores, which later kernels of a block read. This mode fills new
@@ -310,7 +362,7 @@ def launch_all() -> None:
     torch.use_deterministic_algorithms(True, warn_only=True)
     blocks()
     mixtures_of_experts()
-    # Elsewhere they have no kernel of their own, and one rounding the other way moves a value by 6%.
+    # Elsewhere they have no kernel of their own, and one other rounding moves a value by 6%.
     if not ops._runs_on_cublas(torch.device("cuda", 0), torch.bfloat16):
         fp8_blocks()
     torch.use_deterministic_algorithms(False)

@@ -34,14 +34,14 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", "cuda", "cublas"])
+@pytest.fixture(params=["cpu", "cuda", "hopper", "cublas"])
 def gemm_device(request):
-    """Like `device`, and once more on the path of GPUs other than Hopper."""
+    """Like `device`, and again without the light kernels, and on other GPUs' path."""
     if request.param == "cpu":
         yield "cpu"
         return
     _require_cuda()
-    with forced(cublas=request.param == "cublas"):
+    with forced(cublas=request.param == "cublas", hopper=request.param == "hopper"):
         yield "cuda"
 
 

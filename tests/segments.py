@@ -63,11 +63,13 @@ def reference(x, op, starts, ends):
         result = values.new_full((len(lengths), *x.shape[1:]), identity)
         return result.scatter_reduce(0, column(segment).expand_as(values), values, how)
 
-    if op in ("sum", "mean"):
+    def add_up(values):
         # The leading bits add up without error. A plain sum of fp64 would be worse than ours.
-        leading = rows.detach().float().double().nan_to_num(0, 0, 0)
-        total = scatter(leading, "sum", 0) + scatter(rows - leading, "sum", 0)
-        return total / (column(lengths) if op == "mean" else 1)
+        leading = values.detach().float().double().nan_to_num(0, 0, 0)
+        return scatter(leading, "sum", 0) + scatter(values - leading, "sum", 0)
+
+    if op in ("sum", "mean"):
+        return add_up(rows) / (column(lengths) if op == "mean" else 1)
     if op == "prod":
         return scatter(rows, "prod", 1)
     extreme = scatter(rows, "amin", INF) if op.endswith("min") else scatter(rows, "amax", -INF)
@@ -75,7 +77,7 @@ def reference(x, op, starts, ends):
         return extreme
     if op == "logsumexp":
         shift = extreme.detach()
-        return scatter((rows - shift[segment]).exp(), "sum", 0).log() + shift
+        return add_up((rows - shift[segment]).exp()).log() + shift
     first = scatter(torch.where(rows == extreme[segment], column(position), len(x)), "amin", len(x))
     return torch.where(column(lengths) == 0, -1, first)
 

@@ -1,6 +1,7 @@
 """Inputs surrounded by NaN, poisoned outputs, and comparison with fp64."""
 
 import contextlib
+import re
 import subprocess
 import sys
 import textwrap
@@ -142,6 +143,10 @@ def kernel_names(function):
     with profiled_kernels() as profile:
         function()
     return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def count_our_products(names):
+    return sum(bool(re.search("torch_ext.*::(gemm|direct|stream)_kernel", name)) for name in names)
 
 
 def aten_products(function):

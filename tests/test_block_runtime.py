@@ -114,7 +114,7 @@ def test_autocast_leaves_fp64_alone(make, device):
 @pytest.mark.parametrize("gemm_device", ["cuda", "cublas"], indirect=True)
 def test_no_synchronisation_and_cuda_graphs(gemm_device, call, make):
     x = call.tensors["input"]
-    if isinstance(call, Moe) and tx.gemm_plan(x, x.mT).path == "cublas":
+    if isinstance(call, Moe) and tx.gemm_plan(x, x.mT, split_k=1).path == "cublas":
         pytest.skip("grouped_gemm reads its offsets on the host there")
     with no_synchronisation():
         call.outcome()

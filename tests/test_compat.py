@@ -118,7 +118,7 @@ def test_no_rows(device, reduce):
 
 def test_a_segment_may_not_reach_into_the_next_batch():
     src = torch.ones(2, 3)
-    with pytest.raises(RuntimeError, match="expected ends"):
+    with pytest.raises(RuntimeError, match="expected offsets from 0"):
         compat.segment_csr(src, torch.tensor([[0, 4], [1, 3]]))
     with pytest.raises(RuntimeError, match="segment_ids"):
         compat.segment_coo(src, torch.tensor([[0, 1, 2], [0, 1, 1]]), dim_size=2)

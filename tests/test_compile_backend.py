@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lowering import compare, folds, padded, without_blocks
-from support import ACTIVATIONS, INF, NAN, kernel_names, leaves, run_python
+from support import ACTIVATIONS, INF, NAN, count_our_products, kernel_names, leaves, run_python
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from transformers.activations import ACT2FN
 
@@ -111,7 +111,7 @@ def test_reduce_overhead_replays_our_kernels(hopper):
         compare(mlp, mlp_inputs(64, hopper), compiled)
     inputs = mlp_inputs(64, hopper)
     names = kernel_names(lambda: compiled(*inputs).sum().backward())
-    assert sum("hopper::gemm_kernel" in name for name in names) == 6
+    assert count_our_products(names) == 6
 
 
 class Recorder(CustomGraphPass):

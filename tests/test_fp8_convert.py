@@ -56,7 +56,8 @@ def test_a_llama_of_real_width(device):
         layer + "v_proj": TOO_SMALL,
         "lm_head": OUTPUT,
     }
-    assert (report.share, report.unfused, len(report.fp8)) == (1, (), 5)
+    # Some versions of Transformers multiply for the rotary embedding.
+    assert report.share > 0.9999 and (report.unfused, len(report.fp8)) == ((), 5)
     assert report.flops == tx.nn.coverage(stock, tokens, labels=tokens).flops
     assert "5 of 8 layers run in FP8" in str(report)
     with count_products() as products:

@@ -77,8 +77,9 @@ def test_the_options_of_linear(device, activation):
 
 
 @pytest.mark.parametrize("frozen", [(), ("input",), ("weight",), ("input", "weight")], ids=str)
-def test_the_gradient_of_alpha(device, frozen):
-    tensors = arguments("linear", device, biased=False) | {
+@pytest.mark.parametrize("tokens", [77, 700])
+def test_the_gradient_of_alpha(device, frozen, tokens):
+    tensors = arguments("linear", device, tokens=(tokens,), biased=False) | {
         "alpha": torch.tensor(0.5, device=device)
     }
     upstream = tx.linear(**tensors)

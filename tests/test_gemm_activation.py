@@ -9,6 +9,7 @@ from support import (
     INF,
     NAN,
     check_gemm,
+    count_our_products,
     guarded,
     kernel_names,
     leaves,
@@ -131,7 +132,7 @@ def test_backward_reads_the_gradient_at_most_once_besides_its_products(hopper, f
     names = kernel_names(lambda: torch.autograd.grad(y, inputs, y, allow_unused=True))
     # The others add up partial sums.
     passes = [name for name in names if "sum_slices" not in name]
-    assert sum("gemm_kernel" in name for name in passes) == 2
+    assert count_our_products(passes) == 2
     assert len(passes) == 2 + fused
 
 

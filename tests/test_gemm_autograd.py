@@ -8,6 +8,7 @@ from support import HALVES, NAN, leaves
 from torch.autograd import gradcheck, gradgradcheck
 
 import torch_ext as tx
+from benchmarks.timing import peak_bytes_of
 
 
 def full_gemm(a, b, c, bias, alpha, beta):
@@ -73,6 +74,39 @@ def test_16_bit_gradients_are_rounded_once(gemm_device, dtype, gate):
         # The scalars' gradients are fp32 sums of 10^4 terms or more, which cancel.
         tolerance = torch.finfo(dtype).eps / 2 if x.dim() else 1e-4
         assert (got - wanted).norm() <= tolerance * wanted.norm()
+
+
+@pytest.mark.parametrize("wanted", [(2,), (0, 2), (1, 2), (0, 1, 2)])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 9, 8), (9, 1, 8), (1, 2, 40)])
+def test_alphas_gradient_from_whichever_matrix_is_small(device, wanted, m, n, k):
+    inputs = leaves([(m, k), (k, n), ()], device)
+    inputs = [x.requires_grad_(i in wanted) for i, x in enumerate(inputs)]
+    for check in gradcheck, gradgradcheck:
+        assert check(lambda a, b, alpha: tx.gemm(a, b, alpha=alpha), inputs)
+
+
+@pytest.mark.parametrize("size", [(8, 8192, 4096), (8192, 8, 4096), (64, 64, 1 << 19)])
+def test_the_gradient_of_a_gate_alone_takes_little_memory(cuda, size):
+    m, n, k = size
+    a, b = (torch.randn(shape, dtype=torch.bfloat16, device=cuda) for shape in [(m, k), (k, n)])
+    (gate,) = leaves([()], cuda, torch.float32)
+    assert peak_bytes_of(lambda: tx.gemm(a, b, alpha=gate).sum().backward()) < 16 << 20
+
+
+@pytest.mark.parametrize("batches", [[(3, 1), (1, 4)], [(), (5,)], [(3, 4), (4,)]])
+@pytest.mark.parametrize("size", [(40, 50, 6), (6, 5, 50)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_broadcast_operands_gradient_is_rounded_once(gemm_device, batches, size, transposed):
+    m, n, k = size
+    a, b = leaves([(*batches[0], m, k), (*batches[1], k, n)], gemm_device, torch.bfloat16)
+    inputs = [x.mT.contiguous().mT if transposed else x for x in (a, b)]
+    exact_inputs = [x.detach().double().requires_grad_() for x in inputs]
+    result = tx.gemm(*inputs, alpha=3)
+    upstream = torch.randn_like(result)
+    actual = torch.autograd.grad(result, inputs, upstream)
+    exact = torch.autograd.grad(3 * torch.matmul(*exact_inputs), exact_inputs, upstream.double())
+    for got, wanted in zip(actual, exact, strict=True):
+        torch.testing.assert_close(got.double(), wanted, rtol=2**-8, atol=1e-4)
 
 
 def test_unread_c_does_not_spoil_gradients(device):

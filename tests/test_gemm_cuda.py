@@ -8,6 +8,7 @@ from support import (
     assert_rounded,
     capture,
     check_gemm,
+    count_our_products,
     kernel_names,
     no_synchronisation,
     operands,
@@ -63,7 +64,7 @@ def test_all_three_products_are_our_kernel(hopper):
     x = torch.randn(4, 256, 512, device=hopper, dtype=torch.bfloat16, requires_grad=True)
     upstream = torch.randn_like(layer(x))
     names = kernel_names(lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], upstream))
-    assert sum("hopper::gemm_kernel" in name for name in names) == 3
+    assert count_our_products(names) == 3
     assert all("torch_ext" in name and "pack" not in name for name in names), names
 
 
@@ -135,7 +136,7 @@ def test_running_out_of_memory_raises_and_the_next_call_works(cuda, in_workspace
     if in_workspace:
         huge = a.new_zeros(3 << 19).as_strided(huge.shape, (1, 1))
     with pytest.raises(torch.OutOfMemoryError):
-        tx.gemm(huge, other)
+        tx.gemm(huge, other, split_k=1)
     check_gemm(a, b)
 
 

@@ -89,9 +89,9 @@ def test_gemm_plan_reports_the_path(hopper):
     assert (large.path, large.packs, large.split_k) == ("hopper", False, 1)
     assert plan(32, 32, 1 << 20).split_k > 16
     assert plan(4096, 4096, 4096, split_k=3).split_k == 3
-    assert plan(64, 64, 65).packs
-    assert plan(64, 64, 64, torch.float32).path == "hopper"
-    assert plan(64, 64, 64, torch.float64).path == "cublas"
+    assert plan(4096, 4096, 4097).packs
+    assert plan(2048, 2048, 2048, torch.float32).path == "hopper"
+    assert plan(2048, 2048, 2048, torch.float64).path == "cublas"
     assert plan(64, 64, 0).path == "epilogue"
 
 

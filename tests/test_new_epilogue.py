@@ -14,7 +14,7 @@ KERNELS = ROOT / "csrc/kernels"
 
 
 def compile_into(folder, source, *flags):
-    target = folder / f"{source.stem}.o"
+    target = folder / f"{source.parent.name}_{source.stem}.o"
     command = [*NVCC, *flags, "-c", source, "-o", target]
     process = subprocess.run(command, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
@@ -29,7 +29,8 @@ def test_it_compiles_to_the_one_tile_that_it_names(tmp_path):
 
 def test_it_runs_on_every_path(hopper, tmp_path):
     sources = [*ROOT.glob("examples/epilogue/*.cu"), *KERNELS.glob("gemm/*.c[pu]*")]
-    sources += [*KERNELS.glob("gemm/hopper/*.c[pu]*"), KERNELS / "core/target.cu"]
+    sources += [*KERNELS.glob("gemm/hopper/*.c[pu]*"), *KERNELS.glob("gemm/light/*.c[pu]*")]
+    sources += [KERNELS / "core/target.cu"]
     sources = [path for path in (*sources, KERNELS / "reduce/splitk.cu") if path.suffix != ".cuh"]
     with ThreadPoolExecutor() as pool:
         objects = [target for target, _ in pool.map(lambda s: compile_into(tmp_path, s), sources)]

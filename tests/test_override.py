@@ -13,6 +13,7 @@ from support import (
     assert_rounded,
     aten_products,
     capture,
+    count_our_products,
     guarded,
     kernel_names,
     operands,
@@ -166,7 +167,7 @@ def test_models_run_every_product_on_our_kernel(hopper, name, autocast):
     exact, stock = step(copy.deepcopy(model).double(), torch.float64), step(model)
     with tx.override_matmul():
         assert is_served(lambda: step(model))
-        assert any("hopper::gemm_kernel" in name for name in kernel_names(lambda: step(model)))
+        assert count_our_products(kernel_names(lambda: step(model)))
         assert tx.nn.coverage(model, x.to(hopper)).share == 1
         assert (step(model) - exact).norm() < 2 * (stock - exact).norm()
 

@@ -31,7 +31,7 @@ def _results(device: str, dtype: torch.dtype) -> Iterator[tuple[str, Tensor, Ten
 def _check(device: str) -> bool:
     passed = True
     for dtype in DTYPES:
-        square = torch.empty(256, 256, dtype=dtype, device=device)
+        square = torch.empty(2048, 2048, dtype=dtype, device=device)
         results = _results(device, dtype)
         wrong = [name for name, ours, exact in results if not torch.equal(ours, exact.to(dtype))]
         verdict = f"WRONG: {', '.join(wrong)}" if wrong else "ok"

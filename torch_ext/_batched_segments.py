@@ -27,7 +27,7 @@ def _shifted(indices: Tensor, batch_shape: torch.Size, limit: int, step: int) ->
     batches = math.prod(batch_shape)
     flat = indices.expand(*batch_shape, -1).reshape(batches, indices.shape[-1])
     shift = torch.arange(batches, device=indices.device).unsqueeze(1) * step
-    return torch.where((flat >= 0) & (flat <= limit), flat + shift, -1)
+    return (flat + shift).masked_fill(flat.clamp(0, limit) != flat, -1)
 
 
 class BatchedSegments(Groups):
@@ -62,21 +62,29 @@ class BatchedSegments(Groups):
     def _reduce(self, x: Tensor, op: str, **options: Any) -> Tensor:
         if self.is_shared:
             return segment_reduce(x, op, offsets=self.offsets.flatten(), dim=self.dim, **options)
-        rows = x.shape[self.dim]
-        bounds = _shifted(self.offsets, self.batch_shape, rows, rows)
-        starts, ends = bounds[:, :-1].flatten(), bounds[:, 1:].flatten()
-        result = segment_reduce(x.flatten(0, self.dim), op, offsets=starts, ends=ends, **options)
-        return torch.unflatten(result, 0, (*self.batch_shape, self.count))
+        rows, flat = x.shape[self.dim], x.flatten(0, self.dim)
+        if op in ("prod", "logsumexp"):
+            # A NaN in no segment would reach its own gradient.
+            bounds = _shifted(self.offsets, self.batch_shape, rows, rows)
+            starts, ends = bounds[:, :-1].flatten(), bounds[:, 1:].flatten()
+            result = segment_reduce(flat, op, offsets=starts, ends=ends, **options)
+            return torch.unflatten(result, 0, (*self.batch_shape, self.count))
+        result = segment_reduce(flat, op, offsets=self._flat_offsets(rows), **options)
+        result = torch.unflatten(result, 0, (*self.batch_shape, self.count + 1))
+        return result.narrow(self.dim, 0, self.count).contiguous()
 
     def _expand(self, y: Tensor, rows: int) -> Tensor:
         if self.is_shared:
             return segment_expand(y, offsets=self.offsets.flatten(), size=rows, dim=self.dim)
-        # One more segment, of zeros, takes the rows between a batch's last offset and the next.
-        size = math.prod(self.batch_shape) * rows
-        bounds = _shifted(self.offsets, self.batch_shape, rows, rows).flatten()
         padded = F.pad(y, [0, 0] * (y.dim() - self.dim - 1) + [0, 1]).flatten(0, self.dim)
-        result = segment_expand(padded, offsets=F.pad(bounds, (0, 1), value=size), size=size)
+        size = math.prod(self.batch_shape) * rows
+        result = segment_expand(padded, offsets=self._flat_offsets(rows), size=size)
         return torch.unflatten(result, 0, (*self.batch_shape, rows))
+
+    def _flat_offsets(self, rows: int) -> Tensor:
+        """One more segment in each batch takes the rows between its last offset and the next."""
+        bounds = _shifted(self.offsets, self.batch_shape, rows, rows).flatten()
+        return F.pad(bounds, (0, 1), value=math.prod(self.batch_shape) * rows)
 
     def _to_rows(self, arg: Tensor) -> Tensor:
         return arg + self.offsets[..., :-1][self._trailing]

@@ -1,4 +1,4 @@
-"""The plans of the Hopper GEMM kernel."""
+"""The plans of the GEMM kernels."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,26 +24,45 @@ class Plan(NamedTuple):
     split_k: int = 1
     stream_k: bool = False
     compact: bool = False
+    shifts: bool = False
 
     @property
     def tile(self) -> tuple[int, int]:
         return self.consumer_rows * (1 if self.pingpong else 2), self.consumer_cols
 
 
+class LightPlan(NamedTuple):
+    """The same for the direct or the streaming kernel, in ``csrc/kernels/gemm/light/plan.h``."""
+
+    streams: bool
+    rows: int
+    cols: int
+    row_warps: int = 1
+    col_warps: int = 1
+    k_lanes: int = 1
+    slices: int = 1
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.rows * self.row_warps, self.cols * self.col_warps
+
+
 @dataclass(frozen=True)
 class GemmPlan:
-    """What :func:`gemm_plan` reports. The fields after ``packs`` describe the ``hopper`` path."""
+    """What :func:`gemm_plan` reports. The fields after ``packs`` describe our kernels."""
 
-    #: ``hopper`` (our kernel), ``cublas``, ``aten`` (CPU), or ``epilogue`` if there is no product.
+    #: ``hopper``, ``direct`` or ``stream`` (our kernels), ``cublas``, ``aten`` (CPU), or
+    #: ``epilogue`` if there is no product.
     path: str
     #: Whether an operand is first copied into aligned rows.
     packs: bool = False
-    #: Rows and columns of the result for one block, and blocks of a cluster that share loads.
+    #: Rows and columns of the result for one block, or for one thread of ``stream``, and the blocks
+    #: of a cluster that share loads.
     tile: tuple[int, int] | None = None
     cluster: tuple[int, int] | None = None
     #: ``cooperative`` or ``pingpong``.
     schedule: str | None = None
-    #: Whether the kernel computes the transposed result; ``tile`` and ``cluster`` are of that.
+    #: Whether ``hopper`` computes the transposed result; ``tile`` and ``cluster`` are of that.
     swapped: bool = False
     split_k: int = 1
     stream_k: bool = False
@@ -73,7 +92,10 @@ def gemm_plan(
     if not BUILD["cuda"]:
         refuse_cuda()
     index, packs, *fields = ops._explain_gemm(a, b, c, out_dtype, split_k, activation, out)
-    path = ("epilogue", "cublas", "hopper")[index]
+    path = ("epilogue", "cublas", "hopper", "direct", "stream")[index]
+    if path in ("direct", "stream"):
+        light = LightPlan(*fields)
+        return GemmPlan(path, tile=light.tile, split_k=light.slices)
     if path != "hopper":
         return GemmPlan(path, bool(packs))
     plan = Plan(*fields)
@@ -105,9 +127,16 @@ def ranked_plans(
 
 
 @contextmanager
-def forced(plan: Plan | None = None, *, cublas: bool = False) -> Iterator[None]:
-    """Sends every CUDA product, on any thread, down one path. For tests and benchmarks."""
-    ops._override_gemm(cublas, None if plan is None else [int(field) for field in plan])
+def forced(
+    plan: Plan | LightPlan | None = None, *, cublas: bool = False, hopper: bool = False
+) -> Iterator[None]:
+    """Sends every CUDA product, on any thread, down one path. For tests and benchmarks.
+
+    ``hopper`` only rules out the light kernels.
+    """
+    fields = None if plan is None else [int(field) for field in plan]
+    heavy, light = (None, fields) if isinstance(plan, LightPlan) else (fields, None)
+    ops._override_gemm(cublas, heavy, hopper, light)
     try:
         yield
     finally:

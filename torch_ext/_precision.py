@@ -34,8 +34,8 @@ def runs_in_fp8(layer: Module, input: Tensor, weight: Tensor) -> bool:
     if hasattr(layer, VERDICT):
         return False
     raise RuntimeError(
-        f"{type(layer).__name__}: precision='fp8' expects plain, dense tensors of 16 or 32 bits, got "
-        f"{describe('input', input)} and {describe('weight', weight)}"
+        f"{type(layer).__name__}: precision='fp8' expects plain, dense tensors of 16 or 32 bits, "
+        f"got {describe('input', input)} and {describe('weight', weight)}"
     )
 
 
@@ -64,7 +64,7 @@ def output_layers(model: Module, layers: dict[str, Module], in_mlps: set[int]) -
     tables = [module for module in modules.values() if isinstance(module, torch.nn.Embedding)]
     for module in modules.values():
         if hasattr(type(module), "get_output_embeddings"):
-            head = module.get_output_embeddings()  # type: ignore[operator]
+            head = module.get_output_embeddings()
             yield from head.modules() if isinstance(head, Module) else ()
     tied = {id(weight) for table in tables for weight in table.parameters(recurse=False)}
     for name, layer in layers.items():

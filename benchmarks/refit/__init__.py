@@ -1,1 +1,1 @@
-"""Times forced plans of the Hopper kernel, and fits the planner's constants to them."""
+"""Times forced plans of the GEMM kernels, and fits the planners' constants to them."""

@@ -9,7 +9,7 @@ import torch
 from benchmarks.refit import constants
 from benchmarks.refit.fit import Timings, fit
 from benchmarks.refit.measure import measure
-from benchmarks.refit.products import common_products, random_products
+from benchmarks.refit.products import common_products, random_light_products, random_products
 
 KEPT = Path("build/plan-timings.json")
 
@@ -18,24 +18,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.refit", description=__doc__)
     parser.add_argument("--timings", type=Path, help=f"fits an earlier run's {KEPT}, without a GPU")
     parser.add_argument("--products", type=int, default=1200, help="how many random ones to time")
+    parser.add_argument("kernels", nargs="?", choices=["hopper", "light"], default="hopper")
     args = parser.parse_args()
+    light = args.kernels == "light"
+    header = constants.LIGHT_HEADER if light else constants.HEADER
     if args.timings is None:
         if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
             parser.error("expected a Hopper GPU, or --timings")
         with torch.cuda.stream(torch.cuda.Stream()):
             products = [*common_products(), *random_products(args.products)]
-            records = [measure(product) for product in products]
+            if light:
+                products = list(random_light_products(args.products))
+            records = [measure(product, light) for product in products]
         KEPT.parent.mkdir(parents=True, exist_ok=True)
         KEPT.write_text(json.dumps(records))
 
-    records, present = json.loads((args.timings or KEPT).read_text()), constants.read()
-    held_out = Timings(records[::4])
-    trial = fit(Timings([r for i, r in enumerate(records) if i % 4]), present)
+    records, present = json.loads((args.timings or KEPT).read_text()), constants.read(header)
+    held_out = Timings(records[::4], light)
+    trial = fit(Timings([r for i, r in enumerate(records) if i % 4], light), present)
     print("On a quarter of the products, which this fit has not seen:")
     print(f"  present constants: {held_out.describe(present)}")
     print(f"  fitted constants:  {held_out.describe(trial)}")
-    constants.write(fit(Timings(records), present))
-    print(f"Wrote a fit to all {len(records)} products into {constants.HEADER}")
+    constants.write(fit(Timings(records, light), present), header)
+    print(f"Wrote a fit to all {len(records)} products into {header}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""The planner's constants, in the header that holds them."""
+"""The planners' constants, in the headers that hold them."""
 
 import re
 from pathlib import Path
 
 HEADER = Path(__file__).parents[2] / "csrc/kernels/gemm/cost_constants.h"
+LIGHT_HEADER = HEADER.parent / "light/cost_constants.h"
 FIELD = re.compile(r"(?<=^  double )(\w+) = ([\d.e+-]+);", re.MULTILINE)
 
 

@@ -15,20 +15,19 @@ SOFTNESS = 0.015
 ORDER_WEIGHT, LEVEL_WEIGHT = 0.5, 0.1
 # Holds a constant that the timings say nothing about where it was.
 INERTIA = 2e-4
-MATHS = ["half", "tf32", "fp32"]
 
 
 class Timings:
     """A row for each product and a column for each plan. Absent plans repeat the last one."""
 
-    def __init__(self, records: list[dict[str, Any]]) -> None:
+    def __init__(self, records: list[dict[str, Any]], light: bool = False) -> None:
+        self.estimate = ops._estimate_light_times if light else ops._estimate_gemm_times
         width = max(len(record["plans"]) for record in records)
         fields, times = [], []
         for record in records:
-            size, layout, math, *epilogue, _ = Product(*record["product"])
-            shape = [*size, layout[0] == "n", layout[1] == "t", MATHS.index(math), record["sms"]]
+            shape = Product(*record["product"]).fields(record["sms"])
             columns = [min(i, len(record["plans"]) - 1) for i in range(width)]
-            fields.append([[*shape, *epilogue, *record["plans"][i]] for i in columns])
+            fields.append([[*shape, *record["plans"][i]] for i in columns])
             times.append([record["microseconds"][i] for i in columns])
         self.fields = torch.tensor(fields)
         self.log_times = torch.tensor(times, dtype=torch.float64).log()
@@ -39,7 +38,7 @@ class Timings:
         self.is_timed = torch.arange(width) < counts[:, None]
 
     def log_estimates(self, constants: list[float]) -> Tensor:
-        times: Tensor = ops._estimate_gemm_times(self.fields.flatten(0, 1), constants)
+        times: Tensor = self.estimate(self.fields.flatten(0, 1), constants)
         return times.log().view_as(self.log_times)
 
     def cost(self, log_estimates: Tensor) -> Tensor:

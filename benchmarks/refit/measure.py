@@ -10,43 +10,54 @@ from torch import Tensor
 
 import torch_ext as tx
 from benchmarks.gemm import precision, random_matrix
-from benchmarks.refit.products import Product
+from benchmarks.refit.products import BYTES, Product
 from benchmarks.timing import MAX_SETS, ROTATED_BYTES, enqueue_timed, repeated
-from torch_ext._plan import forced, ranked_plans
+from torch_ext._library import ops
+from torch_ext._plan import LightPlan, forced, ranked_plans
 
 # The plans that the present constants rank best, and others, which keep the fit honest.
 BEST_PLANS, OTHER_PLANS = 14, 6
 ROUNDS = 5
-DTYPES = {2: torch.bfloat16, 4: torch.float32}
+DTYPES = {2: torch.bfloat16, 4: torch.float32, 8: torch.float64}
+# Stands for the path that runs a product if no light kernel does.
+OTHERWISE = LightPlan(False, 0, 0, 0, 0, 0, 0)
 
 
-def _operand(batch: int, rows: int, cols: int, order: str, width: int) -> Tensor:
+def _operand(batch: int, rows: int, cols: int, order: str, width: int, pads: bool) -> Tensor:
     if order == "t":
-        return _operand(batch, cols, rows, "n", width).mT
+        return _operand(batch, cols, rows, "n", width, pads).mT
     # As packed_row_elements in csrc/kernels/core/matrix.h.
-    step = (128 if cols * width > 512 and cols * width % 16 else 16) // width
+    step = (128 if cols * width > 512 and cols * width % 16 else 16) // width if pads else 1
     return random_matrix(batch, rows, -(-cols // step) * step, dtype=DTYPES[width])[..., :cols]
 
 
-def _inputs(product: Product) -> tuple[Tensor, Tensor, Tensor]:
-    (batch, m, n, k), width = product.size, 2 if product.math == "half" else 4
+def _inputs(product: Product, pads: bool) -> tuple[Tensor, Tensor, Tensor]:
+    (batch, m, n, k), width = product.size, BYTES[product.math]
     return (
-        _operand(batch, m, k, product.layout[0], width),
-        _operand(batch, k, n, product.layout[1], width),
+        _operand(batch, m, k, product.layout[0], width, pads),
+        _operand(batch, k, n, product.layout[1], width, pads),
         torch.zeros(batch, m, n, dtype=DTYPES[product.out_bytes], device="cuda"),
     )
 
 
-def measure(product: Product) -> dict[str, Any]:
-    """Must run on a side stream, which capture needs."""
-    sms = torch.cuda.get_device_properties().multi_processor_count
-    ranked = ranked_plans(product.size, product.layout, sm_count=sms, math=product.math)
+def plans_to_time(product: Product, sms: int, light: bool) -> list[Any]:
+    ranked: list[Any] = (
+        [OTHERWISE, *map(LightPlan._make, ops._rank_light_plans(product.fields(sms)))]
+        if light
+        else ranked_plans(product.size, product.layout, sm_count=sms, math=product.math)
+    )
     best = BEST_PLANS * (2 if product.weight > 1 else 1)
     rest = ranked[best : 5 * best]
-    plans = ranked[:best] + random.Random(0).sample(rest, min(OTHER_PLANS, len(rest)))
-    sets = [_inputs(product)]
+    return ranked[:best] + random.Random(0).sample(rest, min(OTHER_PLANS, len(rest)))
+
+
+def measure(product: Product, light: bool = False) -> dict[str, Any]:
+    """Must run on a side stream, which capture needs."""
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    plans = plans_to_time(product, sms, light)
+    sets = [_inputs(product, pads=not light)]
     count = min(MAX_SETS, math.ceil(ROTATED_BYTES / sum(x.nbytes for x in sets[0])))
-    sets += [_inputs(product) for _ in range(count - 1)]
+    sets += [_inputs(product, pads=not light) for _ in range(count - 1)]
 
     def multiply(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
         activation: Any = "gelu_tanh" if product.has_gelu else None
@@ -55,7 +66,7 @@ def measure(product: Product) -> dict[str, Any]:
     graphs, pool, calls = [], torch.cuda.graph_pool_handle(), max(len(sets), 2)
     with precision(tf32=product.math == "tf32"):
         for plan in plans:
-            with forced(plan):
+            with forced(hopper=True) if plan == OTHERWISE else forced(plan):
                 graphs.append(repeated(multiply, sets, calls, pool=pool))
     timers = [[enqueue_timed(graph) for graph in graphs] for _ in range(ROUNDS + 1)]
     # The first replay of a graph also uploads it.

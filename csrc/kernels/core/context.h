@@ -22,6 +22,15 @@ enum class Target : uint8_t {
   Wgmma,     // sm_90a alone
 };
 
+// Whether a device's name has this model, and not a longer number that begins with it.
+constexpr bool is_model(std::string_view name, std::string_view model) {
+  const size_t at = name.find(model);
+  return at != std::string_view::npos && name.substr(at + model.size(), 1) != "0";
+}
+static_assert(is_model("NVIDIA H20", "H20") && is_model("NVIDIA H20-3e", "H20") &&
+              !is_model("NVIDIA H200", "H20") && !is_model("NVIDIA GH200 480GB", "H20") &&
+              !is_model("NVIDIA H100 PCIe", "H20"));
+
 // Its device is the current one.
 class Context {
  public:

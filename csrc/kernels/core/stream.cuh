@@ -138,6 +138,14 @@ TX_DEVICE void store_as(const MatrixView& matrix, const Coord& index, int count,
   });
 }
 
+// Removes the lowest digit, in base `size`, from `index` and returns it.
+TX_DEVICE int64_t pop_digit(int64_t& index, int64_t size) {
+  const int64_t rest = index < size ? 0 : index / size;
+  const int64_t digit = index - rest * size;
+  index = rest;
+  return digit;
+}
+
 TX_DEVICE void prefetch_to_l2(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer) : "memory");
 }

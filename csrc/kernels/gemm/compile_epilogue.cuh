@@ -13,7 +13,8 @@ namespace torch_ext::gemm {
 // must have 64 rows.
 template <template <class> class E, TileFilter kHasTile = every_tile>
 requires Epilogue<E<float>>
-constexpr CompiledEpilogue compile_epilogue(bool is_linear = false) {
+constexpr CompiledEpilogue compile_epilogue(bool is_linear = false,
+                                            hopper::ShiftedLaunch* launch_shifted = nullptr) {
   const auto hopper_launch = [](Math math) -> hopper::DenseLaunch* {
     if (math == Math::Fp16) return hopper::launch_dense<E, Math::Fp16, kHasTile>;
     if (math == Math::Bf16) return hopper::launch_dense<E, Math::Bf16, kHasTile>;
@@ -21,8 +22,8 @@ constexpr CompiledEpilogue compile_epilogue(bool is_linear = false) {
     if (math == Math::Fp8) return hopper::launch_dense<E, Math::Fp8, kHasTile>;
     return hopper::launch_dense<E, Math::Fp32, kHasTile>;
   };
-  return {kHasTile, hopper_launch, hopper::finish_split_tiles<E>, reduce::splitk_reduce_with<E>,
-          is_linear};
+  return {kHasTile,  hopper_launch, hopper::finish_split_tiles<E>, reduce::splitk_reduce_with<E>,
+          is_linear, launch_shifted};
 }
 
 }  // namespace torch_ext::gemm

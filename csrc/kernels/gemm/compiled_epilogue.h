@@ -16,6 +16,8 @@ struct CompiledEpilogue {
   reduce::SplitKReduce* apply;
   // Whether cuBLAS's own scaling and bias can stand in for it.
   bool is_linear;
+  // Without it, every unaligned operand is packed.
+  hopper::ShiftedLaunch* launch_shifted;
 };
 
 extern const CompiledEpilogue kLinearEpilogue;

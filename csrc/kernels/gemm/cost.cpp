@@ -1,8 +1,6 @@
 // The planner's cost model: the time of the busiest block against the time that memory needs.
 #include "kernels/gemm/cost.h"
 
-#include <cmath>
-
 namespace torch_ext::gemm {
 namespace {
 
@@ -15,17 +13,20 @@ constexpr double kGatherPerLine = 0.004;
 // An FP8 consumer waits for its products and then adds them up. The refit has no such products.
 constexpr double kFp8ChainFactor = 1.6;
 
-// Limits overlap imperfectly, so times combine by a norm, a little above the largest.
-template <class... Times>
-double overlapped(Times... times) {
-  const auto square = [](double x) { return x * x; };
-  return std::sqrt(std::sqrt(std::sqrt((square(square(square(times))) + ...))));
-}
+// A consumer that shifts waits for its products too, and reads a by twice as many instructions.
+constexpr double kShiftFactor = 1.25;
+constexpr double kShiftPerLine = 0.002;
 
 // Of that many rows of a and columns of b.
 double operand_bytes(const Shape& shape, int64_t lines) {
   return traits_of(shape.math).bytes() * static_cast<double>(shape.batch * shape.k) *
          static_cast<double>(lines);
+}
+
+// For a shape that is swapped if the plan is.
+double packed_bytes(const Shape& shape, const Plan& plan) {
+  return operand_bytes(shape, (shape.a.is_unaligned && !plan.shifts ? shape.m : 0) +
+                                  (shape.b.is_unaligned ? shape.n : 0));
 }
 
 // One operand's part of one k block of one block.
@@ -103,9 +104,11 @@ double multiply_time(const CostConstants& cost, Math math, const Plan& plan, con
     return overlapped(3 * cost.tensor_core_per_value * rows * cols,
                       cost.piece_chain_per_col * cols + cost.break_per_line * (rows + cols));
   }
-  const double chain = math == Math::Fp8 && plan.pingpong ? kFp8ChainFactor : 1;
+  double chain = math == Math::Fp8 && plan.pingpong ? kFp8ChainFactor : 1;
+  if (plan.shifts) chain = kShiftFactor;
   return overlapped(chain * cost.tensor_core_per_value * rows * cols,
                     cost.shared_memory_per_line * rows / kMmaRows * (kMmaRows + cols) +
+                        (plan.shifts ? kShiftPerLine * rows : 0) +
                         cost.gather_a_per_line * a.transposed_lines +
                         cost.transpose_b_per_line * b.transposed_lines);
 }
@@ -134,7 +137,8 @@ std::pair<double, double> store_times(const CostConstants& cost, const Shape& sh
   const int64_t cols = std::min<int64_t>(plan.tile_cols(), shape.n);
   const auto strips = static_cast<double>(bands * ceil_div(cols * shape.out_bytes, kLineBytes));
   const double squares = static_cast<double>(bands * round_up(cols, 32)) / kMmaRows;
-  const double extras = (shape.out_by_vector && !plan.swapped ? 0 : cost.store_by_element) +
+  const double by_rows = shape.out_by_vector ? 0 : cost.store_unaligned;
+  const double extras = (plan.swapped ? cost.store_by_element : by_rows) +
                         cost.load_c_per_byte * shape.c_bytes +
                         (shape.smooth_activation ? cost.smooth_activation : 0);
   const double factor = plan.consumer.fills_registers() ? cost.full_registers_factor : 1;
@@ -196,7 +200,8 @@ double finish_time(const CostConstants& cost, const Shape& shape, const Plan& pl
 }  // namespace
 
 double estimate_time(const Shape& given, const Plan& plan, const CostConstants& cost) {
-  const Shape shape = plan.swapped ? given.swapped() : given;
+  Shape shape = plan.swapped ? given.swapped() : given;
+  if (plan.shifts) shape.a.rows_on_lines = false;
   const Load load(shape, plan);
   const OperandLoad a(cost, shape.a, plan.tile_rows(), shape.m, shape.math);
   const OperandLoad b(cost, shape.b, plan.tile_cols(), shape.n, shape.math);
@@ -207,8 +212,21 @@ double estimate_time(const Shape& given, const Plan& plan, const CostConstants& 
   const double start = cost.launch + (overlaps ? 0 : cost.exposed_setup) +
                        (plan.cluster_size() > 1 ? cost.cluster_setup : 0) +
                        cost.first_fill_per_line * (a.staged_lines + b.staged_lines);
-  return start + overlapped(worker, memory_time(cost, shape, plan, load)) +
+  const double packed = packed_bytes(shape, plan);
+  return (packed > 0 ? estimate_pass(2 * packed, cost) : 0) + start +
+         overlapped(worker, memory_time(cost, shape, plan, load)) +
          finish_time(cost, shape, plan, load);
+}
+
+double memory_penalty(const Shape& given, const Plan& plan) {
+  const Shape shape = plan.swapped ? given.swapped() : given;
+  // What a call may take beside its result.
+  const double allowance =
+      (16 << 20) + 0.5 * shape.out_bytes * static_cast<double>(shape.batch * shape.m * shape.n);
+  const double partials = shape.split_k > 0 ? 0 : Load(shape, plan).partial_tiles;
+  const double workspace =
+      partials * sizeof(float) * plan.cluster_size() * plan.tile_rows() * plan.tile_cols();
+  return packed_bytes(shape, plan) + workspace > allowance ? 1.3 : 1;
 }
 
 double estimate_pass(double bytes, const CostConstants& cost) {

@@ -46,6 +46,7 @@ struct CostConstants {
   double narrow_strip = 0.21;
   // Each 64 x 64 values of it.
   double store_by_element = 0.97;
+  double store_unaligned = 0.4;
   double store_partial = 0.168;
   double load_c_per_byte = 0.312;
   double smooth_activation = 0.907;

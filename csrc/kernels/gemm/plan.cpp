@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "kernels/gemm/cost.h"
+#include "kernels/gemm/plan_cache.h"
 
 namespace torch_ext::gemm {
 namespace {
@@ -14,6 +15,11 @@ constexpr int64_t kMinKBlocksToSplit = 8;
 // Beyond this many waves, the last one gains less than the second launch costs.
 constexpr int64_t kMaxStreamKWaves = 4;
 
+bool has_idle_blocks(const Shape& shape, const Plan& plan) {
+  return shape.m <= plan.cluster_rows / 2 * int64_t{plan.tile_rows()} ||
+         shape.n <= plan.cluster_cols / 2 * int64_t{plan.tile_cols()};
+}
+
 // A smaller tile or cluster would do the same work.
 bool is_oversized(const Shape& shape, const Plan& plan) {
   const int rows = plan.tile_rows();
@@ -21,9 +27,7 @@ bool is_oversized(const Shape& shape, const Plan& plan) {
   const auto is_narrower_cover = [&](const ConsumerShape& other) {
     return shape.has_kernel(other) && shape.n <= other.cols && other.cols < cols;
   };
-  return shape.m <= plan.cluster_rows / 2 * int64_t{rows} ||
-         shape.n <= plan.cluster_cols / 2 * int64_t{cols} ||
-         (rows > kMmaRows && 2 * shape.m <= rows) ||
+  return has_idle_blocks(shape, plan) || (rows > kMmaRows && 2 * shape.m <= rows) ||
          std::ranges::any_of(kConsumerShapes, is_narrower_cover);
 }
 
@@ -57,7 +61,7 @@ void add_splits(const Shape& shape, Plan plan, std::vector<Plan>& plans) {
   plan.split_k = shape.split_k > 0 ? shape.split_k : static_cast<int>(fewest);
   const int64_t tile_bytes =
       int64_t{sizeof(float)} * plan.tile_rows() * plan.tile_cols() * plan.cluster_size();
-  if (tile_bytes * (plan.split_k + 1) <= kMaxWorkspaceBytes) plans.push_back(plan);
+  if (tile_bytes * plan.split_k <= kMaxWorkspaceBytes) plans.push_back(plan);
   const int64_t k_blocks = shape.k_blocks();
   if (shape.split_k > 0 || k_blocks < kMinKBlocksToSplit) return;
 
@@ -84,6 +88,17 @@ bool is_lopsided(const Shape& shape, const Plan& plan) {
          2 * tiles * plan.split_k * 4 <= shape.sm_count;
 }
 
+void add_shifted_plans(const Shape& shape, bool swapped, std::vector<Plan>& plans) {
+  for (const int cols : kShiftedCols) {
+    for (const auto& [cluster_rows, cluster_cols] : kClusterShapes) {
+      const Plan plan{
+          {kMmaRows, cols}, false, cluster_rows, cluster_cols, swapped, 1, false, false, true};
+      if (!has_idle_blocks(shape, plan)) add_splits(shape, plan, plans);
+    }
+    if (cols >= shape.n) break;
+  }
+}
+
 // A swapped result is stored element by element. A few rows can afford that, and so can a tf32
 // product whose b then needs no transposing.
 bool gains_from_swap(const Shape& shape) {
@@ -95,7 +110,8 @@ Plan cheapest_plan(const Shape& shape) {
   Plan best;
   double least = std::numeric_limits<double>::infinity();
   for (const Plan& plan : candidate_plans(shape)) {
-    if (const double time = estimate_time(shape, plan); time < least) {
+    if (const double time = estimate_time(shape, plan) * memory_penalty(shape, plan);
+        time < least) {
       least = time;
       best = plan;
     }
@@ -127,35 +143,20 @@ std::vector<Plan> candidate_plans(const Shape& given) {
       }
     }
   }
+  if (given.a.may_shift) add_shifted_plans(given, false, plans);
+  if (given.b.may_shift) add_shifted_plans(given.swapped(), true, plans);
   std::erase_if(plans, [&](const Plan& plan) { return is_lopsided(given, plan); });
   return plans;
 }
 
-Plan choose_plan(const Shape& shape) {
-  // A model repeats a few dozen shapes, and planning one costs about as much as a launch.
-  constexpr size_t kSlotsLog2 = 9;
-  thread_local std::vector<std::pair<Shape, Plan>> cache(size_t{1} << kSlotsLog2);
-  uint64_t hash = 2 * uint64_t{shape.a.k_major} + uint64_t{shape.b.k_major} +
-                  4 * uint64_t{shape.smooth_activation} + 8 * uint64_t{shape.keeps_operands} +
-                  16 * static_cast<uint64_t>(shape.math);
-  for (const int64_t size :
-       {shape.batch, shape.m, shape.n, shape.k, int64_t{shape.out_bytes + 8 * shape.c_bytes}}) {
-    hash = (hash + size) * 0x9e3779b97f4a7c15;
-  }
-  auto& [known, plan] = cache[hash >> (64 - kSlotsLog2)];
-  if (known != shape) {
-    plan = cheapest_plan(shape);
-    known = shape;
-  }
-  return plan;
-}
+Plan choose_plan(const Shape& shape) { return cached<cheapest_plan>(shape, shape); }
 
 Plan choose_plan(const Shape& shape, const Forced& forced) {
   if (!forced.plan) return choose_plan(shape);
   const Plan& plan = *forced.plan;
   const bool splits = plan.split_k > 1 || plan.stream_k;
   const bool fits = shape.has_kernel(plan.consumer) && !(plan.swapped && shape.keeps_operands) &&
-                    !(splits && shape.split_k == 1) && can_gather(shape, plan);
+                    !(splits && shape.split_k == 1) && !plan.shifts && can_gather(shape, plan);
   return fits ? plan : choose_plan(shape);
 }
 

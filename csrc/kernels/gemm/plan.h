@@ -12,7 +12,7 @@
 namespace torch_ext::gemm {
 
 // In the order of torch_ext._plan.
-enum class Path : uint8_t { EpilogueOnly, Cublas, Hopper };
+enum class Path : uint8_t { EpilogueOnly, Cublas, Hopper, Direct, Stream };
 
 inline constexpr int kMmaRows = 64;
 inline constexpr int kConsumers = 2;
@@ -74,6 +74,11 @@ constexpr bool block_tile(Math math, ConsumerShape shape) {
   return traits_of(math).bytes() == 2 && (shape.cols == 128 || shape == ConsumerShape{128, 192});
 }
 
+// The widths of the tiles that may shift, which have 128 rows and cooperative consumers.
+inline constexpr std::array kShiftedCols{128, 192, 256};
+// Rows of 16 bits that are so many apart are equally far from a 16-byte boundary.
+inline constexpr int kPhases = kVectorBytes / 2;
+
 // Rows and columns of blocks.
 inline constexpr auto kClusterShapes =
     std::to_array<std::array<int, 2>>({{1, 1}, {1, 2}, {2, 1}, {2, 2}, {4, 1}, {1, 4}});
@@ -84,6 +89,9 @@ struct OperandTraits {
   bool rows_on_lines = true;
   // Each block then loads all of it for itself.
   bool is_gathered = false;
+  // It is packed, unless it may shift and the plan does.
+  bool is_unaligned = false;
+  bool may_shift = false;
   bool operator==(const OperandTraits&) const = default;
 };
 
@@ -143,6 +151,8 @@ struct Plan {
   // A block takes half an SM. Two blocks then hide each other's latency, or
   // the next kernel sets up beside this one.
   bool compact = false;
+  // An unaligned a is not packed: the consumers shift its values into place.
+  bool shifts = false;
 
   bool operator==(const Plan&) const = default;
   int tile_rows() const { return consumer.rows * (pingpong ? 1 : kConsumers); }
@@ -151,7 +161,10 @@ struct Plan {
   // Each block loads whole groups of 8 swizzled rows.
   bool can_multicast() const { return consumer.cols % (8 * cluster_rows) == 0; }
   bool suits(Math math) const {
-    return consumer.suits(math) && (!compact || consumer.may_be_compact(math));
+    const bool may_shift = traits_of(math).bytes() == 2 && consumer.rows == kMmaRows && !pingpong &&
+                           std::ranges::count(kShiftedCols, consumer.cols) == 1;
+    return consumer.suits(math) && (!shifts || may_shift) &&
+           (!compact || consumer.may_be_compact(math));
   }
 
   int workers(int sm_count) const {
@@ -170,11 +183,22 @@ struct Plan {
 struct Forced {
   bool cublas = false;
   std::optional<Plan> plan;
+  // Any plan of the Hopper kernel, even where a light kernel is faster.
+  bool hopper = false;
 };
 
 // Shared memory for one k block of an operand. An m- or n-major one comes in square boxes.
 constexpr int operand_stage_bytes(int rows, bool k_major, Math math) {
   return (k_major ? rows : round_up(rows, block_k(math))) * kBlockKBytes;
+}
+
+// The same of an a that shifts: each stored row has a vector more, and they lie phase by phase.
+TX_HOST_DEVICE constexpr int shifted_line_bytes(bool k_major) {
+  return (k_major ? kBlockKBytes : kConsumers * kMmaRows * 2) + kVectorBytes;
+}
+TX_HOST_DEVICE constexpr int phase_bytes(bool k_major) {
+  return (k_major ? kConsumers * kMmaRows : kBlockKBytes / 2) / kPhases *
+         shifted_line_bytes(k_major);
 }
 
 // The bf16 pieces of b take half as much again as its fp32 values. A scale takes 4 bytes a row.

@@ -3,17 +3,11 @@
 #include "kernels/gemm/compiled_epilogue.h"
 #include "kernels/gemm/cublas.h"
 #include "kernels/gemm/hopper/run.h"
+#include "kernels/gemm/hopper/shifted.h"
+#include "kernels/gemm/light/run.h"
 
 namespace torch_ext::gemm {
 namespace {
-
-// The H20's tensor cores are so slow that six bf16 products lose to plain fp32.
-constexpr bool is_h20(std::string_view name) {
-  const size_t at = name.find("H20");
-  return at != std::string_view::npos && name.substr(at + 3, 1) != "0";
-}
-static_assert(is_h20("NVIDIA H20") && is_h20("NVIDIA H20-3e") && !is_h20("NVIDIA H200") &&
-              !is_h20("NVIDIA GH200 480GB") && !is_h20("NVIDIA H100 PCIe"));
 
 bool has_hopper_kernel(const Problem& problem, const Forced& forced, const Context& context) {
   const auto is_compiled = [&](const ConsumerShape& shape) {
@@ -23,17 +17,44 @@ bool has_hopper_kernel(const Problem& problem, const Forced& forced, const Conte
          std::ranges::any_of(kConsumerShapes, is_compiled);
 }
 
+bool suits(const Plan& plan, const Problem& problem) {
+  const bool may_shift = problem.epilogue->launch_shifted != nullptr &&
+                         hopper::can_shift(plan.swapped ? problem.b : problem.a);
+  return plan.suits(hopper::math_of(problem)) && !(plan.swapped && problem.b.scales.by_blocks) &&
+         (!plan.shifts || may_shift);
+}
+
+// Their order of addition follows from all sizes, so they serve no call with split_k. Their blocks
+// spread over every SM, which a carve-out forbids.
+std::optional<light::Plan> light_plan_for(const Problem& problem, const Options& options,
+                                          Path otherwise, const Context& context) {
+  const auto& [split_k, forced, forced_plan] = options;
+  if (split_k || forced.cublas || forced.hopper || forced.plan || !problem.epilogue->is_linear ||
+      is_fp8(problem.a.view.dtype) || context.leaves_sms()) {
+    return std::nullopt;
+  }
+  const light::Shape shape = light::shape_of(problem, otherwise, context);
+  if (!forced_plan) return light::choose_plan(shape);
+  if (!forced_plan->has_kernel(shape.bytes) ||
+      (forced_plan->path == Path::Direct && !shape.may_be_direct)) {
+    throw std::runtime_error("gemm: the forced plan has no kernel for these operands");
+  }
+  return forced_plan;
+}
+
 }  // namespace
 
 Path path_for(DType operands, bool allow_tf32, const Forced& forced, const Context& context) {
-  const bool is_slow = operands == DType::Float && !allow_tf32 && is_h20(context.device_name());
+  // The H20's tensor cores are so slow that six bf16 products lose to plain fp32.
+  const bool is_slow =
+      operands == DType::Float && !allow_tf32 && is_model(context.device_name(), "H20");
   const bool is_ours =
       context.target() == Target::Wgmma && operands != DType::Double && !is_slow && !forced.cublas;
   return is_ours ? Path::Hopper : Path::Cublas;
 }
 
 Route choose_route(Problem& problem, const Options& options, const Context& context) {
-  const auto& [split_k, forced] = options;
+  const auto& [split_k, forced, light_plan] = options;
   const bool leaves_product_out = problem.epilogue->is_linear && problem.output.alpha.is_number(0);
   if (problem.k() == 0 || leaves_product_out) return {Path::EpilogueOnly};
   const bool is_ours = has_hopper_kernel(problem, forced, context);
@@ -44,19 +65,21 @@ Route choose_route(Problem& problem, const Options& options, const Context& cont
       !problem.b.scales.by_blocks) {
     problem = problem.swapped();
   }
+  const Path otherwise = is_ours ? Path::Hopper : Path::Cublas;
+  if (const auto plan = light_plan_for(problem, options, otherwise, context)) {
+    return {.path = plan->path, .light_plan = *plan};
+  }
   if (!is_ours && !split_k) {
     return {Path::Cublas, cublas_packs(problem, problem.a) || cublas_packs(problem, problem.b)};
   }
-  const bool packs = !problem.a.is_aligned() || !problem.b.is_aligned();
-  if (!is_ours) return {Path::Cublas, packs};
-  if (!forced.plan) {
-    return {Path::Hopper, packs,
-            choose_plan(hopper::shape_of(problem, split_k.value_or(0), context))};
-  }
-  if (!forced.plan->suits(math) || (forced.plan->swapped && problem.b.scales.by_blocks)) {
+  if (!is_ours) return {Path::Cublas, !problem.a.is_aligned() || !problem.b.is_aligned()};
+  if (forced.plan && !suits(*forced.plan, problem)) {
     throw std::runtime_error("gemm: the forced plan has no kernel for these operands");
   }
-  return {Path::Hopper, packs, *forced.plan};
+  const Plan plan =
+      forced.plan ? *forced.plan
+                  : choose_plan(hopper::plain_shape_of(problem, split_k.value_or(0), context));
+  return {Path::Hopper, hopper::packs(problem, plan), plan};
 }
 
 void run(Problem problem, const Options& options, Context& context) {
@@ -67,6 +90,8 @@ void run(Problem problem, const Options& options, Context& context) {
     problem.epilogue->apply(problem.size, {nothing, 0, 0}, problem.output, context);
   } else if (route.path == Path::Hopper) {
     hopper::run(problem, route.plan, context);
+  } else if (route.path != Path::Cublas) {
+    light::run(problem, route.light_plan, context);
   } else {
     (options.split_k ? run_cublas_batch_invariant : run_cublas)(problem, context);
   }

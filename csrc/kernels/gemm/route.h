@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "kernels/core/context.h"
-#include "kernels/gemm/plan.h"
+#include "kernels/gemm/light/plan.h"
 #include "kernels/gemm/problem.h"
 
 namespace torch_ext::gemm {
@@ -13,16 +13,21 @@ struct Options {
   // With a number, a row of the result does not depend on the others.
   std::optional<int> split_k;
   Forced forced;
+  // Forced too, where the problem allows a light kernel.
+  std::optional<light::Plan> light_plan;
 };
 
 struct Route {
   Path path;
   // Whether an operand is first copied.
   bool packs = false;
+  // Of the Hopper kernel, or of a light one.
   Plan plan;
+  light::Plan light_plan;
 };
 
-// For a product that is not empty, and an epilogue that has every tile.
+// Hopper or Cublas, for a product that is not empty and an epilogue that has every tile. A light
+// kernel may still take the product from either.
 Path path_for(DType operands, bool allow_tf32, const Forced& forced, const Context& context);
 
 // May swap the problem's operands.

@@ -69,6 +69,7 @@ std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int k_
     schedule.whole_tiles = schedule.first_split_tile = tiles - schedule.split_tiles;
     schedule.pitch = Divisor(k_blocks);
     schedule.share_length = Divisor(ceil_div(schedule.tape_length(), workers));
+    schedule.shares_cross = k_blocks % schedule.share_length != 0;
   }
   const int slice_length = ceil_div(k_blocks, plan.split_k);
   if (slice_length == k_blocks) return {dealt_out(schedule, workers)};
@@ -78,7 +79,7 @@ std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int k_
   schedule.pitch = Divisor(slices * slice_length);
   schedule.share_length = Divisor(slice_length);
   const int64_t tile_bytes =
-      schedule.partial(slices + 1, 0) * schedule.partial_floats() * int64_t{sizeof(float)};
+      schedule.partial(slices, 0) * schedule.partial_floats() * int64_t{sizeof(float)};
   const int64_t fitting =
       std::min(kMaxWorkspaceBytes / tile_bytes, kMaxTiles / schedule.pitch.value());
   const int tiles_per_round = static_cast<int>(std::max<int64_t>(fitting, 1));

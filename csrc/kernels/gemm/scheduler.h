@@ -54,19 +54,23 @@ struct Schedule {
   int claims;
   int first_split_tile, split_tiles;
   Divisor pitch, share_length;
+  bool shares_cross;
   // Is 0 between launches. Not needed if each worker has just its own claim.
   unsigned* counter = nullptr;
 
   TX_HOST_DEVICE const Schedule& exact() const { return *this; }
   TX_HOST_DEVICE int tape_length() const { return split_tiles * pitch.value(); }
 
-  // A share's partial of a tile goes to slot (share + split tile). Each new partial raises one of
-  // the two, so the slots of a tile are consecutive and in the order of k.
+  // Of a share's partial of a tile. Each new partial raises one of the two, so the slots of a tile
+  // are consecutive and in the order of k.
+  TX_HOST_DEVICE int slot(int share, int split_tile) const {
+    return share + (shares_cross ? split_tile : 0);
+  }
   TX_HOST_DEVICE int first_slot(int split_tile) const {
-    return split_tile * pitch.value() / share_length + split_tile;
+    return slot(split_tile * pitch.value() / share_length, split_tile);
   }
   TX_HOST_DEVICE int end_slot(int split_tile) const {
-    return (split_tile * pitch.value() + k_blocks - 1) / share_length + split_tile + 1;
+    return slot((split_tile * pitch.value() + k_blocks - 1) / share_length, split_tile) + 1;
   }
   int slots() const { return split_tiles > 0 ? end_slot(split_tiles - 1) : 0; }
 
@@ -119,7 +123,7 @@ class Claim {
       const int tile_begin = split_tile * s.pitch.value();
       const int k_last = last - tile_begin < s.k_blocks ? last - tile_begin : s.k_blocks - 1;
       has_crossed_ = begin < tile_begin ? 1 : 0;
-      work.partial = s.partial(share + split_tile, rank);
+      work.partial = s.partial(s.slot(share, split_tile), rank);
       work.k_begin = has_crossed_ != 0 ? 0 : begin - tile_begin;
       work.k_blocks = k_last + 1 - work.k_begin;
       work.k_first = work.k_blocks == length ? k_last - k_last % s.share_length : work.k_begin;

@@ -41,25 +41,60 @@ TX_HOST_DEVICE int64_t count_leading(int64_t size, Test passes) {
   return first;
 }
 
+// Sorted ids among more segments than rows, as one segment for each row: the last row of a run of
+// equal ids stands for the run, and the others are empty.
+struct Runs {
+  Indices ids;
+  int64_t rows, count;
+
+  TX_HOST_DEVICE int64_t offset(int64_t row) const {
+    if (row == rows) return rows;
+    const int64_t id = ids[row];
+    return count_leading(row, [&](int64_t i) { return ids[i] < id; });
+  }
+
+  // The id that the row's segment stands for. Empty ones all stand for one that no row has.
+  TX_HOST_DEVICE int64_t target(int64_t row) const {
+    if (row == rows - 1 || (row < rows && ids[row] != ids[row + 1])) return ids[row];
+    // The ids at these two rows, as if -1 and count were among them, are further apart than the
+    // rows.
+    int64_t low = -1;
+    int64_t high = rows;
+    int64_t low_id = -1;
+    while (high - low > 1) {
+      const int64_t middle = (low + high) / 2;
+      if (ids[middle] - low_id > middle - low) {
+        high = middle;
+      } else {
+        low = middle;
+        low_id = ids[middle];
+      }
+    }
+    return low_id + 1;
+  }
+};
+
 // Finds the segments that hold a row, where they may overlap.
 struct CoverIndex {
   // All are int64, in the order of the segments' starts.
   const int64_t* segment = nullptr;
   const int64_t* start = nullptr;
+  // 0 for an empty segment.
   const int64_t* end = nullptr;
   // A Fenwick tree: entry i - 1 is the greatest end among the (i & -i) segments before i.
   const int64_t* greatest_end = nullptr;
   int64_t count = 0;
 
-  // Calls visit(segment, its number of rows), in a fixed order.
+  // Calls visit(segment, start, end) for those that hold any row from `first` to `last`, in a
+  // fixed order.
   template <class Visit>
-  TX_HOST_DEVICE void for_each(int64_t row, Visit visit) const {
-    int64_t begun = count_leading(count, [&](int64_t i) { return start[i] <= row; });
+  TX_HOST_DEVICE void for_each(int64_t first, int64_t last, Visit visit) const {
+    int64_t begun = count_leading(count, [&](int64_t i) { return start[i] <= last; });
     while (begun > 0) {
-      if (greatest_end[begun - 1] <= row) {
+      if (greatest_end[begun - 1] <= first) {
         begun &= begun - 1;
-      } else if (end[--begun] > row) {
-        visit(segment[begun], end[begun] - start[begun]);
+      } else if (end[--begun] > first) {
+        visit(segment[begun], start[begun], end[begun]);
       }
     }
   }

@@ -7,14 +7,6 @@
 
 namespace torch_ext::reduce {
 
-// Removes the lowest digit, in base `size`, from `index` and returns it.
-TX_DEVICE int64_t pop_digit(int64_t& index, int64_t size) {
-  const int64_t rest = index < size ? 0 : index / size;
-  const int64_t digit = index - rest * size;
-  index = rest;
-  return digit;
-}
-
 // Cuts the partials into `chunks` runs. Chunk i lands at outer index i * size.outer.
 template <class T>
 struct StridedLocator {

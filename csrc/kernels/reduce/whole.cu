@@ -1,5 +1,6 @@
 // Device-wide reduction. Blocks take even shares, and their totals are combined in a fixed order:
 // by the first block of a cluster if the input is small, else by a second launch.
+#include "kernels/core/divisor.h"
 #include "kernels/reduce/warp.cuh"
 #include "kernels/reduce/whole.h"
 
@@ -8,6 +9,45 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarpSize;
+
+// Where the values lie, if they are not one contiguous row.
+struct Strides {
+  bool is_strided;
+  // Every vector is aligned, and lies in one row.
+  bool by_vector;
+  Coord stride;
+  Divisor cols, rows, inner;
+};
+
+// A block's share of contiguous values.
+template <class T>
+struct DenseShare {
+  const T* first;
+
+  TX_DEVICE DenseShare(const T* values, int64_t begin, const Strides&) : first(values + begin) {}
+
+  TX_DEVICE bool by_vector() const { return is_aligned(first, kVectorBytes); }
+  TX_DEVICE const T* address(int i) const { return first + i; }
+};
+
+template <class T>
+struct StridedShare {
+  const T* values;
+  int first;
+  const Strides& strides;
+
+  TX_DEVICE StridedShare(const T* all, int64_t begin, const Strides& layout)
+      : values(all), first(static_cast<int>(begin)), strides(layout) {}
+
+  TX_DEVICE bool by_vector() const { return strides.by_vector; }
+  TX_DEVICE const T* address(int i) const {
+    const int line = (first + i) / strides.cols;
+    const int matrix = line / strides.rows;
+    return values + Coord{matrix / strides.inner, matrix % strides.inner, line % strides.rows,
+                          (first + i) % strides.cols}
+                        .dot(strides.stride);
+  }
+};
 
 struct WholeParams {
   const void* values;
@@ -18,6 +58,7 @@ struct WholeParams {
   void* totals;
   Reduction reduction;
   Buffer out;
+  Strides strides;
 };
 
 // Combines the first kLanes lanes of a warp.
@@ -67,8 +108,8 @@ TX_DEVICE void store_total(const WholeParams& params, typename Operator::Total t
 }
 
 // A thread folds the same elements whatever the alignment, so the bits do not depend on it.
-template <class Operator, class T>
-TX_DEVICE auto fold_share(const Operator& op, const T* values, int count) {
+template <class Operator, template <class> class Share, class T>
+TX_DEVICE auto fold_share(const Operator& op, const Share<T>& share, int count) {
   constexpr int kSize = kVectorSize<T>;
   constexpr int kStep = kThreads * kSize;
   auto state = Operator::identity();
@@ -79,7 +120,10 @@ TX_DEVICE auto fold_share(const Operator& op, const T* values, int count) {
     }
     return into;
   };
-  const bool aligned = is_aligned(values, kVectorBytes);
+  const auto elements = [&](int first, int valid) {
+    return make_fragment<kSize>([&](int i) { return i < valid ? *share.address(first + i) : T{}; });
+  };
+  const bool aligned = share.by_vector();
   int first = threadIdx.x * kSize;
   while (first + kSize <= count) {
     const int vectors = min((count - kSize - first) / kStep + 1, kLoadsInFlight);
@@ -89,7 +133,7 @@ TX_DEVICE auto fold_share(const Operator& op, const T* values, int count) {
       Vector<T> loaded[kLoadsInFlight];
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
-        loaded[i] = i < vectors ? Vector<T>::at(values + first + i * kStep) : Vector<T>{};
+        loaded[i] = i < vectors ? Vector<T>::at(share.address(first + i * kStep)) : Vector<T>{};
       }
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
@@ -98,18 +142,17 @@ TX_DEVICE auto fold_share(const Operator& op, const T* values, int count) {
     } else {
 #pragma unroll 2
       for (int at = first; at < first + vectors * kStep; at += kStep) {
-        round = fold_vector(round, load_elements<kSize>(values + at, 1, kSize), at, kSize);
+        round = fold_vector(round, elements(at, kSize), at, kSize);
       }
     }
     state = Operator::combine(state, round);
     first += vectors * kStep;
   }
   if (first >= count) return state;
-  return fold_vector(state, load_elements<kSize>(values + first, 1, count - first), first,
-                     count - first);
+  return fold_vector(state, elements(first, count - first), first, count - first);
 }
 
-template <class T, class Operator>
+template <class T, class Operator, template <class> class Share>
 __global__ void __launch_bounds__(kThreads, 2)
     whole_kernel(const __grid_constant__ WholeParams params) {
   const bool clustered = params.totals == nullptr && params.blocks > 1;
@@ -119,8 +162,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t begin = int64_t{blockIdx.x} * params.share;
   const int count = min(params.count - begin, int64_t{params.share});
   wait_for_previous_kernel();
-  const auto local =
-      fold_share(Operator(params.reduction), static_cast<const T*>(params.values) + begin, count);
+  const Share<T> share(static_cast<const T*>(params.values), begin, params.strides);
+  const auto local = fold_share(Operator(params.reduction), share, count);
   auto total = Operator::widen(combine_block<Operator>(local), begin);
   if (params.totals != nullptr) {
     if (threadIdx.x == 0) static_cast<decltype(total)*>(params.totals)[blockIdx.x] = total;
@@ -140,27 +183,47 @@ __global__ void __launch_bounds__(kThreads)
   store_total<Operator>(params, combine_block<Operator>(total));
 }
 
+Strides strides_of(const MatrixView& values, const Coord& size) {
+  if (size.volume() <= 1 || (size.volume() == size.col && values.stride.col == 1)) return {};
+  const auto divisor = [](int64_t value) { return Divisor(static_cast<int>(value)); };
+  return {true,
+          values.has_whole_vectors(size.col),
+          values.stride,
+          divisor(size.col),
+          divisor(size.row),
+          divisor(size.inner)};
+}
+
 }  // namespace
 
-void reduce_whole(const Buffer& values, int64_t count, const Reduction& reduction,
+void reduce_whole(const MatrixView& values, const Coord& size, const Reduction& reduction,
                   const Buffer& out, Context& context) {
   const Policy& policy = policy_for(context);
+  const int64_t count = size.volume();
   const int step = kThreads * kVectorBytes / size_of(values.dtype);
   const int64_t steps = std::max<int64_t>(ceil_div(count, step), 1);
-  const int64_t rounds = ceil_div(steps, kLoadsInFlight);
+  const Strides strides = strides_of(values, size);
+  // Finding each value's address takes as long as a round of loads. No address may decide this.
+  const bool by_element =
+      strides.is_strided &&
+      !MatrixView{nullptr, values.dtype, values.stride}.has_whole_vectors(size.col);
+  const int64_t rounds = by_element ? steps : ceil_div(steps, kLoadsInFlight);
   const bool single_launch = rounds <= policy.cluster_size * policy.single_launch_rounds;
   const int most_blocks =
       single_launch ? policy.cluster_size : context.sm_count() * policy.blocks_per_sm;
-  const int share =
-      round_up(ceil_div(steps, most_blocks), single_launch ? 2 : kLoadsInFlight) * step;
+  const int share = round_up(ceil_div(steps, most_blocks), by_element      ? 1
+                                                           : single_launch ? 2
+                                                                           : kLoadsInFlight) *
+                    step;
   const int blocks = ceil_div(steps * step, share);
-  WholeParams params{values.data, count, share, blocks, nullptr, reduction, out};
+  WholeParams params{values.data, count, share, blocks, nullptr, reduction, out, strides};
 
   visit_reduction(values.dtype, reduction.op,
                   [&]<class T, class Operator>(Type<T>, Type<Operator>) {
                     if (!single_launch)
                       params.totals = context.allocate_array<typename Operator::Total>(blocks);
-                    launch(whole_kernel<T, Operator>,
+                    launch(params.strides.is_strided ? whole_kernel<T, Operator, StridedShare>
+                                                     : whole_kernel<T, Operator, DenseShare>,
                            {blocks, kThreads, 0, single_launch ? blocks : 1}, params, context);
                     if (!single_launch)
                       launch(finish_kernel<Operator>, {1, kThreads}, params, context);

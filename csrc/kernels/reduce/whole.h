@@ -5,8 +5,11 @@
 
 namespace torch_ext::reduce {
 
-// Reduces `count` contiguous values to one.
-void reduce_whole(const Buffer& values, int64_t count, const Reduction& reduction,
+// So many values may lie in a view that is not one contiguous row.
+inline constexpr int64_t kMaxStridedValues = std::numeric_limits<int32_t>::max();
+
+// Reduces the values to one, in the order of their indices.
+void reduce_whole(const MatrixView& values, const Coord& size, const Reduction& reduction,
                   const Buffer& out, Context& context);
 
 }  // namespace torch_ext::reduce

@@ -121,7 +121,7 @@ EdgeSlopes EdgeBackend::slopes_of(const EdgeGradientArgs& args) const {
   const at::ScalarType wide = at::toOpMathType(dtype);
   EdgeSlopes slopes{TransformKind::Expand, grad, grad.size(edges.dim)};
   if (edges.ends.defined()) {
-    slopes.cover = Cover({grad, edges.dim, edges.offsets, edges.ends});
+    slopes.cover = Cover(SegmentLayout{grad, edges.dim, edges.offsets, edges.ends});
     slopes.prepared = grad.to(wide);
   }
   if (op == "sum") return slopes;
@@ -155,7 +155,7 @@ void EdgeBackend::gradient_by_source(const EdgeGradientArgs& args, EdgeSlopes sl
   const SegmentLayout layout =
       along_edges(out, edges.dim, grouping.offsets(), {}, edges.index.size(0));
   if (slopes.kind == TransformKind::Expand && !edges.ends.defined()) {
-    const Tensor rows = values_for(slopes.prepared, out);
+    const Tensor rows = values_for(slopes.prepared, out).contiguous();
     const Tensor weights = weights_for(edges.weights, rows.scalar_type(), grouping.edge());
     return reduce_edges(layout, {rows, slopes.count, grouping.partner(), weights}, {}, out);
   }

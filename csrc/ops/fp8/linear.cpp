@@ -56,13 +56,12 @@ class Fp8Backward final : public ProductBackward {
     return restored_input(input(), inputs_.shape(kA), options_.operand_dtype);
   }
 
-  // Once for both products. alpha's gradient takes the weight's, unless the input's is there alone.
+  // Once for both products. alpha's gradient may take either.
   const Layouts& quantized(const Tensor& grad) const {
-    if (!grad_) {
-      const bool for_input = inputs_.needs_grad(kA);
-      grad_ = quantize(as_rows(grad), {only_if(for_input, Grain::Row),
-                                       only_if(inputs_.needs_grad(kB) || !for_input, Grain::Row)});
-    }
+    const auto grain_for = [&](Input operand) {
+      return only_if(inputs_.needs_grad(operand) || inputs_.needs_grad(kAlpha), Grain::Row);
+    };
+    if (!grad_) grad_ = quantize(as_rows(grad), {grain_for(kA), grain_for(kB)});
     return *grad_;
   }
 

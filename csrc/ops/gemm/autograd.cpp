@@ -1,11 +1,50 @@
 // The products of gemm's backward pass.
+#include <ATen/OpMathType.h>
+#include <ATen/TensorUtils.h>
+
 #include "ops/gemm/backward.h"
 
 namespace torch_ext::ops {
 namespace {
 
-// alpha * x @ y, summed down to `shape`. The batch dimensions to sum over are moved into K, which
-// takes one product and one rounding.
+// An operand [..., K, N] with some of its batch dimensions moved into K.
+class Folded {
+ public:
+  Folded(Tensor operand, const BroadcastDims& dims, int64_t rank)
+      : by_columns_(is_by_columns(operand)) {
+    while (operand.dim() < rank) operand = operand.unsqueeze(0);
+    c10::DimVector order = dims.kept;
+    order.append(dims.summed);
+    order.push_back(rank - 2);
+    for (const int64_t d : dims.kept) shape_.push_back(operand.sym_size(d));
+    shape_.push_back(dims.summed_size * operand.sym_size(-2));
+    // A copy that transposes would take several times as long.
+    order.insert(order.begin() + (by_columns_ ? std::ssize(dims.kept) : rank - 1), rank - 1);
+    shape_.insert(shape_.end() - (by_columns_ ? 1 : 0), operand.sym_size(-1));
+    permuted_ = operand.permute(order);
+  }
+
+  c10::SymInt copied_bytes() const {
+    const bool is_view =
+        at::detail::computeStride(permuted_.sym_sizes(), permuted_.sym_strides(), shape_)
+            .has_value();
+    return is_view ? 0 : permuted_.sym_nbytes();
+  }
+
+  Tensor get() const {
+    // Not flatten, which is_grads_batched cannot batch.
+    const Tensor folded = permuted_.reshape_symint(shape_);
+    return by_columns_ ? folded.mT() : folded;
+  }
+
+ private:
+  bool by_columns_;
+  Tensor permuted_;
+  c10::SymDimVector shape_;
+};
+
+// alpha * x @ y, summed down to `shape` with one rounding. The batch dimensions to sum over are
+// moved into K, unless the copies for that outsize the products themselves.
 Tensor product_summed_to(Tensor x, Tensor y, const Factor& alpha, c10::SymIntArrayRef shape,
                          at::ScalarType dtype) {
   const int64_t rank = std::max(x.dim(), y.dim());
@@ -16,20 +55,18 @@ Tensor product_summed_to(Tensor x, Tensor y, const Factor& alpha, c10::SymIntArr
     }
   }
   const BroadcastDims dims(full, shape, rank - 2);
-  const auto fold_into_rows = [&](Tensor operand) {
-    while (operand.dim() < rank) operand = operand.unsqueeze(0);
-    c10::DimVector order = dims.kept;
-    order.append(dims.summed);
-    order.append({rank - 2, rank - 1});
-    c10::SymDimVector folded;
-    for (const int64_t d : dims.kept) folded.push_back(operand.sym_size(d));
-    folded.append({dims.summed_size * operand.sym_size(-2), operand.sym_size(-1)});
-    // Not flatten, which is_grads_batched cannot batch.
-    return operand.permute(order).reshape_symint(folded);
-  };
   if (!dims.summed.empty()) {
-    x = fold_into_rows(x.mT()).mT();
-    y = fold_into_rows(y);
+    const Folded of_x(x.mT(), dims, rank);
+    const Folded of_y(y, dims, rank);
+    const at::ScalarType wide = at::toOpMathType(x.scalar_type());
+    const c10::SymInt product_bytes =
+        volume_of(shape) * dims.summed_size * static_cast<int64_t>(c10::elementSize(wide));
+    if (TORCH_STATICALLY_KNOWN_TRUE(
+            product_bytes.sym_lt(of_x.copied_bytes() + of_y.copied_bytes()))) {
+      return scaled_sum_to(run_gemm({.a = x, .b = y, .out_dtype = wide}), alpha, shape, dtype);
+    }
+    x = of_x.get().mT();
+    y = of_y.get();
   }
   const Tensor product =
       run_gemm({.a = x, .b = y, .scaling = {.alpha = alpha}, .out_dtype = dtype});
@@ -58,6 +95,10 @@ class GemmBackward final : public ProductBackward {
     return operand_gradient(operand == kA ? grad : saved_[kA].mT(),
                             operand == kA ? saved_[kB].mT() : grad, alpha, inputs_.shape(operand),
                             options_.by_columns[operand], dtype);
+  }
+
+  Tensor product_again(at::ScalarType dtype) const override {
+    return run_gemm({.a = saved_[kA], .b = saved_[kB], .out_dtype = dtype});
   }
 };
 

@@ -4,7 +4,23 @@
 
 #include <bit>
 
+#include "ops/gemm/path.h"
+
 namespace torch_ext::ops {
+namespace {
+
+// Whether the backward products are likely to copy the gradient. Our kernels read one of 16 bits
+// where it lies, and any in a thin product.
+bool is_packed(const Tensor& grad, const c10::SymInt& k, at::ScalarType dtype) {
+  constexpr int64_t kThin = 64;
+  const c10::SymInt n = grad.sym_size(-1);
+  const bool is_thin = TORCH_STATICALLY_KNOWN_TRUE(k.sym_le(kThin).sym_or(n.sym_le(kThin)));
+  return grad.is_cuda() && !is_thin &&
+         (c10::elementSize(dtype) > 2 || runs_on_cublas(grad.device(), dtype)) &&
+         needs_padding(n, dtype);
+}
+
+}  // namespace
 
 void ProductBackward::save(AutogradContext* context, const Tensor& a, const Tensor& b,
                            const GemmArgs& args, const Tensor& activated, const Tensor& extra) {
@@ -50,8 +66,8 @@ Tensor ProductBackward::through_epilogue(const Tensor& grad) {
   EpilogueBackwardArgs args{
       .grad = grad, .activation = options_.activation, .beta = factors_.second};
   if (activates) args.pre_activation = saved_[kActivated];
-  const bool packs_twice = grad.is_cuda() && inputs_.needs_grad(kA) && inputs_.needs_grad(kB) &&
-                           needs_padding(grad.sym_size(-1), dtype);
+  const bool packs_twice = inputs_.needs_grad(kA) && inputs_.needs_grad(kB) &&
+                           is_packed(grad, inputs_.shape(kA).back(), dtype);
   if ((inputs_.needs_grad(kA) || inputs_.needs_grad(kB) || inputs_.needs_grad(kAlpha)) &&
       (activates || grad.scalar_type() != dtype || packs_twice)) {
     args.product_dtype = dtype;
@@ -85,22 +101,39 @@ OptionalDtype ProductBackward::dtype_for_c(const EpilogueBackwardArgs& args) con
   return inputs_.dtype(kC);
 }
 
-void ProductBackward::through_product(const Tensor& grad) {
-  if (inputs_.needs_grad(kAlpha)) {
-    // sum(grad * (a @ b)) = sum(b * (a^T @ grad)), so an operand's unscaled gradient yields
-    // alpha's too: no third product, and no division by an alpha that may be 0.
-    const Input operand = inputs_.needs_grad(kA) && !inputs_.needs_grad(kB) ? kA : kB;
-    const auto stored = [&](const Tensor& x) { return options_.by_columns[operand] ? x.mT() : x; };
-    const EpilogueGradients out = run_epilogue_backward(
-        {.grad = stored(gradient_of(operand, grad, {}, at::toOpMathType(options_.operand_dtype))),
-         .c = stored(used_part(operand)),
-         .beta = factors_.first,
-         .c_dtype =
-             inputs_.needs_grad(operand) ? OptionalDtype(inputs_.dtype(operand)) : std::nullopt,
-         .beta_dtype = inputs_.dtype(kAlpha)});
-    grads_[kAlpha] = as_gradient_of(saved_[kAlpha], out.beta);
-    if (out.c.defined()) grads_[operand] = stored(out.c);
+// sum(grad * (a @ b)) = sum(b * (a^T @ grad)), so an operand's unscaled gradient yields alpha's
+// too: no third product, and no division by an alpha that may be 0. But that gradient is wide, so a
+// much smaller matrix is worth a product of its own.
+Tensor ProductBackward::alpha_gradient(const Tensor& grad) {
+  const at::ScalarType wide = at::toOpMathType(options_.operand_dtype);
+  const auto size = [&](Input input) { return volume_of(inputs_.shape(input)); };
+  const Input smaller = TORCH_STATICALLY_KNOWN_TRUE(size(kA).sym_lt(size(kB))) ? kA : kB;
+  const Input larger = smaller == kA ? kB : kA;
+  if (TORCH_STATICALLY_KNOWN_TRUE(size(smaller).sym_gt(grad.sym_numel() * 16))) {
+    if (const Tensor product = product_again(wide); product.defined()) {
+      return run_epilogue_backward(
+                 {.grad = product, .c = grad, .beta_dtype = inputs_.dtype(kAlpha)})
+          .beta;
+    }
   }
+  const bool takes_larger =
+      inputs_.needs_grad(larger) && !inputs_.needs_grad(smaller) &&
+      !TORCH_STATICALLY_KNOWN_TRUE(size(larger).sym_gt((size(smaller) + grad.sym_numel()) * 2));
+  const Input operand = takes_larger ? larger : smaller;
+  const auto stored = [&](const Tensor& x) { return options_.by_columns[operand] ? x.mT() : x; };
+  const EpilogueGradients out =
+      run_epilogue_backward({.grad = stored(gradient_of(operand, grad, {}, wide)),
+                             .c = stored(used_part(operand)),
+                             .beta = factors_.first,
+                             .c_dtype = inputs_.dtype_if_wanted(operand),
+                             .beta_dtype = inputs_.dtype(kAlpha)});
+  if (out.c.defined()) grads_[operand] = stored(out.c);
+  return out.beta;
+}
+
+void ProductBackward::through_product(const Tensor& grad) {
+  if (inputs_.needs_grad(kAlpha))
+    grads_[kAlpha] = as_gradient_of(saved_[kAlpha], alpha_gradient(grad));
   for (const Input operand : {kA, kB}) {
     if (inputs_.needs_grad(operand) && !grads_[operand].defined()) {
       grads_[operand] = gradient_of(operand, grad, factors_.first, inputs_.dtype(operand));

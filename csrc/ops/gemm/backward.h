@@ -36,6 +36,9 @@ class ProductBackward {
   virtual Tensor gradient_of(Input operand, const Tensor& grad, const Factor& alpha,
                              at::ScalarType dtype) const = 0;
 
+  // Unscaled. Undefined where parts of the result do not depend on it.
+  virtual Tensor product_again(at::ScalarType /*dtype*/) const { return {}; }
+
   // The operand, with 0 wherever the product does not read it.
   virtual Tensor used_part(Input operand) const { return saved_[operand]; }
 
@@ -55,6 +58,8 @@ class ProductBackward {
   Tensor through_epilogue(const Tensor& grad);
   // None where grad itself serves. A broadcast c needs a sum of its own afterwards.
   OptionalDtype dtype_for_c(const EpilogueBackwardArgs& args) const;
+  // It may set an operand's gradient too.
+  Tensor alpha_gradient(const Tensor& grad);
   void through_product(const Tensor& grad);
 
   variable_list grads_ = variable_list(kInputs);

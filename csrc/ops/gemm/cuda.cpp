@@ -14,7 +14,7 @@ namespace {
 
 gemm::Options options_of(const GemmArgs& args) {
   return {args.split_k ? std::optional(static_cast<int>(*args.split_k)) : std::nullopt,
-          forced_route()};
+          forced_route(), forced_light_plan()};
 }
 
 // Calls visit(problem, context): once, unless more than two batch dimensions remain after merging.
@@ -116,8 +116,9 @@ std::vector<int64_t> explain(const Tensor& a, const Tensor& b, const OptionalTen
   std::vector<int64_t> fields{static_cast<int64_t>(Path::EpilogueOnly), 0};
   if (result.numel() == 0) return fields;
   for_each_problem(args, result, [&](gemm::Problem problem, const Context& context) {
-    const auto [path, packs, plan] = gemm::choose_route(problem, options_of(args), context);
-    fields = to_fields(plan);
+    const auto [path, packs, plan, light_plan] =
+        gemm::choose_route(problem, options_of(args), context);
+    fields = path == Path::Direct || path == Path::Stream ? to_fields(light_plan) : to_fields(plan);
     fields.insert(fields.begin(), {static_cast<int64_t>(path), packs ? 1 : 0});
   });
   return fields;

@@ -1,12 +1,9 @@
 // Private operators that show the planner and the scheduler to Python. They need no GPU.
 #include "ops/gemm/planning.h"
 
-#include <ATen/core/Tensor.h>
 #include <c10/util/Synchronized.h>
-#include <torch/library.h>
 
 #include <atomic>
-#include <bit>
 
 #include "kernels/gemm/cost.h"
 #include "kernels/gemm/scheduler.h"
@@ -15,16 +12,22 @@ namespace torch_ext::ops {
 namespace {
 
 using Row = std::vector<int64_t>;
+constexpr int64_t kShapeFields = 11;
 
-c10::Synchronized<gemm::Forced> current_forced;
+struct Override {
+  gemm::Forced forced;
+  std::optional<gemm::light::Plan> light_plan;
+};
+c10::Synchronized<Override> current_override;
 // Spares ordinary calls the lock.
 std::atomic<bool> is_forced = false;
 
 gemm::Plan to_plan(c10::IntArrayRef fields) {
-  TORCH_CHECK(fields.size() == 9, "expected a plan of 9 fields, got ", fields);
+  TORCH_CHECK(fields.size() == 10, "expected a plan of 10 fields, got ", fields);
   const auto field = [&](size_t i) { return static_cast<int>(fields[i]); };
   const gemm::Plan plan{{field(0), field(1)}, field(2) != 0, field(3),      field(4),
-                        field(5) != 0,        field(6),      field(7) != 0, field(8) != 0};
+                        field(5) != 0,        field(6),      field(7) != 0, field(8) != 0,
+                        field(9) != 0};
   TORCH_CHECK(std::ranges::count(gemm::kConsumerShapes, plan.consumer) == 1 &&
                   std::ranges::count(gemm::kClusterShapes,
                                      std::array{plan.cluster_rows, plan.cluster_cols}) == 1 &&
@@ -34,12 +37,19 @@ gemm::Plan to_plan(c10::IntArrayRef fields) {
   return plan;
 }
 
-void set_override(bool cublas, c10::OptionalArrayRef<int64_t> plan) {
-  const gemm::Forced value{cublas, plan ? std::optional(to_plan(*plan)) : std::nullopt};
-  current_forced.withLock([&](gemm::Forced& current) {
+void set_override(bool cublas, c10::OptionalArrayRef<int64_t> plan, bool hopper,
+                  c10::OptionalArrayRef<int64_t> light_plan) {
+  const Override value{{cublas, plan ? std::optional(to_plan(*plan)) : std::nullopt, hopper},
+                       light_plan ? std::optional(to_light_plan(*light_plan)) : std::nullopt};
+  current_override.withLock([&](Override& current) {
     current = value;
-    is_forced = cublas || plan;
+    is_forced = cublas || plan || hopper || light_plan;
   });
+}
+
+Override get_override() {
+  if (!is_forced) return {};
+  return current_override.withLock([](const Override& current) { return current; });
 }
 
 gemm::Math to_math(std::string_view name) {
@@ -62,6 +72,8 @@ std::vector<Row> consumer_shapes(std::string_view math) {
 }
 
 std::vector<Row> block_consumer_shapes() { return shapes_of(gemm::Math::Bf16, gemm::block_tile); }
+
+Row shifted_widths() { return {gemm::kShiftedCols.begin(), gemm::kShiftedCols.end()}; }
 
 // A dense product of (batch, M, N, K), whose operands are packed if their rows need it.
 gemm::Shape dense_shape(c10::IntArrayRef size, bool a_k_major, bool b_k_major, gemm::Math math,
@@ -87,31 +99,12 @@ gemm::Shape dense_shape(c10::IntArrayRef size, bool a_k_major, bool b_k_major, g
           .math = math};
 }
 
-// The cost model with other constants. A row is (batch, M, N, K, whether a and b are K-major,
-// half, tf32 or fp32 as 0 to 2, SMs, the bytes of the result and of c, whether it has GELU, plan).
+// The cost model with other constants.
 at::Tensor estimate_times(const at::Tensor& rows, c10::ArrayRef<double> constants) {
-  constexpr int64_t kShapeFields = 11;
-  constexpr std::array kMaths{gemm::Math::Bf16, gemm::Math::Tf32, gemm::Math::Fp32};
-  std::array<double, sizeof(gemm::CostConstants) / sizeof(double)> values{};
-  TORCH_CHECK(constants.size() == values.size(), "expected the ", values.size(),
-              " constants of this build, got ", constants.size());
-  TORCH_CHECK(
-      rows.is_cpu() && rows.dim() == 2 && rows.is_contiguous() && rows.size(1) > kShapeFields,
-      "expected contiguous rows of a shape and a plan, got shape ", rows.sizes());
-  std::ranges::copy(constants, values.begin());
-  const auto cost = std::bit_cast<gemm::CostConstants>(values);
-  at::Tensor times = rows.new_empty({rows.size(0)}, at::kDouble);
-  const auto* first = rows.const_data_ptr<int64_t>();
-  auto* time = times.mutable_data_ptr<double>();
-  for (int64_t i = 0; i < rows.size(0); ++i) {
-    const c10::IntArrayRef row(first + i * rows.size(1), rows.size(1));
-    gemm::Shape shape =
-        dense_shape(row.slice(0, 4), row[4] != 0, row[5] != 0, kMaths.at(row[6]), row[7], row[8]);
-    shape.c_bytes = static_cast<int>(row[9]);
-    shape.smooth_activation = row[10] != 0;
-    time[i] = gemm::estimate_time(shape, to_plan(row.slice(kShapeFields)), cost);
-  }
-  return times;
+  const auto cost = to_constants<gemm::CostConstants>(constants);
+  return estimate_each(rows, [&](c10::IntArrayRef shape, c10::IntArrayRef plan) {
+    return gemm::estimate_time(shape_of_row(shape), to_plan(plan), cost);
+  });
 }
 
 // The candidates for a plain product, the chosen one first.
@@ -120,12 +113,8 @@ std::vector<Row> ranked_plans(c10::IntArrayRef size, bool a_k_major, bool b_k_ma
   gemm::Shape shape = dense_shape(size, a_k_major, b_k_major, to_math(math), sm_count,
                                   std::max(gemm::traits_of(to_math(math)).bytes(), 2));
   shape.split_k = static_cast<int>(split_k);
-  auto plans = gemm::candidate_plans(shape);
-  std::ranges::stable_sort(
-      plans, {}, [&](const gemm::Plan& plan) { return gemm::estimate_time(shape, plan); });
-  std::vector<Row> rows(plans.size());
-  std::ranges::transform(plans, rows.begin(), to_fields);
-  return rows;
+  return ranked(gemm::candidate_plans(shape),
+                [&](const gemm::Plan& plan) { return gemm::estimate_time(shape, plan); });
 }
 
 // Runs the kernel's own scheduler on the host. `size` is (outer, inner, rows, cols, K). Each row is
@@ -161,19 +150,46 @@ std::vector<Row> list_work(c10::IntArrayRef fields, c10::IntArrayRef size, int64
 }  // namespace
 
 std::vector<int64_t> to_fields(const gemm::Plan& plan) {
-  return {plan.consumer.rows, plan.consumer.cols, plan.pingpong,
-          plan.cluster_rows,  plan.cluster_cols,  plan.swapped,
-          plan.split_k,       plan.stream_k,      plan.compact};
+  return {plan.consumer.rows, plan.consumer.cols, plan.pingpong, plan.cluster_rows,
+          plan.cluster_cols,  plan.swapped,       plan.split_k,  plan.stream_k,
+          plan.compact,       plan.shifts};
 }
 
-gemm::Forced forced_route() {
-  if (!is_forced) return {};
-  return current_forced.withLock([](const gemm::Forced& current) { return current; });
+gemm::Forced forced_route() { return get_override().forced; }
+std::optional<gemm::light::Plan> forced_light_plan() { return get_override().light_plan; }
+
+gemm::Shape shape_of_row(c10::IntArrayRef row) {
+  using enum gemm::Math;
+  TORCH_CHECK(row.size() == kShapeFields, "expected a shape of ", kShapeFields, " fields, got ",
+              row);
+  gemm::Shape shape = dense_shape(row.slice(0, 4), row[4] != 0, row[5] != 0,
+                                  std::array{Bf16, Tf32, Fp32, Fp32}.at(row[6]), row[7], row[8]);
+  shape.c_bytes = static_cast<int>(row[9]);
+  shape.smooth_activation = row[10] != 0;
+  return shape;
+}
+
+at::Tensor estimate_each(const at::Tensor& rows,
+                         c10::function_ref<double(c10::IntArrayRef, c10::IntArrayRef)> estimate) {
+  TORCH_CHECK(
+      rows.is_cpu() && rows.dim() == 2 && rows.is_contiguous() && rows.size(1) > kShapeFields,
+      "expected contiguous rows of a shape and a plan, got shape ", rows.sizes());
+  at::Tensor times = rows.new_empty({rows.size(0)}, at::kDouble);
+  const auto* first = rows.const_data_ptr<int64_t>();
+  auto* time = times.mutable_data_ptr<double>();
+  for (int64_t i = 0; i < rows.size(0); ++i) {
+    const c10::IntArrayRef row(first + i * rows.size(1), rows.size(1));
+    time[i] = estimate(row.slice(0, kShapeFields), row.slice(kShapeFields));
+  }
+  return times;
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  library.def("_override_gemm(bool cublas, int[]? plan) -> ()", TORCH_FN(set_override));
+  library.def(
+      "_override_gemm(bool cublas, int[]? plan, bool hopper=False, int[]? light_plan=None) -> ()",
+      TORCH_FN(set_override));
   library.def("_gemm_consumer_shapes(str math) -> int[][]", TORCH_FN(consumer_shapes));
+  library.def("_shifted_widths() -> int[]", TORCH_FN(shifted_widths));
   library.def("_block_consumer_shapes() -> int[][]", TORCH_FN(block_consumer_shapes));
   library.def(
       "_rank_gemm_plans(int[] size, bool a_k_major, bool b_k_major, int split_k, int sm_count, str "

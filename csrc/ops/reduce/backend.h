@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "kernels/reduce/transforms.h"
+#include "ops/common/buffers.h"
 #include "ops/reduce/layout.h"
 #include "ops/reduce/operators.h"
 
@@ -16,13 +17,14 @@ struct TransformCall {
   Tensor x, w, y, out;
 };
 
-// A Backend has the static functions below, which get contiguous tensors and a result that is not
-// empty, and kValidates. The meta device has only the checks.
+// A Backend has the static functions below, and kValidates. They get a result that is not empty,
+// and contiguous tensors but for the x of a reduction. The meta device has only the checks.
 struct MetaBackend {
   static constexpr bool kValidates = false;
   static void reduce_whole(const Tensor& /*x*/, const reduce::Reduction& /*reduction*/,
                            const Tensor& /*out*/) {}
   static void offsets_from_ids(const Tensor& /*ids*/, const Tensor& /*offsets*/) {}
+  static void find_runs(const reduce::Runs& /*runs*/, const Tensor& /*out*/) {}
   static void reduce(const SegmentLayout& /*layout*/, const Tensor& /*x*/,
                      const reduce::Reduction& /*reduction*/, const Tensor& /*out*/) {}
   static void transform(const SegmentLayout& /*layout*/, const TransformCall& /*call*/) {}
@@ -34,6 +36,7 @@ class ReductionOperators {
   static void implement(torch::Library& library, c10::DispatchKey key) {
     library.impl(kReduce.name(), torch::dispatch(key, TORCH_FN(reduce_whole)));
     library.impl(kSegmentOffsets.name(), torch::dispatch(key, TORCH_FN(segment_offsets)));
+    library.impl(kSegmentRuns.name(), torch::dispatch(key, TORCH_FN(segment_runs)));
     library.impl(kSegmentReduce.name(), torch::dispatch(key, TORCH_FN(segment_reduce)));
     library.impl(kSegmentExpand.name(), torch::dispatch(key, TORCH_FN(segment_expand)));
     library.impl(kSegmentSoftmax.name(), torch::dispatch(key, TORCH_FN(segment_softmax)));
@@ -56,10 +59,8 @@ class ReductionOperators {
         check_reduction("reduce", x, op, initial, std::nullopt, out_dtype);
     Tensor out = at::empty({}, x.options().dtype(dtype));
     if (kIsMeta) return out;
-    // Only an index depends on the order of the elements, so a transposed tensor needs no copy.
-    const bool in_memory_order =
-        !x.is_contiguous() && !is_arg(reduction.op) && x.is_non_overlapping_and_dense();
-    Backend::reduce_whole(values_for(in_memory_order ? x.as_strided({x.numel()}, {1}) : x, out),
+    // Only an index depends on the order of the elements.
+    Backend::reduce_whole(values_for(is_arg(reduction.op) ? x : x.permute(memory_order(x)), out),
                           reduction, out);
     return out;
   }
@@ -85,6 +86,20 @@ class ReductionOperators {
       Backend::offsets_from_ids(indices.contiguous(), offsets);
     }
     return offsets;
+  }
+
+  static Tensor segment_runs(const Tensor& ids, c10::SymInt count, bool validate) {
+    const char* caller = "segment_reduce";
+    check_indices(caller, {"segment_ids", ids}, {"segment_ids", ids});
+    TORCH_SYM_CHECK(count.sym_gt(ids.sym_size(0)),
+                    "_segment_runs: expected more segments than the ", ids.sym_size(0),
+                    " ids, got ", count);
+    Tensor out = at::empty_symint({2, ids.sym_size(0) + 1}, ids.options().dtype(at::kLong));
+    if (kIsMeta) return out;
+    if (validate || Backend::kValidates) validate_ids(caller, ids, count.expect_int());
+    const Tensor dense = ids.contiguous();
+    Backend::find_runs({{to_buffer(dense)}, ids.size(0), count.expect_int()}, out);
+    return out;
   }
 
   static Tensor segment_reduce(const Tensor& x, std::string_view op, const Tensor& offsets,

@@ -60,7 +60,8 @@ struct CpuBackend {
   static void reduce_whole(const Tensor& x, const reduce::Reduction& reduction, const Tensor& out) {
     const Tensor offsets = at::zeros({2}, at::kLong);
     offsets.mutable_data_ptr<int64_t>()[1] = x.numel();
-    reduce({x.view(-1), 0, offsets, std::nullopt}, x, reduction, out);
+    const Tensor flat = x.reshape(-1);
+    reduce({flat, 0, offsets, std::nullopt}, flat, reduction, out);
   }
 
   static void offsets_from_ids(const Tensor& ids, const Tensor& offsets) {
@@ -74,8 +75,17 @@ struct CpuBackend {
     }
   }
 
-  static void reduce(const SegmentLayout& layout, const Tensor& x,
+  static void find_runs(const reduce::Runs& runs, const Tensor& out) {
+    auto* offsets = out.mutable_data_ptr<int64_t>();
+    for (int64_t row = 0; row <= runs.rows; ++row) {
+      offsets[row] = runs.offset(row);
+      offsets[out.size(1) + row] = runs.target(row);
+    }
+  }
+
+  static void reduce(const SegmentLayout& layout, const Tensor& strided,
                      const reduce::Reduction& reduction, const Tensor& out) {
+    const Tensor x = strided.contiguous();
     visit_reduction(x, reduction.op, [&]<class T, class Operator>(Type<T>, Type<Operator>) {
       const auto term = [values = x.const_data_ptr<T>()](int64_t i) {
         return static_cast<typename Operator::Value>(values[i]);

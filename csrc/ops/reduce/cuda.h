@@ -15,7 +15,20 @@ class DeviceSegments {
                 reduce::kMaxWidth, " elements in the dimensions after dim, got ", layout.width);
     if (!layout.ends.defined()) return;
     offsets_ = at::empty({layout.count() + 1}, layout.offsets.options().dtype(at::kLong));
-    offsets_from_lengths(layout.ends.to(at::kLong).sub(layout.offsets), offsets_);
+    if (are_few()) {
+      reduce::offsets_from_ends({to_buffer(layout.offsets)}, {to_buffer(layout.ends)}, count(),
+                                offsets_.mutable_data_ptr<int64_t>(), CudaContext(offsets_));
+    } else {
+      offsets_from_lengths(layout.ends.to(at::kLong).sub(layout.offsets), offsets_);
+    }
+  }
+
+  Cover cover() const {
+    if (!layout_.ends.defined() || !are_few()) return Cover(layout_);
+    const Tensor arrays = at::empty({4, count()}, offsets_.options());
+    reduce::index_cover({to_buffer(layout_.offsets)}, {to_buffer(layout_.ends)}, count(),
+                        arrays.mutable_data_ptr<int64_t>(), CudaContext(arrays));
+    return Cover(std::array{arrays[0], arrays[1], arrays[2], arrays[3]});
   }
 
   reduce::Segments view() const {
@@ -25,6 +38,9 @@ class DeviceSegments {
   }
 
  private:
+  bool are_few() const { return layout_.count() > 0 && layout_.count() <= reduce::kFewSegments; }
+  int count() const { return static_cast<int>(layout_.count()); }
+
   const SegmentLayout& layout_;
   Tensor offsets_;
 };

@@ -12,13 +12,14 @@ namespace torch_ext::ops {
 struct SegmentLayout {
   Tensor offsets;
   Tensor ends;  // May be undefined.
-  int64_t outer, rows, width;
+  int64_t dim, outer, rows, width;
 
   // `by_row` is any tensor with the rows along `dim`.
   SegmentLayout(const Tensor& by_row, int64_t dim, const Tensor& offsets,
                 const OptionalTensor& ends)
       : offsets(offsets.contiguous()),
         ends(given(ends) ? ends->contiguous() : Tensor()),
+        dim(dim),
         outer(c10::multiply_integers(by_row.sizes().slice(0, dim))),
         rows(by_row.size(dim)),
         width(c10::multiply_integers(by_row.sizes().slice(dim + 1))) {}
@@ -31,6 +32,7 @@ class Cover {
  public:
   Cover() = default;
   explicit Cover(const SegmentLayout& layout);
+  explicit Cover(std::array<Tensor, 4> arrays) : arrays_(std::move(arrays)) {}
   reduce::CoverIndex view() const;
 
  private:
@@ -57,7 +59,10 @@ inline Tensor on_vector_boundary(const Tensor& tensor, int64_t width) {
 
 // An fp64 result is accumulated in fp64.
 inline Tensor values_for(const Tensor& x, const Tensor& out) {
-  return (out.scalar_type() == at::kDouble ? x.to(at::kDouble) : x).contiguous();
+  return out.scalar_type() == at::kDouble ? x.to(at::kDouble) : x;
 }
+
+// The dimensions of x, the furthest apart in memory first. Repeated values keep their order.
+c10::DimVector memory_order(const Tensor& x);
 
 }  // namespace torch_ext::ops

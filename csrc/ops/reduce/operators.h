@@ -46,6 +46,11 @@ inline constexpr Dispatched<"torch_ext::_segment_offsets",
                                    c10::SymInt rows, bool validate, std::string_view caller)>
     kSegmentOffsets;
 
+// The offsets and the targets of reduce::Runs, as two rows.
+inline constexpr Dispatched<"torch_ext::_segment_runs",
+                            Tensor(const Tensor& ids, c10::SymInt count, bool validate)>
+    kSegmentRuns;
+
 inline constexpr Dispatched<"torch_ext::_segment_reduce",
                             Tensor(const Tensor& x, std::string_view op, const Tensor& offsets,
                                    const OptionalTensor& ends, int64_t dim,

@@ -57,6 +57,12 @@ TX_DEVICE void copy_vector_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
+// Reads only the first `bytes` of the vector, and fills up with zeros.
+TX_DEVICE void copy_bytes_async(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
 TX_DEVICE void copy_vector_or_zeros(uint32_t to, const void* from, bool reads) {
   asm volatile(
       "{ .reg .pred ignores; setp.eq.s32 ignores, %2, 0;"

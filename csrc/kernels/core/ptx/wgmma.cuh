@@ -84,7 +84,7 @@ struct Fp8Kinds {};
 #define TX_NAMES_224 TX_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
 #define TX_NAMES_256 TX_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
-// i0 to i5 are the inputs' asm numbers, and the first input says whether to accumulate.
+// i0 to i6 are the inputs' asm numbers, and the first input says whether to accumulate.
 #define TX_WGMMA(n, kind, i0, operands, ...)                                                  \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i0 ", 0;"                                  \
                "wgmma.mma_async.sync.aligned.m64n" #n kind "{" TX_NAMES_##n "}," operands ";}" \
@@ -100,9 +100,9 @@ struct Fp8Kinds {};
 #define TX_WGMMA_REGISTERS(n, kind, layout, i0, i1, i2, i3, i4, i5)                           \
   TX_WGMMA(n, kind, i0,                                                                       \
            "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1" layout,              \
-           "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+           "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{!kBKMajor}))
 
-#define TX_DEFINE_WGMMA(n, i0, i1, i2, i3, i4, i5)                                            \
+#define TX_DEFINE_WGMMA(n, i0, i1, i2, i3, i4, i5, i6)                                        \
   template <class T, bool kAKMajor, bool kBKMajor>                                            \
   TX_DEVICE void wgmma(Fragment<float, n / 2>& d, uint64_t a, uint64_t b, bool accumulate) {  \
     if constexpr (std::is_same_v<T, __half>) {                                                \
@@ -127,28 +127,30 @@ struct Fp8Kinds {};
       TX_WGMMA_K_MAJOR(n, "k32.f32.e5m2.e5m2", i0, i1, i2);                                   \
     }                                                                                         \
   }                                                                                           \
-  template <class T>                                                                          \
+  template <class T, bool kBKMajor = true>                                                    \
   TX_DEVICE void wgmma(Fragment<float, n / 2>& d, const Fragment<uint32_t, 4>& a, uint64_t b, \
                        bool accumulate) {                                                     \
-    if constexpr (std::is_same_v<T, __nv_bfloat16>) {                                         \
-      TX_WGMMA_REGISTERS(n, "k16.f32.bf16.bf16", ", 0", i0, i1, i2, i3, i4, i5);              \
+    if constexpr (std::is_same_v<T, __half>) {                                                \
+      TX_WGMMA_REGISTERS(n, "k16.f32.f16.f16", ", %" #i6, i0, i1, i2, i3, i4, i5);            \
+    } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {                                  \
+      TX_WGMMA_REGISTERS(n, "k16.f32.bf16.bf16", ", %" #i6, i0, i1, i2, i3, i4, i5);          \
     } else {                                                                                  \
-      static_assert(std::is_same_v<T, float>);                                                \
+      static_assert(std::is_same_v<T, float> && kBKMajor);                                    \
       TX_WGMMA_REGISTERS(n, "k8.f32.tf32.tf32", "", i0, i1, i2, i3, i4, i5);                  \
     }                                                                                         \
   }
 
 // d[64, n] = a * b + (accumulate ? d : 0), over 32 bytes of k. A float T means tf32. The last
-// form takes a from registers, and a K-major b.
-TX_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13)
-TX_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21)
-TX_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37)
-TX_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53)
-TX_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69)
-TX_DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85)
-TX_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101)
-TX_DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117)
-TX_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133)
+// form takes a from registers.
+TX_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
+TX_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+TX_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+TX_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+TX_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+TX_DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
+TX_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+TX_DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
+TX_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
 }  // namespace torch_ext::ptx

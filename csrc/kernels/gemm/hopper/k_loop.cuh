@@ -49,15 +49,18 @@ TX_DEVICE void pass_k_blocks(Pipeline& pipeline, int k_blocks, const Turn<kLag>&
   turn.pass();
 }
 
+// A wgmma takes 32 bytes of k, or 16 rows of a box. Descriptors count in units of 16 bytes.
+TX_DEVICE constexpr int descriptor_step(bool k_major) {
+  return (k_major ? 32 : 16 * kBlockKBytes) / 16;
+}
+
 // With both operands in shared memory.
 template <Math kMath, bool kAKMajor, bool kBKMajor, class Fragments, int kBands, int kLag>
 TX_DEVICE void multiply_from_stages(Fragment<Fragments, kBands>& accumulators,
                                     const BlockParams& block, Pipeline& pipeline, int first_row,
                                     int k_blocks, const Turn<kLag>& turn) {
   using T = TypeOf<traits_of(kMath).multiplied>;
-  // A wgmma takes 32 bytes of k, or 16 rows of a box. Descriptors count in units of 16 bytes.
   constexpr int kSteps = kBlockKBytes / 32;
-  constexpr auto step = [](bool k_major) { return (k_major ? 32 : 16 * kBlockKBytes) / 16; };
   const bool converted = traits_of(kMath).converts && !block.b_k_major;
   const uint32_t stages = pipeline.stages_address();
   const uint64_t first_a = ptx::wgmma_descriptor(stages + first_row * kBlockKBytes, kBoxBytes);
@@ -72,8 +75,8 @@ TX_DEVICE void multiply_from_stages(Fragment<Fragments, kBands>& accumulators,
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         ptx::wgmma<T, kAKMajor, kBKMajor>(accumulators[band],
-                                          a + band * kBoxBytes / 16 + i * step(kAKMajor),
-                                          b + i * step(kBKMajor), accumulate || i > 0);
+                                          a + band * kBoxBytes / 16 + i * descriptor_step(kAKMajor),
+                                          b + i * descriptor_step(kBKMajor), accumulate || i > 0);
       }
     }
     ptx::wgmma_commit();

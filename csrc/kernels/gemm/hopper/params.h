@@ -67,6 +67,13 @@ struct Fp8Params {
   ColumnScales column_scales;
 };
 
+// How many values lie between a 16-byte boundary and the rows of a phase.
+struct Shifts {
+  int first, step;
+
+  TX_HOST_DEVICE int of(int phase) const { return (first + phase * step) % kPhases; }
+};
+
 // How a block is organised, whichever policies it runs.
 struct BlockParams {
   Cluster cluster;
@@ -81,6 +88,7 @@ struct BlockParams {
   bool a_k_major, b_k_major;
   bool pingpong;
   Fp8Params fp8;
+  Shifts shifts;
 };
 
 // What one producer warp loads for each k block: some boxes of one operand. One thread takes
@@ -105,6 +113,12 @@ struct LoadJob {
 struct TmaParams {
   CUtensorMap maps[2];
   LoadJob jobs[kWarpgroupWarps];
+};
+
+// The boxes of a's jobs are phases, which `first_row` and `multicast_rows` count too.
+struct ShiftedParams {
+  TmaParams jobs;
+  CUtensorMap phases[kPhases];
 };
 
 struct ResultParams {
@@ -132,5 +146,8 @@ struct WithEpilogue : Params {
 };
 
 using DenseLaunch = void(ConsumerShape shape, const DenseParams& params, const Context& context);
+// Takes `producer` in place of the one in `params`.
+using ShiftedLaunch = void(Math math, ConsumerShape shape, const ShiftedParams& producer,
+                           const DenseParams& params, const Context& context);
 
 }  // namespace torch_ext::gemm::hopper

@@ -6,6 +6,7 @@
 
 #include "kernels/gemm/compiled_epilogue.h"
 #include "kernels/gemm/hopper/counters.h"
+#include "kernels/gemm/hopper/shifted.h"
 #include "kernels/gemm/hopper/tensor_map.h"
 #include "kernels/gemm/pack.h"
 
@@ -51,7 +52,7 @@ LoadJob describe_operand(const Operand& operand, bool is_b, int tile_rows, Math 
       k_major ? static_cast<int>(std::min<int64_t>(tile_rows, needed_rows)) : side;
   const int box_rows = loaded_rows / receivers;
   params.producer.maps[is_b ? 1 : 0] = make_tensor_map(operand.storage(), operand.storage_size(),
-                                                       box_rows, context, math == Math::Tf32);
+                                                       {box_rows}, context, math == Math::Tf32);
   return {.boxes = boxes,
           .is_of_b = is_b ? 1 : 0,
           .multicast_rows = receivers > 1 ? box_rows : 0,
@@ -76,6 +77,19 @@ LoadJob take_half(LoadJob& job) {
   half.first_row = job.boxes * job.y_step;
   half.stage_offset += job.bytes;
   return half;
+}
+
+// Each of two jobs loads half of the phases.
+LoadJob describe_shifted(const Operand& operand, int half, const Cluster& cluster) {
+  constexpr int kBoxes = kPhases / 2;
+  return {.boxes = kBoxes,
+          .multicast_rows = cluster.cols > 1 ? 1 : 0,
+          .multicast_by_rank = multicast_by_rank(cluster, false),
+          .x_step = operand.k_major() ? 1 : 0,
+          .outer_step = operand.size.outer > 1 ? 1 : 0,
+          .inner_step = operand.size.inner > 1 ? 1 : 0,
+          .first_row = half * kBoxes,
+          .bytes = kBoxes * phase_bytes(operand.k_major())};
 }
 
 ScaleJob describe_scales(const Scales& scales, int tile_rows, int row_step, int stage_offset) {
@@ -110,6 +124,15 @@ void deal_out_loads(const Problem& problem, const Plan& plan, DenseParams& param
   };
   BlockParams& block = params.block;
   LoadJob& first = params.producer.jobs[first_loader(math)];
+  if (plan.shifts) {
+    first = job_for(true);
+    for (const int half : {0, 1}) {
+      params.producer.jobs[2 + half] = describe_shifted(problem.a, half, block.cluster);
+    }
+    block.shifts = shifts_of(problem.a);
+    block.loaders = block.loading_threads = 3;
+    return;
+  }
   first = job_for(problem.a.index != nullptr);
   if (problem.a.index != nullptr || problem.b.index != nullptr) {
     block.loaders = 1 + kGatherWarps;
@@ -143,7 +166,8 @@ DenseParams make_params(const Problem& problem, const Plan& plan, const Context&
   const Math math = math_of(problem);
   DenseParams params{};
   params.result.output = output;
-  const int a_bytes = operand_stage_bytes(plan.tile_rows(), a.k_major(), math);
+  const int a_bytes = plan.shifts ? kPhases * phase_bytes(a.k_major())
+                                  : operand_stage_bytes(plan.tile_rows(), a.k_major(), math);
   const int b_bytes = operand_stage_bytes(plan.tile_cols(), b.k_major(), math);
   BlockParams& block = params.block;
   block.cluster = {plan.cluster_rows, plan.cluster_cols};
@@ -161,9 +185,9 @@ DenseParams make_params(const Problem& problem, const Plan& plan, const Context&
   const Coord stored = stored_size(problem);
   result.out_by_vector = output.out && output.out.has_whole_vectors(stored.col);
   if (result.out_by_vector) {
-    result.maps[0] = make_tensor_map(output.out, stored, kStripRows, context);
+    result.maps[0] = make_tensor_map(output.out, stored, {kStripRows}, context);
     if (output.pre_activation) {
-      result.maps[1] = make_tensor_map(output.pre_activation, stored, kStripRows, context);
+      result.maps[1] = make_tensor_map(output.pre_activation, stored, {kStripRows}, context);
     }
   }
   return params;
@@ -211,14 +235,38 @@ Shape shape_of(Problem problem, int split_k, const Context& context) {
           epilogue->has_tile};
 }
 
-void run(Problem problem, const Plan& plan, Context& context) {
-  pack_operands(problem, !problem.a.is_aligned(), !problem.b.is_aligned(), context);
-  const Problem oriented = plan.swapped ? problem.swapped() : problem;
+Shape plain_shape_of(const Problem& problem, int split_k, const Context& context) {
+  Shape shape = shape_of(problem, split_k, context);
+  const auto describe = [&](Operand operand, OperandTraits& traits) {
+    operand.view.data = nullptr;
+    traits.is_unaligned = !operand.is_aligned();
+    traits.may_shift =
+        traits.is_unaligned && problem.epilogue->launch_shifted != nullptr && can_shift(operand);
+  };
+  describe(problem.a, shape.a);
+  describe(problem.b, shape.b);
+  return shape;
+}
+
+bool packs(const Problem& problem, const Plan& plan) {
+  if (!plan.shifts) return !problem.a.is_aligned() || !problem.b.is_aligned();
+  return !(plan.swapped ? problem.a : problem.b).is_aligned();
+}
+
+void run(const Problem& given, const Plan& plan, Context& context) {
+  Problem problem = plan.swapped ? given.swapped() : given;
+  pack_operands(problem, !problem.a.is_aligned() && !plan.shifts, !problem.b.is_aligned(), context);
   const Math math = math_of(problem);
   const int k_blocks = static_cast<int>(ceil_div(problem.k(), block_k(math)));
-  DenseParams params = make_params(oriented, plan, context);
-  for_each_launch(params, oriented.size, k_blocks, plan, context, [&] {
-    problem.epilogue->hopper_launch(math)(plan.consumer, params, context);
+  DenseParams params = make_params(problem, plan, context);
+  for_each_launch(params, problem.size, k_blocks, plan, context, [&] {
+    if (plan.shifts) {
+      problem.epilogue->launch_shifted(math, plan.consumer,
+                                       describe_phases(problem.a, params.producer, context), params,
+                                       context);
+    } else {
+      problem.epilogue->hopper_launch(math)(plan.consumer, params, context);
+    }
     if (params.scheduler.split_tiles > 0) problem.epilogue->finish(params, context);
   });
 }

@@ -11,7 +11,13 @@ Math math_of(const Problem& problem);
 // The same before and after the operands are packed.
 Shape shape_of(Problem problem, int split_k, const Context& context);
 
-// All but the schedule, for a problem whose operands are aligned, and swapped if the plan is.
+// With what an unaligned operand costs, for a product that `run` takes.
+Shape plain_shape_of(const Problem& problem, int split_k, const Context& context);
+
+// Whether `run` first copies an operand.
+bool packs(const Problem& problem, const Plan& plan);
+
+// All but the schedule, for a problem whose operands are packed, and swapped if the plan is.
 DenseParams make_params(const Problem& problem, const Plan& plan, const Context& context);
 
 Schedule with_counter(Schedule schedule, const Context& context);
@@ -34,6 +40,6 @@ void for_each_launch(DenseParams& params, const Coord& size, int k_blocks, const
 }
 
 // Runs a problem with operands of up to 32 bits and k > 0, where the target is Wgmma.
-void run(Problem problem, const Plan& plan, Context& context);
+void run(const Problem& problem, const Plan& plan, Context& context);
 
 }  // namespace torch_ext::gemm::hopper

@@ -91,6 +91,8 @@ class Strip {
       for_each_vector(to, [](const T* staged, T* global) {
         *reinterpret_cast<Vector<T>*>(global) = Vector<T>::at(staged);
       });
+    } else if (to.col_stride == 1) {
+      flush_rows(to);
     } else {
       for_each_element(
           to, [](const T* staged, T*) { return *staged; },
@@ -109,6 +111,32 @@ class Strip {
       const int row = first_row + lane_id() / kVectorsPerRow;
       if (row < window.rows && col < window.cols) {
         copy(at(row, col), window.corner + row * window.row_stride + col);
+      }
+    }
+  }
+
+  // Contiguous rows of any alignment. A warp is alone on its scheduler here, so the time goes by
+  // the count of instructions: all offsets are constants.
+  TX_DEVICE void flush_rows(const Window<T>& to) const {
+    constexpr int kPerRow = kCols / kWarpSize;
+    constexpr int kRows = 4 / kPerRow;
+    T* global = to.corner + lane_id();
+#pragma unroll 1
+    for (int first = 0; first < to.rows; first += 8) {
+#pragma unroll
+      for (int part = 0; part < 8; part += kRows) {
+        const auto values = make_fragment<kRows * kPerRow>([&](int i) {
+          return at(part + i / kPerRow, lane_id() + i % kPerRow * kWarpSize)[first * kCols];
+        });
+#pragma unroll
+        for (int row = 0; row < kRows; ++row, global = advance(global, to.row_stride)) {
+#pragma unroll
+          for (int i = 0; i < kPerRow; ++i) {
+            if (first + part + row < to.rows && lane_id() + i * kWarpSize < to.cols) {
+              global[i * kWarpSize] = values[row * kPerRow + i];
+            }
+          }
+        }
       }
     }
   }

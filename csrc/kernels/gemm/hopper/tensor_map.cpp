@@ -20,7 +20,7 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 
 }  // namespace
 
-CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, int box_rows,
+CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, Box box,
                             const Context& context, bool to_tf32) {
   static const auto encoder = find_encoder();
   const int bytes = size_of(matrix.dtype);
@@ -32,8 +32,8 @@ CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, int box
   const std::array sizes{count(size.col), count(size.row), count(size.inner), count(size.outer)};
   const std::array strides{pitch(matrix.stride.row), pitch(matrix.stride.inner),
                            pitch(matrix.stride.outer)};
-  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(128 / bytes),
-                                      static_cast<cuuint32_t>(box_rows), 1, 1};
+  const std::array<cuuint32_t, 4> sides{static_cast<cuuint32_t>(box.row_bytes / bytes),
+                                        static_cast<cuuint32_t>(box.rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
 
   // Fetching two lines at a time helps a stream from memory, unless rows straddle lines already.
@@ -45,11 +45,14 @@ CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, int box
                                  : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const auto type = to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : bits;
 
+  const auto swizzle =
+      box.row_bytes == kLineBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+
   CUtensorMap map;
   const auto encode = [&] {
-    return encoder(&map, type, sizes.size(), matrix.data, sizes.data(), strides.data(), box.data(),
-                   steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                   promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encoder(&map, type, sizes.size(), matrix.data, sizes.data(), strides.data(),
+                   sides.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {

@@ -7,9 +7,15 @@
 
 namespace torch_ext::gemm::hopper {
 
-// Describes a matrix with aligned rows to TMA. A box's row is 128 bytes, and swizzled. With
-// `to_tf32`, loads round fp32 values to the nearest tf32, where the tensor cores would truncate.
-CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, int box_rows,
+// It is swizzled if its rows are one line each.
+struct Box {
+  int rows;
+  int row_bytes = kLineBytes;
+};
+
+// Describes a matrix with aligned rows to TMA. With `to_tf32`, loads round fp32 values to the
+// nearest tf32, where the tensor cores would truncate.
+CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, Box box,
                             const Context& context, bool to_tf32 = false);
 
 }  // namespace torch_ext::gemm::hopper

@@ -57,7 +57,8 @@ struct Slopes {
   TX_HOST_DEVICE void for_each_segment(int64_t edge, Visit visit) const {
     const int64_t owner = owners ? owners[edge] : edge;
     if (overlap()) {
-      cover.for_each(owner, [&](int64_t segment, int64_t /*rows*/) { visit(segment); });
+      cover.for_each(owner, owner,
+                     [&](int64_t segment, int64_t /*start*/, int64_t /*end*/) { visit(segment); });
     } else if (is_within(owner, count)) {
       visit(owner);
     }

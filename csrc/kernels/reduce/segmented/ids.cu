@@ -1,8 +1,11 @@
-// Sorted segment ids to offsets: each change of id writes the offsets of the segments it passes.
+// Sorted segment ids to offsets. Each change of id writes the offsets of the segments it passes,
+// but for whole spans of empty ones, which have a warp each.
 #include "kernels/reduce/segmented/partition.cuh"
 
 namespace torch_ext::reduce {
 namespace {
+
+constexpr int kSpan = 1024;
 
 struct IdsParams {
   Indices ids;
@@ -10,36 +13,67 @@ struct IdsParams {
   int64_t* offsets;
 };
 
+// By a whole warp: how many ids are less than `id`.
+TX_DEVICE int64_t rows_before(const IdsParams& params, int64_t id) {
+  int64_t low = 0;
+  for (int shift = (63 - __clzll(params.rows | 1)) / 5 * 5; shift >= 0; shift -= 5) {
+    const int64_t rows = low + (int64_t{lane_id() + 1} << shift);
+    const bool is_less = rows <= params.rows && params.ids[rows - 1] < id;
+    low += int64_t{__ffs(~__ballot_sync(kAllLanes, is_less) | 1U << 31) - 1} << shift;
+  }
+  return low;
+}
+
+TX_DEVICE void fill_by_warp(int64_t* offsets, int64_t begin, int64_t end, int64_t row) {
+  for (int64_t s = begin + lane_id(); s < end; s += kWarpSize) offsets[s] = row;
+}
+
 __global__ void __launch_bounds__(kReduceThreads) offsets_from_ids_kernel(const IdsParams params) {
   const auto& [ids, rows, count, offsets] = params;
   const int64_t thread = int64_t{blockIdx.x} * kReduceThreads + threadIdx.x;
   const int64_t threads = int64_t{gridDim.x} * kReduceThreads;
   wait_for_previous_kernel();
 
-  // Padding at either end can be most of the segments, so the whole grid writes it.
-  const int64_t first_id = rows > 0 ? ids[0] : count;
-  const int64_t last_id = rows > 0 ? ids[rows - 1] : count;
-  TX_DEVICE_CHECK(rows == 0 || (0 <= first_id && first_id <= last_id && last_id < count),
-                  "segment_ids must be sorted and lie in [0, num_segments)");
-  for (int64_t s = thread; s <= first_id; s += threads) offsets[s] = 0;
-  for (int64_t s = last_id + 1 + thread; s <= count; s += threads) offsets[s] = rows;
+  for (int64_t s = thread / kWarpSize * kSpan; s + kSpan <= count + 1;
+       s += threads / kWarpSize * kSpan) {
+    const int64_t row = rows_before(params, s);
+    if (row == rows || ids[row] >= s + kSpan - 1) fill_by_warp(offsets, s, s + kSpan, row);
+  }
 
-  for (int64_t row = 1 + thread; row - lane_id() < rows; row += threads) {
-    const int64_t previous = ids[min(row, rows) - 1];
-    const int64_t id = ids[min(row, rows - 1)];
-    TX_DEVICE_CHECK(0 <= previous && previous <= id && id < count,
+  // One row past the last ends the segments that are left.
+  for (int64_t row = thread; row - lane_id() <= rows; row += threads) {
+    const int64_t previous = row == 0 ? -1 : row <= rows ? ids[row - 1] : count;
+    const int64_t id = row < rows ? ids[row] : count;
+    TX_DEVICE_CHECK(-1 <= previous && previous <= id && (row >= rows || is_within(id, count)),
                     "segment_ids must be sorted and lie in [0, num_segments)");
     const bool is_far = id - previous > kLoadsInFlight;
     for (int64_t s = previous + 1; s <= id && !is_far; ++s) offsets[s] = row;
     for (unsigned far = __ballot_sync(kAllLanes, is_far); far != 0; far &= far - 1) {
       const int source = __ffs(far) - 1;
-      const int64_t end = __shfl_sync(kAllLanes, id, source);
-      for (int64_t s = __shfl_sync(kAllLanes, previous, source) + 1 + lane_id(); s <= end;
-           s += kWarpSize) {
-        offsets[s] = row - lane_id() + source;
-      }
+      const int64_t begin = __shfl_sync(kAllLanes, previous, source) + 1;
+      const int64_t end = __shfl_sync(kAllLanes, id, source) + 1;
+      const int64_t spans_begin = min(round_up(begin, kSpan), end);
+      fill_by_warp(offsets, begin, spans_begin, row - lane_id() + source);
+      fill_by_warp(offsets, max(end / kSpan * kSpan, spans_begin), end, row - lane_id() + source);
     }
   }
+}
+
+struct RunsParams {
+  Runs runs;
+  int64_t *offsets, *targets;
+};
+
+__global__ void __launch_bounds__(kReduceThreads) runs_kernel(const RunsParams params) {
+  const auto& [runs, offsets, targets] = params;
+  const int64_t row = int64_t{blockIdx.x} * kReduceThreads + threadIdx.x;
+  wait_for_previous_kernel();
+  if (row > runs.rows) return;
+  TX_DEVICE_CHECK(row == runs.rows || (is_within(runs.ids[row], runs.count) &&
+                                       (row == 0 || runs.ids[row - 1] <= runs.ids[row])),
+                  "segment_ids must be sorted and lie in [0, num_segments)");
+  offsets[row] = runs.offset(row);
+  targets[row] = runs.target(row);
 }
 
 }  // namespace
@@ -50,6 +84,11 @@ void offsets_from_ids(const Indices& ids, int64_t rows, int64_t count, int64_t* 
                                            context.sm_count() * policy_for(context).blocks_per_sm);
   launch(offsets_from_ids_kernel, {blocks, kReduceThreads}, IdsParams{ids, rows, count, offsets},
          context);
+}
+
+void find_runs(const Runs& runs, int64_t* offsets, int64_t* targets, const Context& context) {
+  launch(runs_kernel, {ceil_div(runs.rows + 1, kReduceThreads), kReduceThreads},
+         RunsParams{runs, offsets, targets}, context);
 }
 
 }  // namespace torch_ext::reduce

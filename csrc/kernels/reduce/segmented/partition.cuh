@@ -52,7 +52,9 @@ struct LaneLayout {
     return kSingle ? 1 : partition.segments.width;
   }
   // What a row adds to a piece's offset.
-  TX_DEVICE static uint32_t row_step(const Partition& partition) { return width(partition); }
+  TX_DEVICE static uint32_t row_step(const Partition& partition) {
+    return kSingle ? 1 : partition.segments.row_stride;
+  }
   TX_DEVICE static int col_lanes_log2(const Partition& partition) {
     return kSingle ? 0 : partition.col_lanes_log2;
   }

@@ -1,6 +1,7 @@
 // Segmented reduction of rows that lie in order.
 #include "kernels/reduce/segmented/reduce.cuh"
 #include "kernels/reduce/segmented/scan.cuh"
+#include "kernels/reduce/segmented/strands.h"
 
 namespace torch_ext::reduce {
 namespace {
@@ -77,14 +78,18 @@ bool scan_segments(const Segments& segments, const void* values, const ResultSin
 
 void segment_reduce(const Segments& segments, const Buffer& values, const Reduction& reduction,
                     const Buffer& out, Context& context) {
+  if (has_short_strands(segments, values.dtype)) {
+    return reduce_strands(segments, values, reduction, out, context);
+  }
+  // The scan of single values knows their stride at compile time.
+  const bool may_scan = !segments.starts && (segments.width > 1 || segments.row_stride == 1);
   visit_reduction(
       values.dtype, reduction.op, [&]<class T, class Operator>(Type<T>, Type<Operator>) {
         const ResultSink<Operator> sink{reduction, out};
         using Elements = LaneLayout<T, Columns::Elements>;
         const bool by_vector = has_vectors<T>(segments.width, {values.data, out.data});
         if constexpr (kScans<T>) {
-          if (!segments.starts && !by_vector &&
-              scan_segments<T>(segments, values.data, sink, context))
+          if (may_scan && !by_vector && scan_segments<T>(segments, values.data, sink, context))
             return;
         }
         if (by_vector) {

@@ -61,8 +61,7 @@ class Rows : public LaneColumns<Layout> {
   TX_DEVICE Rows(const Partition& partition, const Place& place, const void* x,
                  const void* w = nullptr, void* out = nullptr)
       : LaneColumns<Layout>(partition, place),
-        corner_(place.outer * partition.segments.rows * partition.segments.width + place.first_col +
-                this->col()),
+        corner_(place.outer * partition.segments.outer_stride + place.first_col + this->col()),
         inputs_{static_cast<const T*>(x), static_cast<const T*>(w)},
         out_(static_cast<T*>(out)) {}
 
@@ -73,10 +72,10 @@ class Rows : public LaneColumns<Layout> {
   TX_DEVICE void for_each(const Piece& piece, T padding, Visit visit) const {
     constexpr int kRound = Layout::kRoundRows / (kInputs == 2 ? 2 : 1);
     const auto padded = Vector<T, kSize>::of(make_fragment<kSize>([&](int) { return padding; }));
-    const uint32_t width = Layout::width(this->partition());
-    const int64_t step = width << piece.row_lanes_log2;
+    const uint32_t row_step = Layout::row_step(this->partition());
+    const int64_t step = uint64_t{row_step} << piece.row_lanes_log2;
     int64_t index =
-        corner_ + piece.offset + uint64_t{width} * static_cast<uint32_t>(piece.row_lane);
+        corner_ + piece.offset + uint64_t{row_step} * static_cast<uint32_t>(piece.row_lane);
     int position = piece.row_lane;
 #pragma unroll 1
     for (int last = (piece.rows - 1 - piece.row_lane) >> piece.row_lanes_log2; last >= 0;

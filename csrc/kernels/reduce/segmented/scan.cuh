@@ -39,8 +39,8 @@ class Scan {
         rows_(stretch.row_end - stretch.row_begin),
         cols_(Layout::kSingle ? 1 : place.cols),
         first_col_(Layout::kSingle ? 0 : place.first_col) {
-    const int64_t corner =
-        (place.outer * partition.segments.rows + stretch.row_begin) * Layout::width(partition);
+    const int64_t corner = place.outer * partition.segments.outer_stride +
+                           stretch.row_begin * Layout::row_step(partition);
     inputs_[0] = static_cast<const T*>(x) + corner;
     inputs_[1] = static_cast<const T*>(w) + corner;
   }
@@ -81,12 +81,12 @@ class Scan {
   }
 
   TX_DEVICE Loaded load() const {
-    const uint32_t width = Layout::width(partition_);
+    const uint32_t row_step = Layout::row_step(partition_);
     const int first_row = window_.begin + row_lane();
     // Spare lanes repeat the last column.
     const int64_t first =
-        uint64_t{width} * static_cast<uint32_t>(first_row) + first_col_ + min(col(), cols_ - 1);
-    const int64_t step = width * kRowLanes;
+        uint64_t{row_step} * static_cast<uint32_t>(first_row) + first_col_ + min(col(), cols_ - 1);
+    const int64_t step = uint64_t{row_step} * kRowLanes;
     Loaded loaded{};
     const auto load_rows = [&](auto is_inside) {
 #pragma unroll

@@ -18,6 +18,8 @@ struct Segments {
   Indices starts;
   int64_t count;
   int64_t outer, rows, width;
+  // Only the values of segment_reduce may have gaps, and a row stride of up to kMaxWidth.
+  int64_t row_stride = width, outer_stride = rows * width;
 };
 
 // out is [outer, count, width].
@@ -43,5 +45,19 @@ void segment_transform(const Segments& segments, const TransformArgs& args, Cont
 // Writes count + 1 offsets for sorted ids.
 void offsets_from_ids(const Indices& ids, int64_t rows, int64_t count, int64_t* offsets,
                       const Context& context);
+
+// These two take from 1 to so many segments.
+inline constexpr int kFewSegments = 8192;
+
+// Writes count + 1 offsets, as if the segments lay end to end.
+void offsets_from_ends(const Indices& starts, const Indices& ends, int count, int64_t* offsets,
+                       const Context& context);
+
+// Writes the four arrays of a CoverIndex, one after the other.
+void index_cover(const Indices& starts, const Indices& ends, int count, int64_t* arrays,
+                 const Context& context);
+
+// Writes runs.rows + 1 of each.
+void find_runs(const Runs& runs, int64_t* offsets, int64_t* targets, const Context& context);
 
 }  // namespace torch_ext::reduce

@@ -3,6 +3,7 @@
 #include "kernels/reduce/segmented/carries.cuh"
 #include "kernels/reduce/segmented/cover.cuh"
 #include "kernels/reduce/segmented/scan.cuh"
+#include "kernels/reduce/segmented/strands.h"
 
 namespace torch_ext::reduce {
 namespace {
@@ -227,16 +228,16 @@ void run(const Segments& segments, const TransformArgs& args, Context& context) 
   }
   if (!overlapping) return run_phase(Phase::Write);
   if constexpr (Transform::kInputs < 2) {
-    launch(
-        cover_kernel<typename Layout::T, Transform>,
-        {ceil_div(segments.outer * segments.rows * segments.width, kReduceThreads), kReduceThreads},
-        {segments, args, params.sink.totals}, context);
+    launch_cover<Layout, Transform>({segments, args, params.sink.totals}, context);
   }
 }
 
 }  // namespace
 
 void segment_transform(const Segments& segments, const TransformArgs& args, Context& context) {
+  if (!segments.starts && has_short_strands(segments, args.out.dtype)) {
+    return transform_strands(segments, args, context);
+  }
   visit_floating(args.out.dtype, [&]<class T>(Type<T>) {
     visit_transform<T>(args.kind, [&]<class Transform>(Type<Transform>) {
       if (has_vectors<T>(segments.width, {args.x, args.w, args.y.data, args.out.data}))

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "kernels/core/context.h"
+#include "kernels/gemm/light/plan.h"
+#include "kernels/gemm/problem.h"
+#include "kernels/reduce/splitk.h"
+
+namespace torch_ext::gemm::light {
+
+// These take a problem with the linear epilogue, k > 0, and operands other than FP8.
+
+Shape shape_of(const Problem& problem, Path otherwise, const Context& context);
+
+void run(const Problem& problem, const Plan& plan, Context& context);
+
+// For a problem that is swapped if the plan says so, and a plan with no empty slice. Slice i is
+// stored at outer index i * size.outer, unless a cluster of the direct kernel adds them up.
+void launch_direct(const Problem& problem, const Plan& plan, const Context& context);
+void launch_stream(const Problem& problem, const Plan& plan, const Context& context);
+
+// Whether neighbouring rows of the result are closer in memory than neighbouring columns.
+inline bool is_by_columns(const Problem& problem) {
+  const Coord& stride = problem.output.out.stride;
+  return problem.size.col == 1 || (problem.size.row > 1 && stride.row < stride.col);
+}
+
+}  // namespace torch_ext::gemm::light

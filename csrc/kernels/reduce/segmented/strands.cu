@@ -1,0 +1,251 @@
+// A block copies whole strands to shared memory. A few neighbouring lanes then take one item: one
+// column of one segment of one strand.
+#include "kernels/core/divisor.h"
+#include "kernels/reduce/segmented/cover.cuh"
+#include "kernels/reduce/segmented/strands.h"
+
+namespace torch_ext::reduce {
+namespace {
+
+constexpr int tile_values(int bytes_each) { return 16384 / std::max(bytes_each, 4); }
+
+// Integers may be widened to 64 bits.
+int tile_values(DType dtype) { return tile_values(dtype == DType::Int32 ? 8 : size_of(dtype)); }
+
+struct StrandParams {
+  Segments segments;
+  // Of a reduction, only the reduction, x and out.
+  TransformArgs args;
+  DType dtype;
+  int strands_per_block, lanes_log2;
+  Divisor strand, width, count;
+};
+
+// Calls visit(Type<T>{}) for the stored type that is computed in V.
+template <class V, class Visit>
+TX_DEVICE void visit_stored(DType dtype, Visit visit) {
+  if constexpr (std::is_same_v<V, float>) {
+    if (dtype == DType::BFloat16) return visit(Type<__nv_bfloat16>{});
+    if (dtype == DType::Half) return visit(Type<__half>{});
+  } else if constexpr (std::is_same_v<V, int64_t>) {
+    if (dtype == DType::Int32) return visit(Type<int32_t>{});
+  }
+  visit(Type<V>{});
+}
+
+template <class V>
+class Tile {
+  static constexpr int kValues = tile_values(sizeof(V));
+  static constexpr int kPerThread = kValues / kReduceThreads;
+
+ public:
+  // The padding spreads any small stride over the banks.
+  TX_DEVICE V& operator[](unsigned i) { return values_[i + i / kWarpSize]; }
+
+  TX_DEVICE void load(const void* data, DType dtype, int64_t first, int count) {
+    visit_stored<V>(dtype, [&]<class T>(Type<T>) {
+      const T* own = static_cast<const T*>(data) + first + threadIdx.x;
+      const auto loaded = make_fragment<kPerThread>(
+          [&](int i) { return index(i) < count ? own[i * kReduceThreads] : T{}; });
+#pragma unroll
+      for (int i = 0; i < kPerThread; ++i) at(i) = convert<V>(loaded[i]);
+    });
+  }
+
+  TX_DEVICE void store(const Buffer& out, int64_t first, int count) {
+    visit_stored<V>(out.dtype, [&]<class T>(Type<T>) {
+      T* own = static_cast<T*>(out.data) + first + threadIdx.x;
+#pragma unroll
+      for (int i = 0; i < kPerThread; ++i) {
+        if (index(i) < count) own[i * kReduceThreads] = convert<T>(at(i));
+      }
+    });
+  }
+
+ private:
+  TX_DEVICE static int index(int i) { return threadIdx.x + i * kReduceThreads; }
+  TX_DEVICE V& at(int i) {
+    return (&(*this)[threadIdx.x])[i * (kReduceThreads + kReduceThreads / kWarpSize)];
+  }
+
+  V values_[kValues + kValues / kWarpSize];
+};
+
+// One lane's view of an item.
+struct Item {
+  // Among the block's results.
+  int index;
+  // Of its first row in the tile.
+  int first;
+  int rows, lane;
+  bool is_inside;
+};
+
+class Strands {
+ public:
+  TX_DEVICE explicit Strands(const StrandParams& params)
+      : params_(params),
+        first_(int64_t{blockIdx.x} * params.strands_per_block),
+        count_(min(params.segments.outer - first_, int64_t{params.strands_per_block})) {}
+
+  TX_DEVICE int64_t first_value() const { return first_ * params_.strand.value(); }
+  TX_DEVICE int values() const { return count_ * params_.strand.value(); }
+  TX_DEVICE int64_t first_result() const { return first_ * items_each(); }
+
+  // Calls visit(item) with all lanes.
+  template <class Visit>
+  TX_DEVICE void for_each_item(Visit visit) const {
+    const Segments& all = params_.segments;
+    const int items = count_ * items_each();
+    bool is_valid = true;
+#pragma unroll 1
+    for (int first = 0; first < items; first += kReduceThreads >> params_.lanes_log2) {
+      const int index = first + (threadIdx.x >> params_.lanes_log2);
+      const int line = index / params_.width;
+      const int segment = line % params_.count;
+      const auto [begin, end] = all.offsets.pair(segment);
+      const int64_t start = all.starts ? all.starts[segment] : begin;
+      is_valid &= 0 <= begin && begin <= end && 0 <= start && start <= all.rows - (end - begin);
+      visit(Item{index,
+                 line / params_.count * params_.strand.value() +
+                     static_cast<int>(start) * params_.width.value() + index % params_.width,
+                 is_valid && index < items ? static_cast<int>(end - begin) : 0,
+                 static_cast<int>(threadIdx.x) & (lanes() - 1), index < items});
+    }
+    TX_DEVICE_CHECK(is_valid, "segments must be in order and lie within the rows");
+  }
+
+  // Calls visit(index in the tile, row of the item) for the lane's rows.
+  template <class Visit>
+  TX_DEVICE void for_each_row(const Item& item, Visit visit) const {
+#pragma unroll 2
+    for (int row = item.lane; row < item.rows; row += lanes()) {
+      visit(item.first + row * params_.width.value(), row);
+    }
+  }
+
+  // Of term(index in the tile), in all of the item's lanes.
+  template <class Operator, class Term>
+  TX_DEVICE auto total(const Item& item, Term term) const {
+    const Operator op(params_.args.reduction);
+    Fragment<typename Operator::Local, 1> state{Operator::identity()};
+    for_each_row(item, [&](int i, int row) { state[0] = op.fold(state[0], term(i), row); });
+    combine_lanes<Operator>(state, 0, params_.lanes_log2);
+    return Operator::widen(state[0], 0);
+  }
+
+ private:
+  TX_DEVICE int lanes() const { return 1 << params_.lanes_log2; }
+  TX_DEVICE int items_each() const { return params_.count.value() * params_.width.value(); }
+
+  const StrandParams& params_;
+  int64_t first_;
+  int count_;
+};
+
+template <class Operator>
+__global__ void __launch_bounds__(kReduceThreads, 4)
+    reduce_strands_kernel(const __grid_constant__ StrandParams params) {
+  __shared__ Tile<typename Operator::Value> x;
+  const TransformArgs& args = params.args;
+  const Strands strands(params);
+  wait_for_previous_kernel();
+  x.load(args.x, params.dtype, strands.first_value(), strands.values());
+  __syncthreads();
+  strands.for_each_item([&](const Item& item) {
+    const auto total = strands.total<Operator>(item, [&](int i) { return x[i]; });
+    if (!item.is_inside || item.lane != 0) return;
+    store_results(args.out, strands.first_result() + item.index, make_fragment<1>([&](int) {
+                    return result_of<Operator>(args.reduction, total, item.rows);
+                  }));
+  });
+}
+
+// Each result takes the place of its x.
+template <class Transform>
+__global__ void __launch_bounds__(kReduceThreads, 4)
+    transform_strands_kernel(const __grid_constant__ StrandParams params) {
+  using Operator = typename Transform::Operator;
+  using V = typename Operator::Value;
+  __shared__ Tile<V> tiles[std::max(Transform::kInputs, 1)];
+  Tile<V>& x = tiles[0];
+  Tile<V>& w = tiles[std::size(tiles) - 1];
+  const TransformArgs& args = params.args;
+  const Strands strands(params);
+  wait_for_previous_kernel();
+  if (Transform::kInputs > 0) x.load(args.x, params.dtype, strands.first_value(), strands.values());
+  if (Transform::kInputs > 1) w.load(args.w, params.dtype, strands.first_value(), strands.values());
+  __syncthreads();
+  strands.for_each_item([&](const Item& item) {
+    const V y = item.is_inside
+                    ? load_segment_values<V, 1>(args.y, strands.first_result() + item.index)[0]
+                    : 0;
+    auto total = total_identity<Operator>();
+    if constexpr (Transform::kInputs > 0) {
+      total = strands.total<Operator>(item, [&](int i) { return Transform::term(x[i], w[i]); });
+    }
+    const auto prepared = Transform::prepare(args.reduction, total, y, item.rows);
+    strands.for_each_row(item, [&](int i, int) { x[i] = Transform::apply(prepared, x[i], w[i]); });
+  });
+
+  const Segments& all = params.segments;
+  const int64_t begin = all.offsets[0] * all.width;
+  const int64_t end = all.offsets[all.count] * all.width;
+  if (end - begin < params.strand.value()) {
+    for (int i = threadIdx.x; i < strands.values(); i += kReduceThreads) {
+      if (const int place = i % params.strand; place < begin || place >= end) x[i] = 0;
+    }
+  }
+  __syncthreads();
+  x.store(args.out, strands.first_value(), strands.values());
+}
+
+void launch_strands(void (*kernel)(StrandParams), const Segments& segments,
+                    const TransformArgs& args, DType dtype, const Context& context) {
+  const int64_t count = segments.count;
+  const int64_t outer = segments.outer;
+  const int64_t rows = segments.rows;
+  const int64_t width = segments.width;
+  const int64_t per_block = std::min(tile_values(dtype) / (std::max(rows, count) * width),
+                                     ceil_div(outer, 4 * context.sm_count()));
+  // As many as leave no thread idle, and no lane either.
+  const uint64_t lanes = std::clamp<int64_t>(
+      std::min(kReduceThreads / (per_block * count * width), rows / count), 1, kWarpSize);
+  const auto divisor = [](int64_t value) { return Divisor(static_cast<int>(value)); };
+  launch(kernel, {ceil_div(outer, per_block), kReduceThreads},
+         StrandParams{segments, args, dtype, static_cast<int>(per_block),
+                      static_cast<int>(std::bit_width(lanes)) - 1, divisor(rows * width),
+                      divisor(width), divisor(count)},
+         context);
+}
+
+}  // namespace
+
+bool has_short_strands(const Segments& segments, DType values) {
+  constexpr int64_t kFewestStrands = 32;
+  const int64_t strand = segments.rows * segments.width;
+  return segments.outer >= kFewestStrands && strand > 0 && segments.count > 0 &&
+         segments.row_stride == segments.width && segments.outer_stride == strand &&
+         std::max(segments.rows, segments.count) <= tile_values(values) / segments.width;
+}
+
+void reduce_strands(const Segments& segments, const Buffer& values, const Reduction& reduction,
+                    const Buffer& out, const Context& context) {
+  visit_reduction(values.dtype, reduction.op,
+                  [&]<class T, class Operator>(Type<T>, Type<Operator>) {
+                    launch_strands(reduce_strands_kernel<Operator>, segments,
+                                   {.reduction = reduction, .x = values.data, .out = out},
+                                   values.dtype, context);
+                  });
+}
+
+void transform_strands(const Segments& segments, const TransformArgs& args,
+                       const Context& context) {
+  visit_floating(args.out.dtype, [&]<class T>(Type<T>) {
+    visit_transform<T>(args.kind, [&]<class Transform>(Type<Transform>) {
+      launch_strands(transform_strands_kernel<Transform>, segments, args, args.out.dtype, context);
+    });
+  });
+}
+
+}  // namespace torch_ext::reduce
