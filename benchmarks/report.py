@@ -1,16 +1,16 @@
-"""Writes figures into docs/benchmarks.md, its chart, and the README.
+"""Writes figures into docs/benchmarks.md, the charts, and the README.
 
-Each family of blocks, graphs or FP8 has its own table. The others share theirs, and need a full run.
+Each family of blocks, graphs or FP8 has its own table. The others share one, and need a full run.
 """
 
 import argparse
 import json
-import math
 import re
 import statistics
 from pathlib import Path
 from typing import Any
 
+from benchmarks.charts import ratio_chart, step_chart
 from benchmarks.timing import OURS, REFERENCE
 
 ROOT = Path(__file__).parents[1]
@@ -30,7 +30,10 @@ DESCRIPTIONS = {
     "wide-tf32": "the same in tf32",
     "decode-deep-fp32": "the `decode` and `deep` shapes in fp32",
     "sweep-fp32": "the aligned sweep in fp32",
+    "sweep-fp32-unaligned": "the unaligned sweep in fp32",
     "sweep-tf32": "the aligned sweep in tf32",
+    "awkward": "thin, tiny and broadcast products, and reductions of views and odd segments",
+    "awkward-sweep": "60 random calls of those kinds, forward and backward",
     "fused-device-scalars": "`alpha * a @ b + beta * c` with tensor scalars",
     "fused-bias-gelu": "bias and tanh GELU",
     "fused-accumulate": "a bf16 weight gradient added into fp32",
@@ -83,10 +86,22 @@ HEADLINES = {
     "sweep-aligned": "bf16, random aligned shapes",
     "sweep-unaligned": "bf16, random unaligned shapes",
     "ragged": "bf16, large and unaligned",
+    "awkward-sweep": "Random awkward calls",
     "fused-device-scalars": "bf16 with tensor scalars",
     "wide-fp32": "fp32, large",
     "wide-tf32": "tf32, large",
     "segment": "Segment sum",
+}
+STEPS = {
+    "pytorch": "PyTorch",
+    "inductor": "Inductor",
+    "liger": "Liger",
+    "torchao": "torchao's FP8 under Inductor",
+    "converted": "torch_ext",
+    "compiled": "torch_ext, compiled",
+    "liger-norms": "torch_ext with Liger's norms",
+    "fp8": "torch_ext in FP8",
+    "fp8-liger-norms": "torch_ext in FP8, Liger's norms",
 }
 
 
@@ -167,30 +182,15 @@ def block_table(family: Family) -> str:
     return table(header, rows, 1)
 
 
-def chart(families: dict[str, Family], title: str) -> str:
-    """On a logarithmic axis: a dot for each case, and a bar from 1 to the geometric mean."""
-    top, pitch = 48, 24
-    bottom = top + pitch * len(HEADLINES)
-
-    def x(ratio: float) -> int:
-        return round(430 + 90 * math.log2(min(max(ratio, 0.25), 8)))
-
-    shapes = [f'<text x="8" y="18" font-weight="bold">{title}</text>']
-    for tick in (0.25, 0.5, 1, 2, 4, 8):
-        shapes.append(f'<path d="M{x(tick)} {top - 14}V{bottom - 8}" stroke="#ccc"/>')
-        shapes.append(f'<text x="{x(tick)}" y="{bottom + 8}" text-anchor="middle">{tick}x</text>')
-    for i, (name, label) in enumerate(HEADLINES.items()):
-        y, mean = top + pitch * i, families[name]["geometric_mean"]
-        colour = "#7db7e8" if mean >= 1 else "#f0a868"
-        shapes.append(f'<text x="8" y="{y + 4}">{label}</text>')
-        shapes.append(f'<path d="M{x(1)} {y}H{x(mean)}" stroke="{colour}" stroke-width="16"/>')
-        dots = "".join(f"M{x(case['ratio'])} {y}h0" for case in families[name]["cases"])
-        shapes.append(f'<path d="{dots}" stroke="#234" stroke-width="4" stroke-linecap="round"/>')
-    size = f'width="720" height="{bottom + 20}"'
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
-    )
-    return "\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])
+def steps_of(families: dict[str, Family]) -> dict[str, tuple[float, int, bool]]:
+    """The microseconds and peak bytes of each charted variant, and whether it is ours."""
+    found = {}
+    names = [name for name in families if name.startswith("llms") and "moe" not in name]
+    for case in (case for name in names for case in families[name]["cases"]):
+        for side, time in case["microseconds"].items():
+            variant = case["name"].removeprefix("llama-1b-") if side == OURS else side
+            found[variant] = time, case["peak_bytes"][side], side == OURS
+    return {label: found[variant] for variant, label in STEPS.items() if variant in found}
 
 
 def fill(page: Path, text: str, part: str = "") -> None:
@@ -233,9 +233,12 @@ def main() -> None:
     for section, labels in SECTIONS.items():
         if measured := {name: label for name, label in labels.items() if name in blocks}:
             fill(readme, headlines(families, measured, setting), section)
+    if {"llms", "llms-liger"} <= set(blocks):
+        (ROOT / "docs/steps.svg").write_text(step_chart(steps_of(families)))
     if not missing:
-        title = "Speed over the fastest peer: geometric mean (bar) and each case (dot)"
-        (ROOT / "docs/benchmarks.svg").write_text(chart(families, title))
+        (ROOT / "docs/benchmarks.svg").write_text(
+            ratio_chart({label: families[name] for name, label in HEADLINES.items()})
+        )
         fill(page, f"Measured on {setting}.\n\n{full_tables(families)}")
         fill(readme, headlines(families, HEADLINES, setting))
     print("Wrote the figures of", ", ".join(blocks if missing else families))
