@@ -118,8 +118,9 @@ def ranked_plans(
     sm_count: int = 132,
     math: str = "half",
 ) -> list[Plan]:
-    """The planner's candidates for a dense (batch, M, N, K), cheapest first. Needs no GPU.
+    """The planner's candidates for a dense (batch, M, N, K), fastest first. Needs no GPU.
 
+    The planner also weighs their memory, and so may pass over the first.
     ``math`` is ``half``, ``tf32``, ``fp32`` or ``fp8``.
     """
     rows = ops._rank_gemm_plans(size, layout[0] == "n", layout[1] == "t", split_k, sm_count, math)
