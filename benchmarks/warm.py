@@ -1,6 +1,7 @@
 """Fills Inductor's and Triton's caches for the families that compile, in parallel processes."""
 
 import argparse
+import importlib.util
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -28,17 +29,20 @@ def compile_step(name: str, variant: str) -> None:
         step()
 
 
-def step_jobs(name: str, ours: str = "compiled") -> list[Callable[[], None]]:
-    return [partial(compile_step, name, variant) for variant in ("inductor", ours)]
+def step_jobs(
+    name: str, variants: tuple[str, ...] = ("inductor", "compiled")
+) -> list[Callable[[], None]]:
+    return [partial(compile_step, name, variant) for variant in variants]
 
 
+TORCHAO = ("torchao",) if importlib.util.find_spec("torchao") else ()
 JOBS: dict[str, list[Callable[[], None]]] = {
     "loss": [partial(compile_cases, "loss")],
     "mlp": [partial(compile_cases, "mlp")],
     "moe": [partial(compile_cases, "moe")],
     "gather": [partial(compile_gather, size) for size in gather.SIZES],
     "llms-compiled": step_jobs("llama-1b"),
-    "llms-fp8": step_jobs("llama-1b", "fp8-compiled"),
+    "llms-fp8": step_jobs("llama-1b", ("inductor", "fp8-compiled", *TORCHAO)),
     "llms-moe-best": step_jobs("qwen3-moe"),
 }
 

@@ -58,12 +58,20 @@ def products() -> None:
                 op = ops._gemm_with_pre_activation if activation else ops._gemm
                 with forced(Plan(rows, cols, compact=compact, **options)):
                     op(a, b, *addends, 1, 2, wide, None, activation)
-    for dtype, cols in itertools.product(FLOATS[:2], ops._shifted_widths()):
+        x, y = values(150, 1000, dtype=dtype), values(1000, 200, dtype=dtype)
+        for plan in [
+            Plan(64, 128, cluster_cols=2, split_k=2),
+            Plan(64, 64, pingpong=True, swapped=True, split_k=4),
+            Plan(64, 32, split_k=8),
+        ]:
+            with forced(plan._replace(sums_in_cluster=True)):
+                tx.gemm(x, y, y[:150], bias=y[0])
         x, y = values(267, 331, dtype=dtype), values(331, 331, dtype=dtype)
-        with forced(Plan(64, cols, cluster_cols=2, shifts=True)):
-            tx.gemm(x, y.T)
-        with forced(Plan(64, cols, split_k=2, shifts=True)):
-            tx.gemm(x.T, y[:267])
+        for cols in ops._shifted_widths(math):
+            with forced(Plan(64, cols, cluster_cols=2, shifts=True)):
+                tx.gemm(x, y.T)
+            with forced(Plan(64, cols, split_k=2, shifts=True)):
+                tx.gemm(x.T, y[:267])
     # More tiles than SMs, so that the staging buffers and the pipeline are reused.
     for dtype in (torch.bfloat16, torch.float32):
         x = values(300, 16, 16, dtype=dtype)
@@ -278,11 +286,14 @@ def segmented_reductions() -> None:
     lengths = torch.tensor([0, 3, 1500, 0, 0, 40, 1, 9])
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).cuda()
     ids, rows = torch.repeat_interleave(lengths).cuda(), int(lengths.sum())
-    # Long runs of empty segments, among few and among very many.
-    for step in (700, 70_000):
-        tx.segment_reduce(
-            values(rows, dtype=torch.float32), segment_ids=ids * step, num_segments=8 * step
-        )
+    # Long runs of empty segments.
+    tx.segment_softmax(values(rows, dtype=torch.float32), segment_ids=ids * 700, num_segments=5600)
+    # So many rows that the blocks search for theirs.
+    many = ids.repeat_interleave(3) * 700
+    tx.segment_reduce(values(3 * rows, 5, dtype=torch.float32), segment_ids=many, num_segments=9000)
+    for unsafe in (False, True):
+        data, each = values(3, rows, dtype=torch.float32), lengths.expand(3, -1).cuda()
+        tx.compat.segment_reduce(data, "sum", lengths=each, axis=1, unsafe=unsafe)
     extremes = ["min", "max", "prod", "logsumexp"]
     for dtype in [*FLOATS, torch.int32, torch.int64]:
         floating, names = dtype.is_floating_point, operators_for(dtype)
@@ -292,6 +303,9 @@ def segmented_reductions() -> None:
         for cols, op in itertools.product((16, 13), names):
             tx.reduce(tamed(values(700, 24, dtype=dtype), op)[:, :cols], op)
         short_strands(dtype)
+        for width, op in zip(itertools.cycle((1, 5, 40)), names):
+            x = tamed(values(rows, width, dtype=dtype), op)
+            tx.segment_reduce(x, op, segment_ids=ids * 700, num_segments=9000)
         # The scan has a kernel for each power of two.
         for width, op in itertools.product((2, 7, 13, 33), ("sum", "max")):
             tx.segment_reduce(values(rows, width, dtype=dtype), op, offsets=offsets)

@@ -4,8 +4,9 @@ import copy
 
 import pytest
 import torch
-from support import HALVES, NAN, leaves
+from support import HALVES, NAN, assert_rounded, leaves, operands
 from torch.autograd import gradcheck, gradgradcheck
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ext as tx
 from benchmarks.timing import peak_bytes_of
@@ -91,6 +92,28 @@ def test_the_gradient_of_a_gate_alone_takes_little_memory(cuda, size):
     a, b = (torch.randn(shape, dtype=torch.bfloat16, device=cuda) for shape in [(m, k), (k, n)])
     (gate,) = leaves([()], cuda, torch.float32)
     assert peak_bytes_of(lambda: tx.gemm(a, b, alpha=gate).sum().backward()) < 16 << 20
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("size", [(1, 70, 300), (8, 1001, 520), (200, 264, 4096), (300, 1, 99)])
+@pytest.mark.parametrize("value", [0.0, 1.0, -0.7])
+def test_a_gate_that_learns_alone_keeps_the_product(gemm_device, dtype, size, value):
+    m, n, k = size
+    a, b = operands(m, n, k, dtype, gemm_device)
+    c, bias, upstream = (
+        torch.randn(shape, device=gemm_device).to(dtype) for shape in [(m, n), n, (m, n)]
+    )
+    gate = torch.tensor(value, device=gemm_device, requires_grad=True)
+    for addends in [{}, {"c": c, "bias": bias}]:
+        result = tx.gemm(a, b, alpha=gate, **addends)
+        assert torch.equal(result, tx.gemm(a, b, alpha=gate.detach(), **addends))
+        with FlopCounterMode(display=False) as counter:
+            (found,) = torch.autograd.grad(result, gate, upstream)
+        assert counter.get_total_flops() == 0
+        exact, magnitude = (
+            (f(a.double()) @ f(b.double()) * f(upstream)).sum() for f in (torch.clone, torch.abs)
+        )
+        assert_rounded(found, exact, magnitude, torch.float32)
 
 
 @pytest.mark.parametrize("batches", [[(3, 1), (1, 4)], [(), (5,)], [(3, 4), (4,)]])

@@ -15,6 +15,7 @@ PLANS = [
     Plan(64, 128, cluster_rows=2, cluster_cols=2),
     Plan(64, 128, cluster_cols=2, stream_k=True),
     Plan(64, 128, split_k=3),
+    Plan(64, 128, cluster_cols=2, split_k=2, sums_in_cluster=True),
     Plan(64, 32, pingpong=True, compact=True),
 ]
 

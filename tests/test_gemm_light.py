@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support import FLOATS, LAYOUTS, check_gemm, guarded, kernel_names, operands, poisoned
+from support import FLOATS, LAYOUTS, NAN, check_gemm, guarded, kernel_names, operands, poisoned
 
 import torch_ext as tx
 from benchmarks.refit.products import BYTES, Product, random_light_products
@@ -33,11 +33,12 @@ def check_plans(plans, sizes, dtype, device, layout):
     for plan, (batch, m, n, k) in itertools.product(plans, sizes):
         aligned, transposed, aligned_out = next(turns)
         a, b = operands(m, n, k, dtype, device, layout, (batch,), aligned)
-        out_dtype = torch.float32 if dtype.itemsize == 2 and plan.k_lanes > 1 else dtype
+        out_dtype = torch.float32 if plan.k_lanes > 1 else dtype
         out = poisoned((batch, m, n), out_dtype, device, transposed=transposed, aligned=aligned_out)
         c = guarded((m, n), dtype, device, aligned=aligned) if plan.slices > 1 else None
         with forced(plan):
             check_gemm(a, b, c, alpha=0.5, beta=2, bias=guarded((n,), dtype, device), out=out)
+            check_gemm(a, b, out=out.fill_(NAN))
 
 
 @pytest.mark.parametrize(("dtype", "cols"), DIRECT)

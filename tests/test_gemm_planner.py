@@ -44,7 +44,9 @@ def check_coverage(plan, outer, inner, m, n, k, sm_count):
         assert (*begins, math.ceil(k / BLOCK_K)) == (0, *ends)
         assert all(begin < end for begin, end in zip(begins, ends, strict=True))
         assert len(set(launches)) == 1
-        if slots != (WHOLE_TILE,):
+        if plan.sums_in_cluster:
+            assert slots == (WHOLE_TILE,) * plan.split_k
+        elif slots != (WHOLE_TILE,):
             assert list(slots) == list(finished[0])
             assert (slots[-1] + 1) * cluster_size * math.prod(plan.tile) * 4 <= MAX_WORKSPACE
             for slot in slots:

@@ -4,9 +4,10 @@ import itertools
 
 import pytest
 import torch
-from support import ACTIVATIONS, HALVES, LAYOUTS, check_gemm, guarded, operands
+from support import ACTIVATIONS, HALVES, LAYOUTS, check_gemm, guarded, kernel_names, operands
 
 import torch_ext as tx
+from benchmarks.timing import peak_bytes_of
 from torch_ext._plan import Plan, forced, ranked_plans
 
 KINDS = [(dtype, "half") for dtype in HALVES] + [(torch.float32, "tf32"), (torch.float32, "fp32")]
@@ -64,6 +65,37 @@ def test_every_plan(request, hopper, dtype, math, consumer, layout):
                 )
             except AssertionError as error:
                 raise AssertionError(f"{plan}: {error}") from None
+
+
+@pytest.mark.parametrize(
+    ("dtype", "math", "consumer"), [each for each in KERNELS if each[2] != [128, 192]], ids=str
+)
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+def test_sums_in_a_cluster(request, hopper, dtype, math, consumer, layout):
+    """More clusters than run at once, with a short last slice and warps that have no rows."""
+    batch, m, n, k = 3, 291, 331 if layout == "tn" else 328, 1480
+    a, b = operands_for(request, math, m, n, k, dtype, hopper, layout, batch=(batch,))
+    c, bias = (guarded(shape, dtype, hopper) for shape in [(batch, m, n), (n,)])
+    activations = itertools.cycle([None, *ACTIVATIONS])
+    both = (False, True)
+    for pingpong, cluster, swapped, slices in itertools.product(both, CLUSTERS, both, (2, 4, 8)):
+        if (
+            consumer[1] % (8 * cluster[0])
+            or slices * cluster[0] * cluster[1] > 8
+            or (pingpong and slices == 8)
+        ):
+            continue
+        with forced(Plan(*consumer, pingpong, *cluster, swapped, slices, sums_in_cluster=True)):
+            check_gemm(a, b, c, alpha=0.5, beta=2, bias=bias, activation=next(activations))
+
+
+def test_a_sum_in_a_cluster_takes_one_launch_and_no_workspace(hopper):
+    a, b = operands(128, 512, 4096, torch.bfloat16, hopper)
+    with forced(Plan(64, 128, split_k=4, sums_in_cluster=True)):
+        out = check_gemm(a, b)
+        assert tx.gemm_plan(a, b).sums_in_cluster
+        assert len(kernel_names(lambda: tx.gemm(a, b, out=out))) == 1
+        assert peak_bytes_of(lambda: tx.gemm(a, b, out=out)) == 0
 
 
 @pytest.mark.parametrize(("dtype", "math"), KINDS, ids=str)

@@ -1,4 +1,4 @@
-"""The Hopper kernel on an unaligned operand of 16 bits, which it does not pack."""
+"""The Hopper kernel on an unaligned operand, which it does not pack."""
 
 import itertools
 
@@ -11,11 +11,12 @@ from torch_ext._library import ops
 from torch_ext._plan import Plan, forced
 
 CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]
-SPLITS = [{}, {"split_k": 3}, {"stream_k": True}]
+SPLITS = [{}, {"split_k": 3}, {"stream_k": True}, {"split_k": 2, "sums_in_cluster": True}]
+KERNELS = [(dtype, cols) for dtype in HALVES for cols in ops._shifted_widths("half")]
+KERNELS += [(torch.float32, cols) for cols in ops._shifted_widths("fp32")]
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("cols", ops._shifted_widths())
+@pytest.mark.parametrize(("dtype", "cols"), KERNELS, ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_plan(hopper, dtype, cols, layout):
     a, b = operands(2531, 1571, 395, dtype, hopper, layout, aligned=False)
@@ -25,20 +26,39 @@ def test_every_plan(hopper, dtype, cols, layout):
             check_gemm(a, b, c, alpha=0.5, beta=2, bias=bias)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("size", [(8, 8), (40, 1), (9, 70), (150, 131), (256, 128)])
-def test_every_distance_from_a_boundary(hopper, size, transposed):
+def test_every_distance_from_a_boundary(hopper, size, transposed, dtype):
     """The bits are those of the packed copy, and no neighbour of a row reaches a sum."""
     rows, cols = size
-    b = guarded((rows if transposed else cols, 40), torch.float16, hopper)
+    b = guarded((rows if transposed else cols, 40), dtype, hopper)
     for start, gap in itertools.product(range(8), range(1, 9)):
-        flat = poisoned((start + rows * (cols + gap),), torch.float16, hopper)
+        flat = poisoned((start + rows * (cols + gap),), dtype, hopper)
         a = flat[start:].view(rows, -1)[:, :cols].normal_()
         results = []
         for shifts in (False, True):
             with forced(Plan(64, 128, shifts=shifts)):
                 results.append(check_gemm(a.T if transposed else a, b))
         assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("cols", ops._shifted_widths("tf32"))
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.usefixtures("allow_tf32")
+def test_every_plan_in_tf32(hopper, cols, layout):
+    """Values round as in a packed copy. Those that tf32 holds whole can be checked tightly."""
+    a, b = operands(2531, 1571, 395, torch.float32, hopper, layout, aligned=False)
+    results = []
+    for shifts in (False, True):
+        with forced(Plan(64, cols, shifts=shifts)):
+            results.append(tx.gemm(a, b))
+    assert torch.equal(*results)
+    for operand in (a, b):
+        operand.copy_(operand.bfloat16())
+    for cluster, swapped, split in itertools.product(CLUSTERS, [False, True], SPLITS):
+        with forced(Plan(64, cols, False, *cluster, swapped, **split, shifts=True)):
+            check_gemm(a, b)
 
 
 def test_a_batch_shifts_if_its_matrices_are_aligned_alike(hopper):

@@ -22,7 +22,9 @@ def untimed(count):
 
 
 def test_the_header_holds_the_constants_that_the_planner_ranks_by():
-    records = [r for r in untimed(60) if r["product"][3:6] == (2, 0, False)]
+    records = [r for r in untimed(100) if r["product"][3:6] == (2, 0, False)]
+    # With a short K, no plan is put back for its memory.
+    records = [r for r in records if r["product"].size[3] < 512 and r["product"].size[0] == 1]
     estimates = Timings(records).log_estimates(constants.read())
     assert len(records) > 10
     assert (estimates.diff() >= 0).all()

@@ -157,6 +157,67 @@ def test_long_runs_of_empty_segments(device, count, op, dtype):
     assert_reduced(result, x, op, offsets[:-1], offsets[1:])
 
 
+@pytest.mark.parametrize(("op", "dtype"), TYPED_OPS)
+@pytest.mark.parametrize(("width", "longest"), [(1, 2500), (3, 4000), (45, 2500)])
+def test_runs_of_every_length_among_empty_segments(device, op, dtype, width, longest):
+    lengths = torch.zeros(5001, dtype=torch.long)
+    lengths[torch.randperm(len(lengths))[:30]] = torch.tensor(
+        [*range(1, 25), 63, 64, 65, 72, 73, longest]
+    )
+    ids = torch.repeat_interleave(lengths).to(device)
+    x = make_values((2, len(ids), width), op, dtype, device)
+    ends = lengths.cumsum(0).to(device)
+    poison_free_memory(device)
+    result = tx.segment_reduce(x, op, segment_ids=ids, num_segments=len(lengths), dim=1)
+    assert_reduced(result.transpose(0, 1), x.transpose(0, 1), op, ends - lengths.to(device), ends)
+
+
+@pytest.mark.parametrize("op", DIFFERENTIABLE_OPS)
+def test_gradients_among_empty_segments(device, op):
+    ids = torch.tensor([1, 1, 1, 4, 7, 7], device=device)
+    x = torch.randn(6, 2, dtype=torch.float64, device=device, requires_grad=True)
+
+    def reduce(x):
+        return tx.segment_reduce(x, op, segment_ids=ids, num_segments=9, empty_value=0)
+
+    assert torch.autograd.gradcheck(reduce, x, check_forward_ad=True)
+    assert torch.equal(reduce(x), reduce(x.detach()))
+    torch.library.opcheck(
+        torch.ops.torch_ext._sparse_reduce.default, (x, op, ids, 9, 0, None, 0, None, False)
+    )
+
+
+@pytest.mark.parametrize("unsafe", [False, True])
+@pytest.mark.parametrize("count", [1, 31, 32, 700])
+@pytest.mark.parametrize("op", ["sum", "max", "prod"])
+def test_batched_lengths(device, op, count, unsafe):
+    rows = 300
+    cuts = torch.randint(rows + 1, (5, count), device=device).sort().values
+    if not unsafe:
+        cuts[:, -1] = rows
+    lengths = cuts.diff(prepend=torch.zeros_like(cuts[:, :1])).int()
+    x = make_values((5, rows, 3), op, torch.float32, device)
+    poison_free_memory(device)
+    result = tx.compat.segment_reduce(x, op, lengths=lengths, axis=1, unsafe=unsafe)
+    for batch in range(5):
+        assert_reduced(result[batch], x[batch], op, cuts[batch] - lengths[batch], cuts[batch])
+    offsets = torch.nn.functional.pad(cuts, (1, 0))
+    assert_reduced(
+        tx.compat.segment_reduce(x, op, offsets=offsets, axis=1)[4],
+        x[4],
+        op,
+        offsets[4, :-1],
+        cuts[4],
+    )
+
+
+def test_batched_lengths_must_add_up_in_each_batch():
+    with pytest.raises(RuntimeError, match="add up to the number of rows, 4, got 3 in batch 0"):
+        tx.compat.segment_reduce(
+            torch.ones(2, 4), "sum", lengths=torch.tensor([[1, 2], [2, 3]]), axis=1
+        )
+
+
 @pytest.mark.parametrize(
     "ids", [[], [0], [0, 0, 1, 2], [0, 1, 1, (1 << 19) - 1], [(1 << 19) - 1] * 3]
 )
@@ -167,7 +228,19 @@ def test_mostly_empty_segments_keep_their_value_and_give_gradients(device, ids):
     wanted = torch.full_like(result, -torch.inf).double().index_fill(1, ids.long(), 0)
     torch.testing.assert_close(result, wanted.index_add(1, ids, x.double()).half())
     upstream = torch.randn_like(result)
-    assert torch.equal(torch.autograd.grad(result, x, upstream)[0], upstream[:, ids])
+    wanted = upstream[:, ids]
+    ids.zero_()
+    assert torch.equal(torch.autograd.grad(result, x, upstream)[0], wanted)
+
+
+def test_a_long_run_among_empty_segments_is_summed_in_parts(device):
+    rows = 1 << 18
+    x, ids = (
+        torch.full((rows, 8), 0.1, device=device),
+        torch.ones(rows, dtype=torch.int32, device=device),
+    )
+    result = tx.segment_reduce(x, segment_ids=ids, num_segments=8 * rows + 1)
+    torch.testing.assert_close(result[1].double(), x.double().sum(0), rtol=1e-5, atol=0)
 
 
 def test_mostly_empty_segments_under_compile_and_export(device, fresh_compiler):
@@ -175,15 +248,14 @@ def test_mostly_empty_segments_under_compile_and_export(device, fresh_compiler):
         def forward(self, x, ids):
             return tx.segment_reduce(x, segment_ids=ids, num_segments=1 << 19)
 
-    inputs = torch.randn(300, device=device), clumps(1 << 19, device)
+    inputs = torch.randn(300, device=device).mul(64).round(), clumps(1 << 19, device)
     wanted = Sums()(*inputs)
     assert torch.equal(torch.compile(Sums(), backend="aot_eager", fullgraph=True)(*inputs), wanted)
     assert torch.equal(
         torch.export.export(Sums(), inputs).run_decompositions().module()(*inputs), wanted
     )
-    assert torch.equal(
-        torch.func.jvp(lambda x: Sums()(x, inputs[1]), inputs[:1], inputs[:1])[1], wanted
-    )
+    tangent = torch.func.jvp(lambda x: Sums()(x, inputs[1]), inputs[:1], inputs[:1])[1]
+    assert torch.equal(tangent, wanted)
 
 
 def test_mostly_empty_segments_take_no_offsets(cuda):
@@ -200,8 +272,11 @@ def test_unsorted_ids_among_mostly_empty_segments_are_refused():
 
 @pytest.mark.parametrize("count", [1, 33, 8192, 8193])
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
-def test_few_and_many_segments_with_ends(device, count, index_dtype):
+@pytest.mark.parametrize("in_order", [False, True])
+def test_few_and_many_segments_with_ends(device, count, index_dtype, in_order):
     starts = torch.randint(3000, (count,), device=device)
+    if in_order:
+        starts = starts.sort().values
     ends = starts + torch.randint(9, (count,), device=device)
     ends[count // 2] = 3005
     x = make_values((3010, 3), "max", torch.float32, device).round().requires_grad_()

@@ -21,26 +21,28 @@ def check_fits(name: str, indices: Tensor, values: Tensor) -> None:
         )
 
 
-def _shifted(indices: Tensor, batch_shape: torch.Size, limit: int, step: int) -> Tensor:
-    """Moves batch i by i * step, as [batches, n]. An index past `limit` becomes -1, which is
-    refused: it would otherwise pass as one of the next batch."""
-    batches = math.prod(batch_shape)
-    flat = indices.expand(*batch_shape, -1).reshape(batches, indices.shape[-1])
-    shift = torch.arange(batches, device=indices.device).unsqueeze(1) * step
-    return (flat + shift).masked_fill(flat.clamp(0, limit) != flat, -1)
-
-
 class BatchedSegments(Groups):
-    """Segments along the last dimension of `offsets`, for values that start with `batch_shape`."""
+    """Segments along the last dimension of `indices`, for values that start with `batch_shape`.
 
-    def __init__(self, offsets: Tensor, values: Tensor, name: str) -> None:
-        check_fits(name, offsets, values)
-        self.offsets = offsets
-        self.dim = offsets.dim() - 1
-        self.count = offsets.shape[-1] - 1
+    The indices are offsets, or else lengths, which with `cover_rows` must add up to all rows.
+    """
+
+    def __init__(
+        self,
+        indices: Tensor,
+        values: Tensor,
+        name: str,
+        *,
+        are_lengths: bool = False,
+        cover_rows: bool = False,
+    ) -> None:
+        check_fits(name, indices, values)
+        self._indices, self._are_lengths, self._cover_rows = indices, are_lengths, cover_rows
+        self.dim = indices.dim() - 1
+        self.count = indices.shape[-1] - (not are_lengths)
         self.batch_shape = values.shape[: self.dim]
-        self.is_shared = math.prod(offsets.shape[:-1]) == 1
-        self._trailing = (..., *[None] * (values.dim() - offsets.dim()))
+        self.is_shared = math.prod(indices.shape[:-1]) == 1
+        self._trailing = (..., *[None] * (values.dim() - indices.dim()))
 
     @classmethod
     def from_ids(cls, ids: Tensor, count: int, values: Tensor, name: str) -> "BatchedSegments":
@@ -48,43 +50,71 @@ class BatchedSegments(Groups):
         rows = ids.shape[-1]
         shape = ids.shape[:-1]
         batches = math.prod(shape)
-        flat = (ids if batches == 1 else _shifted(ids, shape, count - 1, count)).flatten()
-        offsets = ops._segment_offsets.default(flat, False, batches * count, len(flat), False, name)
+        flat = ids.reshape(batches, rows)
         if batches != 1:
-            shift = torch.arange(batches, device=ids.device).unsqueeze(1) * rows
-            offsets = offsets.as_strided((batches, count + 1), (count, 1)) - shift
+            batch = torch.arange(batches, device=ids.device).unsqueeze(1)
+            # An id past the last would pass as one of the next batch. -1 is refused.
+            flat = (flat + batch * count).masked_fill(flat.clamp(0, count - 1) != flat, -1)
+        offsets = ops._segment_offsets.default(
+            flat.flatten(), False, batches * count, flat.numel(), False, name
+        )
+        if batches != 1:
+            offsets = offsets.as_strided((batches, count + 1), (count, 1)) - batch * rows
         return cls(offsets.reshape(*shape, count + 1), values, name)
 
     @property
+    def offsets(self) -> Tensor:
+        return F.pad(self._indices.cumsum(-1), (1, 0)) if self._are_lengths else self._indices
+
+    @property
     def lengths(self) -> Tensor:
-        return self.offsets.diff()[self._trailing]
+        return (self._indices if self._are_lengths else self._indices.diff())[self._trailing]
 
     def _reduce(self, x: Tensor, op: str, **options: Any) -> Tensor:
+        rows = x.shape[self.dim]
         if self.is_shared:
-            return segment_reduce(x, op, offsets=self.offsets.flatten(), dim=self.dim, **options)
-        rows, flat = x.shape[self.dim], x.flatten(0, self.dim)
-        if op in ("prod", "logsumexp"):
+            return segment_reduce(
+                x, op, offsets=self._shared_offsets(rows), dim=self.dim, **options
+            )
+        flat, offsets = x.flatten(0, self.dim), self._flat_offsets(rows)
+        if self._cover_rows:
+            result = segment_reduce(flat, op, offsets=offsets, **options)
+        elif op in ("prod", "logsumexp"):
             # A NaN in no segment would reach its own gradient.
-            bounds = _shifted(self.offsets, self.batch_shape, rows, rows)
+            bounds = offsets[:-1].view(math.prod(self.batch_shape), self.count + 1)
             starts, ends = bounds[:, :-1].flatten(), bounds[:, 1:].flatten()
             result = segment_reduce(flat, op, offsets=starts, ends=ends, **options)
-            return torch.unflatten(result, 0, (*self.batch_shape, self.count))
-        result = segment_reduce(flat, op, offsets=self._flat_offsets(rows), **options)
-        result = torch.unflatten(result, 0, (*self.batch_shape, self.count + 1))
-        return result.narrow(self.dim, 0, self.count).contiguous()
+        else:
+            result = segment_reduce(flat, op, offsets=offsets, **options)
+            result = torch.unflatten(result, 0, (*self.batch_shape, self.count + 1))
+            return result.narrow(self.dim, 0, self.count).contiguous()
+        return torch.unflatten(result, 0, (*self.batch_shape, self.count))
 
     def _expand(self, y: Tensor, rows: int) -> Tensor:
         if self.is_shared:
-            return segment_expand(y, offsets=self.offsets.flatten(), size=rows, dim=self.dim)
-        padded = F.pad(y, [0, 0] * (y.dim() - self.dim - 1) + [0, 1]).flatten(0, self.dim)
+            return segment_expand(y, offsets=self._shared_offsets(rows), size=rows, dim=self.dim)
+        padded = F.pad(y, [0, 0] * (y.dim() - self.dim - 1) + [0, int(not self._cover_rows)])
         size = math.prod(self.batch_shape) * rows
-        result = segment_expand(padded, offsets=self._flat_offsets(rows), size=size)
+        result = segment_expand(
+            padded.flatten(0, self.dim), offsets=self._flat_offsets(rows), size=size
+        )
         return torch.unflatten(result, 0, (*self.batch_shape, rows))
 
+    def _shared_offsets(self, rows: int) -> Tensor:
+        offsets = self.offsets.flatten()
+        if self._cover_rows:
+            torch._assert_async(
+                offsets[-1] == rows, "expected lengths to add up to the number of rows"
+            )
+        return offsets
+
     def _flat_offsets(self, rows: int) -> Tensor:
-        """One more segment in each batch takes the rows between its last offset and the next."""
-        bounds = _shifted(self.offsets, self.batch_shape, rows, rows).flatten()
-        return F.pad(bounds, (0, 1), value=math.prod(self.batch_shape) * rows)
+        """Unless they cover it, one more segment in each batch takes the rows before the next."""
+        indices = self._indices.expand(*self.batch_shape, -1).flatten(0, -2)
+        offsets: Tensor = ops._flat_offsets.default(
+            indices, rows, self._are_lengths, self._cover_rows
+        )
+        return offsets
 
     def _to_rows(self, arg: Tensor) -> Tensor:
         return arg + self.offsets[..., :-1][self._trailing]

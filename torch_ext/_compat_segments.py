@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from torch_ext._batched_segments import BatchedSegments, check_fits
 from torch_ext._groups import check_choice, check_out, deliver, without_arg
@@ -35,7 +34,9 @@ def segment_reduce(
     if offsets is not None:
         segments = BatchedSegments(offsets, data, "offsets")
     elif lengths is not None:
-        segments = BatchedSegments(F.pad(lengths.cumsum(-1), (1, 0)), data, "lengths")
+        segments = BatchedSegments(
+            lengths, data, "lengths", are_lengths=True, cover_rows=not unsafe
+        )
     else:
         raise RuntimeError("expected lengths or offsets, got neither")
     if axis not in (segments.dim, segments.dim - data.dim()):
@@ -43,9 +44,6 @@ def segment_reduce(
             f"expected axis to be the last dimension of lengths or offsets, {segments.dim}, "
             f"got {axis}"
         )
-    if offsets is None and not unsafe:
-        complete = (segments.offsets[..., -1] == data.shape[axis]).all()
-        torch._assert_async(complete, "expected lengths to add up to data.size(axis)")
     if op != "mean" or initial is None:
         return segments.reduce(data, op, initial=initial)
     wide = torch.promote_types(data.dtype, torch.float32)

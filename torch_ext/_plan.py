@@ -11,6 +11,8 @@ from torch import Tensor
 from torch_ext._library import BUILD, check_arguments, ops, refuse_cuda
 from torch_ext._products import Activation
 
+_MAX_CLUSTER_SIZE = 8
+
 
 class Plan(NamedTuple):
     """How the kernel runs a product; ``csrc/kernels/gemm/plan.h`` explains the fields."""
@@ -25,6 +27,7 @@ class Plan(NamedTuple):
     stream_k: bool = False
     compact: bool = False
     shifts: bool = False
+    sums_in_cluster: bool = False
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -66,6 +69,8 @@ class GemmPlan:
     swapped: bool = False
     split_k: int = 1
     stream_k: bool = False
+    #: Whether the slices of K are added up inside a cluster, with no workspace and no second launch.
+    sums_in_cluster: bool = False
 
 
 def gemm_plan(
@@ -95,7 +100,12 @@ def gemm_plan(
     path = ("epilogue", "cublas", "hopper", "direct", "stream")[index]
     if path in ("direct", "stream"):
         light = LightPlan(*fields)
-        return GemmPlan(path, tile=light.tile, split_k=light.slices)
+        return GemmPlan(
+            path,
+            tile=light.tile,
+            split_k=light.slices,
+            sums_in_cluster=path == "direct" and 1 < light.slices <= _MAX_CLUSTER_SIZE,
+        )
     if path != "hopper":
         return GemmPlan(path, bool(packs))
     plan = Plan(*fields)
@@ -108,6 +118,7 @@ def gemm_plan(
         bool(plan.swapped),
         plan.split_k,
         bool(plan.stream_k),
+        bool(plan.sums_in_cluster),
     )
 
 
@@ -118,9 +129,8 @@ def ranked_plans(
     sm_count: int = 132,
     math: str = "half",
 ) -> list[Plan]:
-    """The planner's candidates for a dense (batch, M, N, K), fastest first. Needs no GPU.
+    """The planner's candidates for a (batch, M, N, K) with contiguous operands, the chosen first.
 
-    The planner also weighs their memory, and so may pass over the first.
     ``math`` is ``half``, ``tf32``, ``fp32`` or ``fp8``.
     """
     rows = ops._rank_gemm_plans(size, layout[0] == "n", layout[1] == "t", split_k, sm_count, math)

@@ -23,19 +23,11 @@ DTYPES = {2: torch.bfloat16, 4: torch.float32, 8: torch.float64}
 OTHERWISE = LightPlan(False, 0, 0, 0, 0, 0, 0)
 
 
-def _operand(batch: int, rows: int, cols: int, order: str, width: int, pads: bool) -> Tensor:
-    if order == "t":
-        return _operand(batch, cols, rows, "n", width, pads).mT
-    # As packed_row_elements in csrc/kernels/core/matrix.h.
-    step = (128 if cols * width > 512 and cols * width % 16 else 16) // width if pads else 1
-    return random_matrix(batch, rows, -(-cols // step) * step, dtype=DTYPES[width])[..., :cols]
-
-
-def _inputs(product: Product, pads: bool) -> tuple[Tensor, Tensor, Tensor]:
-    (batch, m, n, k), width = product.size, BYTES[product.math]
+def _inputs(product: Product) -> tuple[Tensor, Tensor, Tensor]:
+    (batch, m, n, k), dtype = product.size, DTYPES[BYTES[product.math]]
     return (
-        _operand(batch, m, k, product.layout[0], width, pads),
-        _operand(batch, k, n, product.layout[1], width, pads),
+        random_matrix(batch, m, k, order=product.layout[0], dtype=dtype),
+        random_matrix(batch, k, n, order=product.layout[1], dtype=dtype),
         torch.zeros(batch, m, n, dtype=DTYPES[product.out_bytes], device="cuda"),
     )
 
@@ -55,9 +47,9 @@ def measure(product: Product, light: bool = False) -> dict[str, Any]:
     """Must run on a side stream, which capture needs."""
     sms = torch.cuda.get_device_properties().multi_processor_count
     plans = plans_to_time(product, sms, light)
-    sets = [_inputs(product, pads=not light)]
+    sets = [_inputs(product)]
     count = min(MAX_SETS, math.ceil(ROTATED_BYTES / sum(x.nbytes for x in sets[0])))
-    sets += [_inputs(product, pads=not light) for _ in range(count - 1)]
+    sets += [_inputs(product) for _ in range(count - 1)]
 
     def multiply(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
         activation: Any = "gelu_tanh" if product.has_gelu else None

@@ -12,7 +12,7 @@ BYTES = {"half": 2, "tf32": 4, "fp32": 4, "fp64": 8}
 
 
 class Product(NamedTuple):
-    """A dense product. For the Hopper kernel, its operands' rows are padded as by packing."""
+    """A product of contiguous operands."""
 
     size: tuple[int, int, int, int]  # batch, M, N, K
     layout: str

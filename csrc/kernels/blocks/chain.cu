@@ -48,7 +48,7 @@ bool run_chained(gemm::Problem first, gemm::Problem second, const gemm::Forced& 
     const auto launch =
         math == Math::Fp16 ? launch_chained<Math::Fp16> : launch_chained<Math::Bf16>;
     launch(plan, params, others, seam, context);
-    if (params.scheduler.split_tiles > 0) gemm::kLinearEpilogue.finish(params, context);
+    if (params.scheduler.has_partials()) gemm::kLinearEpilogue.finish(params, context);
   });
   return true;
 }

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <functional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -50,6 +51,9 @@ class Context {
 
   // Uninitialised, aligned to 256 bytes, and valid for launches made while the context lives.
   virtual void* allocate(size_t bytes) = 0;
+
+  // What `launches` allocates is valid for those launches alone.
+  virtual void with_own_scratch(const std::function<void()>& launches) { launches(); }
 
   virtual cublasLtContext* cublas_handle() = 0;
 

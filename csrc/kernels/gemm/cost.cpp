@@ -13,9 +13,8 @@ constexpr double kGatherPerLine = 0.004;
 // An FP8 consumer waits for its products and then adds them up. The refit has no such products.
 constexpr double kFp8ChainFactor = 1.6;
 
-// A consumer that shifts waits for its products too, and reads a by twice as many instructions.
-constexpr double kShiftFactor = 1.25;
-constexpr double kShiftPerLine = 0.002;
+// What it costs to run in parts. The refit times whole products.
+constexpr double kPartsPerCopiedByte = 1.7e-6;
 
 // Of that many rows of a and columns of b.
 double operand_bytes(const Shape& shape, int64_t lines) {
@@ -24,9 +23,26 @@ double operand_bytes(const Shape& shape, int64_t lines) {
 }
 
 // For a shape that is swapped if the plan is.
-double packed_bytes(const Shape& shape, const Plan& plan) {
-  return operand_bytes(shape, (shape.a.is_unaligned && !plan.shifts ? shape.m : 0) +
-                                  (shape.b.is_unaligned ? shape.n : 0));
+Scratch copies_of(const Shape& shape, const Plan& plan) {
+  const auto copy_of = [&](const OperandTraits& operand, int64_t side) {
+    const int64_t cols = operand.k_major ? shape.k : side;
+    const int64_t pitch = packed_row_elements(cols, traits_of(shape.math).bytes());
+    return operand.is_unaligned
+               ? operand_bytes(shape, side) * static_cast<double>(pitch) / static_cast<double>(cols)
+               : 0;
+  };
+  return {plan.shifts ? 0 : copy_of(shape.a, shape.m), copy_of(shape.b, shape.n), 0};
+}
+
+double pack_time(const CostConstants& cost, const Shape& shape, const Plan& plan) {
+  const double bytes = copies_of(shape, plan).copies();
+  if (bytes == 0) return 0;
+  const auto rows_of = [&](const OperandTraits& operand, int64_t side) {
+    return operand.is_unaligned ? shape.batch * (operand.k_major ? side : shape.k) : 0;
+  };
+  const int64_t rows = (plan.shifts ? 0 : rows_of(shape.a, shape.m)) + rows_of(shape.b, shape.n);
+  return cost.pack_launch + cost.pack_per_byte * bytes +
+         cost.pack_per_row * static_cast<double>(rows);
 }
 
 // One operand's part of one k block of one block.
@@ -37,14 +53,17 @@ struct OperandLoad {
   double transposed_lines;
 
   OperandLoad(const CostConstants& cost, const OperandTraits& operand, int tile, int64_t size,
-              Math math) {
+              Math math, bool shifts = false) {
     const int staged = operand_stage_bytes(tile, operand.k_major, math) / kBlockKBytes;
-    const int64_t inside =
-        std::min<int64_t>(staged, operand.k_major ? size : round_up(size, block_k(math)));
+    // The boxes of an operand that shifts do not stop at its edge.
+    const int64_t needed = shifts ? staged : operand.k_major ? size : round_up(size, block_k(math));
+    const int64_t inside = std::min<int64_t>(staged, needed);
     const bool straddles = !operand.rows_on_lines || (staged != tile && size > tile);
+    const bool has_short_rows = !operand.k_major && size < block_k(math);
     staged_lines = staged;
     received_lines = static_cast<double>(std::min<int64_t>(staged, size));
-    loaded_lines = static_cast<double>(inside) * (straddles ? cost.straddling_factor : 1);
+    loaded_lines = static_cast<double>(inside) * (straddles ? cost.straddling_factor : 1) *
+                   (has_short_rows ? cost.short_row_factor : 1);
     transposed_lines = operand.k_major || !traits_of(math).converts ? 0 : received_lines;
   }
 };
@@ -82,6 +101,10 @@ struct Load {
       partial_tiles = tail + shares;
       streamed_fraction = tail / tiles;
       busy = std::max(tiles, shares);
+    } else if (plan.sums_in_cluster) {
+      busy = tiles * plan.split_k;
+      whole_tiles = 1;
+      worker_k_blocks = length - k_blocks;
     } else if (length < k_blocks) {
       busy = partial_tiles = tiles * std::ceil(k_blocks / length);
       partials = std::ceil(busy / workers);
@@ -102,14 +125,15 @@ double multiply_time(const CostConstants& cost, Math math, const Plan& plan, con
   if (math == Math::Fp32) {
     // Six products, of half as many values of k.
     return overlapped(3 * cost.tensor_core_per_value * rows * cols,
-                      cost.piece_chain_per_col * cols + cost.break_per_line * (rows + cols));
+                      cost.piece_chain_per_col * cols + cost.break_per_line * (rows + cols) +
+                          (plan.shifts ? cost.shift_fp32_per_line * rows : 0));
   }
   double chain = math == Math::Fp8 && plan.pingpong ? kFp8ChainFactor : 1;
-  if (plan.shifts) chain = kShiftFactor;
+  if (plan.shifts) chain = cost.shift_factor;
   return overlapped(chain * cost.tensor_core_per_value * rows * cols,
                     cost.shared_memory_per_line * rows / kMmaRows * (kMmaRows + cols) +
-                        (plan.shifts ? kShiftPerLine * rows : 0) +
-                        cost.gather_a_per_line * a.transposed_lines +
+                        (plan.shifts ? cost.shift_per_line * rows : 0) +
+                        (plan.shifts ? 0 : cost.gather_a_per_line * a.transposed_lines) +
                         cost.transpose_b_per_line * b.transposed_lines);
 }
 
@@ -152,8 +176,9 @@ double worker_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   const auto [own_store, store_partial] = store_times(cost, shape, plan);
   const auto tile_values = static_cast<double>(std::min<int64_t>(plan.tile_rows(), shape.m) *
                                                std::min<int64_t>(plan.tile_cols(), shape.n));
-  const double store = overlapped(
-      own_store, cost.l2_write_per_byte * load.active_blocks * tile_values * shape.out_bytes);
+  const double store =
+      overlapped(own_store, cost.l2_write_per_byte * load.active_blocks * tile_values *
+                                shape.out_bytes / plan.cluster_slices());
   const double items = load.whole_tiles + load.partials;
   const double loops = load.worker_k_blocks * k_block;
   const double rest = load.whole_tiles * store + load.partials * store_partial + items * cost.tile;
@@ -179,13 +204,22 @@ double memory_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   const double read = unique + reread_fraction * std::max(loaded - unique, 0.0);
   const double written = (shape.out_bytes + shape.c_bytes) * static_cast<double>(shape.batch) *
                          static_cast<double>(shape.m * shape.n);
-  const bool is_bunched = plan.cluster_size() > 1 && 2 * load.active_blocks <= shape.sm_count;
-  return (cost.read_per_byte * read + cost.write_per_byte * written) *
-         (1 + (is_bunched ? cost.bunching_fraction : 0));
+  const bool is_bunched =
+      plan.launched_cluster_size() > 1 && 2 * load.active_blocks <= shape.sm_count;
+  const double per_written =
+      cost.write_per_byte + (shape.out_by_vector ? 0 : cost.unaligned_write_per_byte);
+  return (cost.read_per_byte * read + per_written * written) *
+         (1 + (is_bunched ? cost.bunching_fraction * std::log2(plan.launched_cluster_size()) : 0));
 }
 
 double finish_time(const CostConstants& cost, const Shape& shape, const Plan& plan,
                    const Load& load) {
+  if (plan.sums_in_cluster) {
+    const auto values =
+        static_cast<double>(std::min<int64_t>(plan.tile_rows(), shape.m) * plan.tile_cols());
+    return cost.cluster_sum + cost.cluster_sum_per_slice * plan.split_k +
+           cost.cluster_sum_per_value * values * (1 - 1.0 / plan.split_k);
+  }
   if (load.partial_tiles == 0) return 0;
   const auto elements =
       static_cast<double>(plan.cluster_size() * std::min<int64_t>(plan.tile_rows(), shape.m) *
@@ -203,30 +237,38 @@ double estimate_time(const Shape& given, const Plan& plan, const CostConstants& 
   Shape shape = plan.swapped ? given.swapped() : given;
   if (plan.shifts) shape.a.rows_on_lines = false;
   const Load load(shape, plan);
-  const OperandLoad a(cost, shape.a, plan.tile_rows(), shape.m, shape.math);
+  const OperandLoad a(cost, shape.a, plan.tile_rows(), shape.m, shape.math, plan.shifts);
   const OperandLoad b(cost, shape.b, plan.tile_cols(), shape.n, shape.math);
   const double worker =
       worker_time(cost, shape, plan, load, k_block_time(cost, shape, plan, load, a, b));
 
   const bool overlaps = plan.compact || 2 * load.active_blocks <= shape.sm_count;
   const double start = cost.launch + (overlaps ? 0 : cost.exposed_setup) +
-                       (plan.cluster_size() > 1 ? cost.cluster_setup : 0) +
+                       cost.cluster_setup * (plan.launched_cluster_size() - 1) +
+                       (plan.shifts ? cost.shift_setup : 0) +
+                       (traits_of(shape.math).converts ? cost.conversion_setup : 0) +
                        cost.first_fill_per_line * (a.staged_lines + b.staged_lines);
-  const double packed = packed_bytes(shape, plan);
-  return (packed > 0 ? estimate_pass(2 * packed, cost) : 0) + start +
+  return pack_time(cost, shape, plan) + start +
          overlapped(worker, memory_time(cost, shape, plan, load)) +
          finish_time(cost, shape, plan, load);
 }
 
-double memory_penalty(const Shape& given, const Plan& plan) {
+Scratch scratch_of(const Shape& given, const Plan& plan) {
   const Shape shape = plan.swapped ? given.swapped() : given;
-  // What a call may take beside its result.
-  const double allowance =
-      (16 << 20) + 0.5 * shape.out_bytes * static_cast<double>(shape.batch * shape.m * shape.n);
-  const double partials = shape.split_k > 0 ? 0 : Load(shape, plan).partial_tiles;
-  const double workspace =
-      partials * sizeof(float) * plan.cluster_size() * plan.tile_rows() * plan.tile_cols();
-  return packed_bytes(shape, plan) + workspace > allowance ? 1.3 : 1;
+  Scratch scratch = copies_of(shape, plan);
+  if (plan.swapped) std::swap(scratch.copy_of_a, scratch.copy_of_b);
+  const double tiles = shape.split_k > 0 ? 0 : Load(shape, plan).partial_tiles;
+  scratch.partials =
+      tiles * sizeof(float) * plan.cluster_size() * plan.tile_rows() * plan.tile_cols();
+  return scratch;
+}
+
+double memory_penalty(const Shape& shape, const Plan& plan, double time) {
+  const Scratch scratch = scratch_of(shape, plan);
+  // Running in parts keeps the copies small. Nothing does that for partials.
+  if (scratch.partials > shape.allowance()) return 3 * time;
+  if (scratch.total() <= shape.allowance()) return 0;
+  return std::max(0.3 * time, kPartsPerCopiedByte * scratch.copies());
 }
 
 double estimate_pass(double bytes, const CostConstants& cost) {

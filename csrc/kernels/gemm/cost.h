@@ -17,8 +17,23 @@ double overlapped(Times... times) {
 // An estimate, in microseconds, good for ranking the plans of one shape.
 double estimate_time(const Shape& shape, const Plan& plan, const CostConstants& cost = {});
 
-// A factor on that, for a plan whose packed copies and partials take much memory.
-double memory_penalty(const Shape& shape, const Plan& plan);
+// The bytes that a plan takes beside the result. Partials that the caller asks for do not count.
+struct Scratch {
+  double copy_of_a, copy_of_b, partials;
+
+  double copies() const { return copy_of_a + copy_of_b; }
+  double total() const { return copies() + partials; }
+};
+Scratch scratch_of(const Shape& shape, const Plan& plan);
+
+// What to add to the estimated `time` of a plan that exceeds the shape's allowance.
+double memory_penalty(const Shape& shape, const Plan& plan, double time);
+
+// The estimate with that penalty, by which plans are chosen.
+inline double weigh(const Shape& shape, const Plan& plan) {
+  const double time = estimate_time(shape, plan);
+  return time + memory_penalty(shape, plan, time);
+}
 
 // Of a further kernel that streams so many bytes.
 double estimate_pass(double bytes, const CostConstants& cost = {});

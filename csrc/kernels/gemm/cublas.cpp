@@ -134,15 +134,17 @@ bool cublas_packs(const Problem& problem, const Operand& operand) {
   return !is_usable(operand.storage(), operand.storage_size(), alignment_for(problem, operand));
 }
 
-void run_cublas(Problem problem, Context& context) {
+void run_cublas(Problem problem, Context& context, const MatrixView& kept_product) {
   const Alignments alignments{alignment_for(problem, problem.a), alignment_for(problem, problem.b)};
   pack_operands(problem, cublas_packs(problem, problem.a), cublas_packs(problem, problem.b),
                 context);
-  if (cublas_can_round(problem) && run_with_cublas_epilogue(problem, alignments, context)) {
+  if (!kept_product && cublas_can_round(problem) &&
+      run_with_cublas_epilogue(problem, alignments, context)) {
     return;
   }
   const MatrixView product = allocate_product(problem, problem.size, context);
   multiply_into(product, problem, alignments, context);
+  if (kept_product) pass_through(problem.size, product, {.out = kept_product}, context);
   problem.epilogue->apply(problem.size, {product, 1, 0}, problem.output, context);
 }
 

@@ -6,7 +6,7 @@
 namespace torch_ext::gemm {
 
 // Takes k > 0. cuBLAS does as much of the epilogue as it can with one rounding, and we do the rest.
-void run_cublas(Problem problem, Context& context);
+void run_cublas(Problem problem, Context& context, const MatrixView& kept_product = {});
 
 // Whether run_cublas first copies the operand.
 bool cublas_packs(const Problem& problem, const Operand& operand);

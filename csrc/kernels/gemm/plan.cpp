@@ -56,6 +56,20 @@ int64_t fewest_slices(const Shape& shape) {
   return needs_short_slices(shape) ? std::min(ceil_div(shape.k, kMaxSliceK), kMaxSlices) : 1;
 }
 
+// A block then has a single tile, so all must run at once.
+void add_splits_in_cluster(const Shape& shape, Plan plan, std::vector<Plan>& plans) {
+  plan.sums_in_cluster = true;
+  for (plan.split_k = 2; plan.suits(shape.math); plan.split_k *= 2) {
+    const bool has_idle_slice =
+        (plan.split_k - 1) * ceil_div(shape.k_blocks(), plan.split_k) >= shape.k_blocks();
+    if (plan.split_k >= fewest_slices(shape) && !has_idle_slice &&
+        count_tiles(shape, plan) * plan.split_k <= plan.workers(shape.sm_count) &&
+        plan.launched_cluster_size() <= shape.sm_count) {
+      plans.push_back(plan);
+    }
+  }
+}
+
 void add_splits(const Shape& shape, Plan plan, std::vector<Plan>& plans) {
   const int64_t fewest = fewest_slices(shape);
   plan.split_k = shape.split_k > 0 ? shape.split_k : static_cast<int>(fewest);
@@ -64,6 +78,7 @@ void add_splits(const Shape& shape, Plan plan, std::vector<Plan>& plans) {
   if (tile_bytes * plan.split_k <= kMaxWorkspaceBytes) plans.push_back(plan);
   const int64_t k_blocks = shape.k_blocks();
   if (shape.split_k > 0 || k_blocks < kMinKBlocksToSplit) return;
+  add_splits_in_cluster(shape, plan, plans);
 
   // Splits that fill the last wave, or half of the SMs.
   const int64_t tiles = count_tiles(shape, plan);
@@ -89,7 +104,7 @@ bool is_lopsided(const Shape& shape, const Plan& plan) {
 }
 
 void add_shifted_plans(const Shape& shape, bool swapped, std::vector<Plan>& plans) {
-  for (const int cols : kShiftedCols) {
+  for (const int cols : shifted_cols(shape.math)) {
     for (const auto& [cluster_rows, cluster_cols] : kClusterShapes) {
       const Plan plan{
           {kMmaRows, cols}, false, cluster_rows, cluster_cols, swapped, 1, false, false, true};
@@ -110,8 +125,7 @@ Plan cheapest_plan(const Shape& shape) {
   Plan best;
   double least = std::numeric_limits<double>::infinity();
   for (const Plan& plan : candidate_plans(shape)) {
-    if (const double time = estimate_time(shape, plan) * memory_penalty(shape, plan);
-        time < least) {
+    if (const double time = weigh(shape, plan); time < least) {
       least = time;
       best = plan;
     }
@@ -144,7 +158,8 @@ std::vector<Plan> candidate_plans(const Shape& given) {
     }
   }
   if (given.a.may_shift) add_shifted_plans(given, false, plans);
-  if (given.b.may_shift) add_shifted_plans(given.swapped(), true, plans);
+  if (given.b.may_shift && may_swap(given.math, given.split_k > 0))
+    add_shifted_plans(given.swapped(), true, plans);
   std::erase_if(plans, [&](const Plan& plan) { return is_lopsided(given, plan); });
   return plans;
 }

@@ -21,7 +21,7 @@ inline constexpr int kSharedScaleCols = 64;
 // What is left of an SM's shared memory beside the epilogue's staging and the barriers.
 inline constexpr int kPipelineBytes = 192 * 1024;
 inline constexpr int kCompactPipelineBytes = 78 * 1024;
-inline constexpr int kMaxStages = 19;
+inline constexpr int kMaxStages = 18;
 // Split tiles run in rounds whose fp32 partials fit in this much.
 inline constexpr int64_t kMaxWorkspaceBytes = int64_t{64} << 20;
 
@@ -37,6 +37,10 @@ struct ConsumerShape {
   constexpr bool fills_registers() const { return rows * cols > 128 * 160; }
   // The gathering warps need more registers than any other producer.
   constexpr bool may_gather() const { return !fills_registers(); }
+  // Not where the bias is loaded after the main loop, which all warps must do for the whole tile.
+  constexpr bool may_sum_in_cluster(Math math) const {
+    return !fills_registers() && !traits_of(math).has_scales();
+  }
   constexpr bool is_medium() const { return rows * cols >= 64 * 128 && !fills_registers(); }
 
   // Where operands are converted, leaving out the rarer widths keeps the build short.
@@ -75,9 +79,16 @@ constexpr bool block_tile(Math math, ConsumerShape shape) {
 }
 
 // The widths of the tiles that may shift, which have 128 rows and cooperative consumers.
-inline constexpr std::array kShiftedCols{128, 192, 256};
-// Rows of 16 bits that are so many apart are equally far from a 16-byte boundary.
-inline constexpr int kPhases = kVectorBytes / 2;
+constexpr std::array<int, 3> shifted_cols(Math math) {
+  if (math == Math::Tf32) return {64, 128, 256};
+  return math == Math::Fp32 ? std::array{32, 64, 128} : std::array{128, 192, 256};
+}
+constexpr bool has_shifted_kernels(Math math) { return math != Math::Fp8; }
+// Rows that are so many apart are equally far from a 16-byte boundary.
+TX_HOST_DEVICE constexpr int phases_of(Math math) { return kVectorBytes / traits_of(math).bytes(); }
+
+// The most blocks that a cluster may have on every Hopper GPU.
+inline constexpr int kMaxClusterSize = 8;
 
 // Rows and columns of blocks.
 inline constexpr auto kClusterShapes =
@@ -121,7 +132,14 @@ struct Shape {
   bool long_epilogue = false;
   // The matrices have m rows only on average.
   bool has_uneven_rows = false;
+  // For a part of a product: what is left of the whole's allowance.
+  std::optional<int64_t> given_allowance;
 
+  // The bytes that a call may take beside its result.
+  double allowance() const {
+    return static_cast<double>(
+        given_allowance.value_or((16 << 20) + batch * m * n * out_bytes / 2));
+  }
   bool has_kernel(ConsumerShape shape) const { return shape.suits(math) && has_tile(math, shape); }
   bool gathers() const { return a.is_gathered || b.is_gathered; }
   int64_t k_blocks() const { return ceil_div(k, block_k(math)); }
@@ -153,26 +171,35 @@ struct Plan {
   bool compact = false;
   // An unaligned a is not packed: the consumers shift its values into place.
   bool shifts = false;
+  // A tile's slices are blocks of one cluster, which add them up without a second launch.
+  bool sums_in_cluster = false;
 
   bool operator==(const Plan&) const = default;
   int tile_rows() const { return consumer.rows * (pingpong ? 1 : kConsumers); }
   int tile_cols() const { return consumer.cols; }
+  // Of the blocks that share loads. With all of their slices, they make the hardware's cluster.
   int cluster_size() const { return cluster_rows * cluster_cols; }
+  int cluster_slices() const { return sums_in_cluster ? split_k : 1; }
+  int launched_cluster_size() const { return cluster_size() * cluster_slices(); }
   // Each block loads whole groups of 8 swizzled rows.
   bool can_multicast() const { return consumer.cols % (8 * cluster_rows) == 0; }
   bool suits(Math math) const {
-    const bool may_shift = traits_of(math).bytes() == 2 && consumer.rows == kMmaRows && !pingpong &&
-                           std::ranges::count(kShiftedCols, consumer.cols) == 1;
-    return consumer.suits(math) && (!shifts || may_shift) &&
+    const bool may_shift = has_shifted_kernels(math) && consumer.rows == kMmaRows && !pingpong &&
+                           std::ranges::count(shifted_cols(math), consumer.cols) == 1;
+    // Each slice finishes the rows of at least one warp.
+    const bool may_sum = consumer.may_sum_in_cluster(math) && !compact &&
+                         (split_k == 2 || split_k == 4 || (split_k == 8 && !pingpong)) &&
+                         launched_cluster_size() <= kMaxClusterSize;
+    return consumer.suits(math) && (!shifts || may_shift) && (!sums_in_cluster || may_sum) &&
            (!compact || consumer.may_be_compact(math));
   }
 
   int workers(int sm_count) const {
-    // A cluster cannot span two of the chip's processing clusters, so fours leave some SMs over.
-    // The number is fixed, not queried, so that all cards of one model give the same bits.
-    constexpr int kSmsLeftOverByFours = 12;
-    const int usable = sm_count - (cluster_size() == 4 ? kSmsLeftOverByFours : 0);
-    return std::max(usable / cluster_size(), 1) * (compact ? 2 : 1);
+    // A cluster cannot span two of the chip's processing clusters, so large ones leave some SMs
+    // over. The number is fixed, not queried, so that all cards of one model give the same bits.
+    const int size = launched_cluster_size();
+    const int usable = sm_count - (size == 8 ? 20 : size == 4 ? 12 : 0);
+    return std::max(usable / size, 1) * cluster_slices() * (compact ? 2 : 1);
   }
   int stages(int bytes_each) const {
     return std::min((compact ? kCompactPipelineBytes : kPipelineBytes) / bytes_each, kMaxStages);
@@ -193,12 +220,12 @@ constexpr int operand_stage_bytes(int rows, bool k_major, Math math) {
 }
 
 // The same of an a that shifts: each stored row has a vector more, and they lie phase by phase.
-TX_HOST_DEVICE constexpr int shifted_line_bytes(bool k_major) {
-  return (k_major ? kBlockKBytes : kConsumers * kMmaRows * 2) + kVectorBytes;
+TX_HOST_DEVICE constexpr int shifted_line_bytes(bool k_major, Math math) {
+  return (k_major ? kBlockKBytes : kConsumers * kMmaRows * traits_of(math).bytes()) + kVectorBytes;
 }
-TX_HOST_DEVICE constexpr int phase_bytes(bool k_major) {
-  return (k_major ? kConsumers * kMmaRows : kBlockKBytes / 2) / kPhases *
-         shifted_line_bytes(k_major);
+TX_HOST_DEVICE constexpr int phase_bytes(bool k_major, Math math) {
+  return (k_major ? kConsumers * kMmaRows : block_k(math)) / phases_of(math) *
+         shifted_line_bytes(k_major, math);
 }
 
 // The bf16 pieces of b take half as much again as its fp32 values. A scale takes 4 bytes a row.

@@ -1,5 +1,7 @@
 #include "kernels/gemm/route.h"
 
+#include <utility>
+
 #include "kernels/gemm/compiled_epilogue.h"
 #include "kernels/gemm/cublas.h"
 #include "kernels/gemm/hopper/run.h"
@@ -18,8 +20,9 @@ bool has_hopper_kernel(const Problem& problem, const Forced& forced, const Conte
 }
 
 bool suits(const Plan& plan, const Problem& problem) {
-  const bool may_shift = problem.epilogue->launch_shifted != nullptr &&
-                         hopper::can_shift(plan.swapped ? problem.b : problem.a);
+  const bool may_shift =
+      problem.epilogue->launch_shifted != nullptr &&
+      hopper::can_shift(plan.swapped ? problem.b : problem.a, hopper::math_of(problem));
   return plan.suits(hopper::math_of(problem)) && !(plan.swapped && problem.b.scales.by_blocks) &&
          (!plan.shifts || may_shift);
 }
@@ -28,9 +31,10 @@ bool suits(const Plan& plan, const Problem& problem) {
 // spread over every SM, which a carve-out forbids.
 std::optional<light::Plan> light_plan_for(const Problem& problem, const Options& options,
                                           Path otherwise, const Context& context) {
-  const auto& [split_k, forced, forced_plan] = options;
-  if (split_k || forced.cublas || forced.hopper || forced.plan || !problem.epilogue->is_linear ||
-      is_fp8(problem.a.view.dtype) || context.leaves_sms()) {
+  const Forced& forced = options.forced;
+  const auto& forced_plan = options.light_plan;
+  if (options.split_k || forced.cublas || forced.hopper || forced.plan ||
+      !problem.epilogue->is_linear || is_fp8(problem.a.view.dtype) || context.leaves_sms()) {
     return std::nullopt;
   }
   const light::Shape shape = light::shape_of(problem, otherwise, context);
@@ -40,6 +44,52 @@ std::optional<light::Plan> light_plan_for(const Problem& problem, const Options&
     throw std::runtime_error("gemm: the forced plan has no kernel for these operands");
   }
   return forced_plan;
+}
+
+void follow(const Route& route, const Problem& problem, const Options& options, Context& context) {
+  if (route.path == Path::EpilogueOnly) {
+    const DType dtype = problem.a.view.dtype;
+    const MatrixView nothing{.dtype = is_fp8(dtype) ? DType::Float : dtype};
+    problem.epilogue->apply(problem.size, {nothing, 0, 0}, problem.output, context);
+  } else if (route.path == Path::Hopper) {
+    hopper::run(problem, route.plan, context);
+  } else if (route.path != Path::Cublas) {
+    light::run(problem, route.light_plan, context);
+  } else if (options.split_k) {
+    run_cublas_batch_invariant(problem, context);
+  } else {
+    run_cublas(problem, context);
+  }
+}
+
+void follow_keeping_product(const Route& route, Problem problem, const Options& options,
+                            Context& context) {
+  const MatrixView product = std::exchange(problem.output.pre_activation, {});
+  if (route.path == Path::Cublas) return run_cublas(problem, context, product);
+  const Output wanted = std::exchange(problem.output, {.out = product});
+  follow(route, problem, options, context);
+  problem.epilogue->apply(problem.size, {product, 1, 0}, wanted, context);
+}
+
+void run_halves(Problem problem, Axis axis, const Options& options, Context& context) {
+  if (axis == Axis::Sum && !options.adds_in_place) {
+    const MatrixView sums = allocate_matrix(problem.size, DType::Float, kVectorBytes, context);
+    Output wanted = std::exchange(problem.output, {.out = sums});
+    const int64_t held = problem.size.volume() * int64_t{sizeof(float)};
+    run_halves(problem, axis,
+               {.forced = options.forced,
+                .given_allowance = options.given_allowance.value_or(0) - held,
+                .adds_in_place = true},
+               context);
+    const auto apply = [&](const Output& output) {
+      problem.epilogue->apply(problem.size, {sums, 1, 0}, output, context);
+    };
+    if (options.keeps_product) apply({.out = std::exchange(wanted.pre_activation, {})});
+    return apply(wanted);
+  }
+  auto halves = halves_of(problem, axis);
+  if (axis == Axis::Sum) halves[1].output = {.out = problem.output.out, .c = problem.output.out};
+  for (const Problem& half : halves) context.with_own_scratch([&] { run(half, options, context); });
 }
 
 }  // namespace
@@ -54,7 +104,8 @@ Path path_for(DType operands, bool allow_tf32, const Forced& forced, const Conte
 }
 
 Route choose_route(Problem& problem, const Options& options, const Context& context) {
-  const auto& [split_k, forced, light_plan] = options;
+  const auto& split_k = options.split_k;
+  const Forced& forced = options.forced;
   const bool leaves_product_out = problem.epilogue->is_linear && problem.output.alpha.is_number(0);
   if (problem.k() == 0 || leaves_product_out) return {Path::EpilogueOnly};
   const bool is_ours = has_hopper_kernel(problem, forced, context);
@@ -76,25 +127,28 @@ Route choose_route(Problem& problem, const Options& options, const Context& cont
   if (forced.plan && !suits(*forced.plan, problem)) {
     throw std::runtime_error("gemm: the forced plan has no kernel for these operands");
   }
-  const Plan plan =
-      forced.plan ? *forced.plan
-                  : choose_plan(hopper::plain_shape_of(problem, split_k.value_or(0), context));
-  return {Path::Hopper, hopper::packs(problem, plan), plan};
+  if (forced.plan) return {Path::Hopper, hopper::packs(problem, *forced.plan), *forced.plan};
+  Shape shape = hopper::plain_shape_of(problem, split_k.value_or(0), context);
+  shape.given_allowance = options.given_allowance;
+  const Plan plan = choose_plan(shape);
+  // Another epilogue may depend on a value's place, as the scales of FP8 do.
+  const bool may_cut = problem.epilogue->is_linear && math != Math::Fp8;
+  return {.path = Path::Hopper,
+          .packs = hopper::packs(problem, plan),
+          .plan = plan,
+          .cut = may_cut ? axis_to_cut(problem, shape, plan) : std::nullopt,
+          .allowance = static_cast<int64_t>(shape.allowance())};
 }
 
 void run(Problem problem, const Options& options, Context& context) {
   const Route route = choose_route(problem, options, context);
-  if (route.path == Path::EpilogueOnly) {
-    const DType dtype = problem.a.view.dtype;
-    const MatrixView nothing{.dtype = is_fp8(dtype) ? DType::Float : dtype};
-    problem.epilogue->apply(problem.size, {nothing, 0, 0}, problem.output, context);
-  } else if (route.path == Path::Hopper) {
-    hopper::run(problem, route.plan, context);
-  } else if (route.path != Path::Cublas) {
-    light::run(problem, route.light_plan, context);
-  } else {
-    (options.split_k ? run_cublas_batch_invariant : run_cublas)(problem, context);
+  if (route.cut) {
+    Options of_halves = options;
+    of_halves.given_allowance = route.allowance;
+    return run_halves(problem, *route.cut, of_halves, context);
   }
+  if (options.keeps_product) return follow_keeping_product(route, problem, options, context);
+  follow(route, problem, options, context);
 }
 
 }  // namespace torch_ext::gemm

@@ -5,7 +5,7 @@
 
 #include "kernels/core/context.h"
 #include "kernels/gemm/light/plan.h"
-#include "kernels/gemm/problem.h"
+#include "kernels/gemm/parts.h"
 
 namespace torch_ext::gemm {
 
@@ -15,6 +15,11 @@ struct Options {
   Forced forced;
   // Forced too, where the problem allows a light kernel.
   std::optional<light::Plan> light_plan;
+  // The output's pre-activation gets the plain sums instead. Only without split_k.
+  bool keeps_product = false;
+  // For a part of a product: as in Shape, and whether its output is the whole's fp32 sums.
+  std::optional<int64_t> given_allowance;
+  bool adds_in_place = false;
 };
 
 struct Route {
@@ -24,6 +29,9 @@ struct Route {
   // Of the Hopper kernel, or of a light one.
   Plan plan;
   light::Plan light_plan;
+  // If set, each half takes a route of its own, within this many bytes.
+  std::optional<Axis> cut;
+  int64_t allowance = 0;
 };
 
 // Hopper or Cublas, for a product that is not empty and an epilogue that has every tile. A light

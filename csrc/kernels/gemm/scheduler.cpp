@@ -39,7 +39,8 @@ int claim_length(const Schedule& schedule) {
 Schedule dealt_out(Schedule schedule, int workers) {
   const int shares = ceil_div(schedule.tape_length(), schedule.share_length.value());
   schedule.items = schedule.whole_tiles + shares;
-  schedule.workers = Divisor(std::min(workers, schedule.items));
+  schedule.workers =
+      Divisor(schedule.cluster_slices > 1 ? schedule.items : std::min(workers, schedule.items));
   schedule.set_claim_length(claim_length(schedule));
   return schedule;
 }
@@ -78,6 +79,7 @@ std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int k_
   schedule.whole_tiles = 0;
   schedule.pitch = Divisor(slices * slice_length);
   schedule.share_length = Divisor(slice_length);
+  if (slices == plan.cluster_slices()) schedule.cluster_slices = slices;
   const int64_t tile_bytes =
       schedule.partial(slices, 0) * schedule.partial_floats() * int64_t{sizeof(float)};
   const int64_t fitting =

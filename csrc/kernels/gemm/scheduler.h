@@ -55,6 +55,9 @@ struct Schedule {
   int first_split_tile, split_tiles;
   Divisor pitch, share_length;
   bool shares_cross;
+  // If more than 1, a tile's shares go to the workers of one hardware cluster, and no partial goes
+  // to memory.
+  int cluster_slices = 1;
   // Is 0 between launches. Not needed if each worker has just its own claim.
   unsigned* counter = nullptr;
 
@@ -72,7 +75,8 @@ struct Schedule {
   TX_HOST_DEVICE int end_slot(int split_tile) const {
     return slot((split_tile * pitch.value() + k_blocks - 1) / share_length, split_tile) + 1;
   }
-  int slots() const { return split_tiles > 0 ? end_slot(split_tiles - 1) : 0; }
+  bool has_partials() const { return split_tiles > 0 && cluster_slices == 1; }
+  int slots() const { return has_partials() ? end_slot(split_tiles - 1) : 0; }
 
   // A slot holds a partial for each block of the cluster.
   TX_HOST_DEVICE int partial(int slot, int rank) const {
@@ -123,7 +127,7 @@ class Claim {
       const int tile_begin = split_tile * s.pitch.value();
       const int k_last = last - tile_begin < s.k_blocks ? last - tile_begin : s.k_blocks - 1;
       has_crossed_ = begin < tile_begin ? 1 : 0;
-      work.partial = s.partial(s.slot(share, split_tile), rank);
+      if (s.cluster_slices == 1) work.partial = s.partial(s.slot(share, split_tile), rank);
       work.k_begin = has_crossed_ != 0 ? 0 : begin - tile_begin;
       work.k_blocks = k_last + 1 - work.k_begin;
       work.k_first = work.k_blocks == length ? k_last - k_last % s.share_length : work.k_begin;

@@ -41,36 +41,25 @@ TX_HOST_DEVICE int64_t count_leading(int64_t size, Test passes) {
   return first;
 }
 
-// Sorted ids among more segments than rows, as one segment for each row: the last row of a run of
-// equal ids stands for the run, and the others are empty.
-struct Runs {
-  Indices ids;
-  int64_t rows, count;
+// Offsets or lengths for each of several batches of rows, to be laid end to end as flat offsets.
+// Unless the segments cover all rows, one more for each batch takes those before the next one's.
+struct BatchedIndices {
+  Indices indices;
+  int64_t batches, count, rows;
+  bool are_lengths, cover_rows;
 
-  TX_HOST_DEVICE int64_t offset(int64_t row) const {
-    if (row == rows) return rows;
-    const int64_t id = ids[row];
-    return count_leading(row, [&](int64_t i) { return ids[i] < id; });
+  TX_HOST_DEVICE int64_t per_batch() const { return count + (cover_rows ? 0 : 1); }
+  TX_HOST_DEVICE int64_t size() const { return batches * per_batch() + 1; }
+
+  // Entry i is an offset, or the length that ends there.
+  TX_HOST_DEVICE int64_t entry(int64_t batch, int64_t i) const {
+    if (!are_lengths) return indices[batch * (count + 1) + i];
+    return i == 0 ? 0 : indices[batch * count + i - 1];
   }
 
-  // The id that the row's segment stands for. Empty ones all stand for one that no row has.
-  TX_HOST_DEVICE int64_t target(int64_t row) const {
-    if (row == rows - 1 || (row < rows && ids[row] != ids[row + 1])) return ids[row];
-    // The ids at these two rows, as if -1 and count were among them, are further apart than the
-    // rows.
-    int64_t low = -1;
-    int64_t high = rows;
-    int64_t low_id = -1;
-    while (high - low > 1) {
-      const int64_t middle = (low + high) / 2;
-      if (ids[middle] - low_id > middle - low) {
-        high = middle;
-      } else {
-        low = middle;
-        low_id = ids[middle];
-      }
-    }
-    return low_id + 1;
+  // One past the rows would pass as the next batch's, so it becomes -1, which a reduction refuses.
+  TX_HOST_DEVICE int64_t flat(int64_t batch, int64_t offset) const {
+    return is_within(offset, rows + 1) ? batch * rows + offset : -1;
   }
 };
 

@@ -26,6 +26,12 @@ class CudaContext final : public Context {
     return scratch_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
   }
 
+  void with_own_scratch(const std::function<void()>& launches) override {
+    const size_t held = scratch_.size();
+    launches();
+    scratch_.resize(held);
+  }
+
   cublasLtHandle_t cublas_handle() override { return at::cuda::getCurrentCUDABlasLtHandle(); }
 
  private:

@@ -42,13 +42,16 @@ class Fp8Backward final : public ProductBackward {
       epilogue.b = operand == kA ? saved_[kB].t() : as_rows(grad);
       return run_gemm(epilogue);
     }
-    const Layouts& layouts = quantized(grad);
+    // Each layout has one reader, and is freed before the other product is allocated.
+    Layouts& layouts = quantized(grad);
     if (operand == kB) {
-      return weight_gradient_of(layouts.transposed, input(), !options_.by_columns[kB], epilogue)
+      return weight_gradient_of(std::exchange(layouts.transposed, {}), input(),
+                                !options_.by_columns[kB], epilogue)
           .t();
     }
     const Layouts weight = quantize(saved_[kB].t(), {.transposed = kWeightGrain});
-    return run_scaled_gemm(product_of(layouts.plain, weight.transposed, epilogue, {}, grad));
+    return run_scaled_gemm(
+        product_of(std::exchange(layouts.plain, {}), weight.transposed, epilogue, {}, grad));
   }
 
   Tensor used_part(Input operand) const override {
@@ -57,7 +60,7 @@ class Fp8Backward final : public ProductBackward {
   }
 
   // Once for both products. alpha's gradient may take either.
-  const Layouts& quantized(const Tensor& grad) const {
+  Layouts& quantized(const Tensor& grad) const {
     const auto grain_for = [&](Input operand) {
       return only_if(inputs_.needs_grad(operand) || inputs_.needs_grad(kAlpha), Grain::Row);
     };

@@ -1,5 +1,7 @@
 // The products of gemm's backward pass.
 #include <ATen/OpMathType.h>
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/TensorUtils.h>
 
 #include "ops/gemm/backward.h"
@@ -83,13 +85,36 @@ Tensor operand_gradient(const Tensor& x, const Tensor& y, const Factor& alpha,
   return product_summed_to(y.mT(), x.mT(), alpha, transposed, dtype).mT();
 }
 
+// By a tensor subclass, a dispatch mode, or the hooks of a checkpoint, which must save alike twice.
+bool is_observed(const GemmArgs& args) {
+  const auto& [c, alpha, beta] = args.scaling;
+  return at::SavedTensorDefaultHooks::get_hooks().has_value() ||
+         at::areAnyOptionalTensorSubclassLike(
+             {args.a, args.b, c, args.bias, alpha.tensor, beta.tensor});
+}
+
 class GemmBackward final : public ProductBackward {
  public:
   using ProductBackward::ProductBackward;
 
   static Tensor offsets_of(const GemmArgs& /*args*/) { return {}; }
 
+  // Where only alpha learns, no other product yields its gradient. An observer gets the usual
+  // operator, and so does a product that would outsize its operands.
+  static bool keeps_product(const Tensor& a, const Tensor& b, const GemmArgs& args) {
+    const OptionalTensor& alpha = args.scaling.alpha.tensor;
+    if (!requires_grad(alpha) || a.requires_grad() || b.requires_grad() || args.split_k ||
+        alpha->device() != a.device() || is_observed(args)) {
+      return false;
+    }
+    const int64_t values = volume_of(Gemm::check(args, std::nullopt).shape).expect_int();
+    const size_t bytes = values * c10::elementSize(at::toOpMathType(args.a.scalar_type()));
+    return bytes <= args.a.nbytes() + args.b.nbytes();
+  }
+
  private:
+  Tensor kept_product() const override { return saved_[kExtra]; }
+
   Tensor gradient_of(Input operand, const Tensor& grad, const Factor& alpha,
                      at::ScalarType dtype) const override {
     return operand_gradient(operand == kA ? grad : saved_[kA].mT(),

@@ -109,12 +109,14 @@ Tensor ProductBackward::alpha_gradient(const Tensor& grad) {
   const auto size = [&](Input input) { return volume_of(inputs_.shape(input)); };
   const Input smaller = TORCH_STATICALLY_KNOWN_TRUE(size(kA).sym_lt(size(kB))) ? kA : kB;
   const Input larger = smaller == kA ? kB : kA;
-  if (TORCH_STATICALLY_KNOWN_TRUE(size(smaller).sym_gt(grad.sym_numel() * 16))) {
-    if (const Tensor product = product_again(wide); product.defined()) {
-      return run_epilogue_backward(
-                 {.grad = product, .c = grad, .beta_dtype = inputs_.dtype(kAlpha)})
-          .beta;
-    }
+  Tensor product = kept_product();
+  if (!product.defined() &&
+      TORCH_STATICALLY_KNOWN_TRUE(size(smaller).sym_gt(grad.sym_numel() * 16))) {
+    product = product_again(wide);
+  }
+  if (product.defined()) {
+    return run_epilogue_backward({.grad = product, .c = grad, .beta_dtype = inputs_.dtype(kAlpha)})
+        .beta;
   }
   const bool takes_larger =
       inputs_.needs_grad(larger) && !inputs_.needs_grad(smaller) &&

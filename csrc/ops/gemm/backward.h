@@ -20,6 +20,11 @@ class ProductBackward {
 
   variable_list run(const variable_list& grad_outputs);
 
+  // Whether the forward pass is to save the unscaled product, as `extra`.
+  static bool keeps_product(const Tensor& /*a*/, const Tensor& /*b*/, const GemmArgs& /*args*/) {
+    return false;
+  }
+
  protected:
   enum Input : uint8_t { kA, kB, kC, kBias, kAlpha, kBeta, kArgs, kKeepsPreActivation, kInputs };
   // The saved tensors are the inputs' that are needed, and then these.
@@ -35,6 +40,8 @@ class ProductBackward {
 
   virtual Tensor gradient_of(Input operand, const Tensor& grad, const Factor& alpha,
                              at::ScalarType dtype) const = 0;
+
+  virtual Tensor kept_product() const { return {}; }
 
   // Unscaled. Undefined where parts of the result do not depend on it.
   virtual Tensor product_again(at::ScalarType /*dtype*/) const { return {}; }
@@ -80,12 +87,15 @@ struct ProductFunction : torch::autograd::Function<ProductFunction<Op, Backward>
                                const Args& args, bool keeps_pre_activation) {
     const at::AutoDispatchBelowADInplaceOrView below;
     variable_list outputs(keeps_pre_activation ? 2 : 1);
+    Tensor extra = Backward::offsets_of(args);
     if (keeps_pre_activation) {
       std::tie(outputs[0], outputs[1]) = run_with_pre_activation<Op>(args);
+    } else if (Backward::keeps_product(a, b, Op::product(args))) {
+      std::tie(outputs[0], extra) = run_gemm_with_product(Op::product(args));
     } else {
       outputs[0] = call_flat(args, Operator::call);
     }
-    Backward::save(context, a, b, Op::product(args), outputs.back(), Backward::offsets_of(args));
+    Backward::save(context, a, b, Op::product(args), outputs.back(), extra);
     return outputs;
   }
 

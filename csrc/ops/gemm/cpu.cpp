@@ -79,8 +79,10 @@ Tensor wide_product(const GemmArgs& args, const Tensor& out) {
 void gemm_cpu(const GemmArgs& args, const Tensor& out) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::AutoDispatchBelowADInplaceOrView below;
+  if (args.product.defined()) args.product.copy_(wide_product(args, out));
   if (run_as_layer(args, out)) return;
-  const Tensor sum = apply_scaling_cpu(wide_product(args, out), args.scaling);
+  const Tensor sum = apply_scaling_cpu(
+      args.product.defined() ? args.product.clone() : wide_product(args, out), args.scaling);
   if (given(args.bias)) sum.add_(*args.bias);
   if (args.pre_activation.defined()) args.pre_activation.copy_(sum);
   if (!args.split_k || args.activation == Activation::None) {

@@ -14,7 +14,7 @@ namespace {
 
 gemm::Options options_of(const GemmArgs& args) {
   return {args.split_k ? std::optional(static_cast<int>(*args.split_k)) : std::nullopt,
-          forced_route(), forced_light_plan()};
+          forced_route(), forced_light_plan(), args.product.defined()};
 }
 
 // Calls visit(problem, context): once, unless more than two batch dimensions remain after merging.
@@ -25,29 +25,29 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
   const Tensor& b = args.b;
   const Tensor c = source_to_read(args.scaling);
   const Tensor bias = args.bias.value_or(Tensor());
+  const Tensor& second = args.product.defined() ? args.product : args.pre_activation;
   const auto stride = broadcast_stride;
 
   // b does not vary along M, so M merges with any batch dimensions that b is broadcast over.
   JointLayout<kTensors> layout;
   for (int64_t d = -out.dim(); d < -1; ++d) {
-    layout.push(out.size(d), {stride(a, d), d < -2 ? stride(b, d) : 0, stride(c, d), 0,
-                              stride(out, d), stride(args.pre_activation, d),
-                              stride(args.a_scale, d), d < -2 ? stride(args.b_scale, d) : 0});
+    layout.push(out.size(d),
+                {stride(a, d), d < -2 ? stride(b, d) : 0, stride(c, d), 0, stride(out, d),
+                 stride(second, d), stride(args.a_scale, d), d < -2 ? stride(args.b_scale, d) : 0});
   }
   using Dim = typename JointLayout<kTensors>::Dim;
   const auto innermost = layout.innermost().strides;
   const Dim row = innermost[kB] == 0 && innermost[kBScale] == 0 ? layout.pop() : Dim{};
-  const Dim col{out.size(-1),
-                {0, stride(b, -1), stride(c, -1), stride(bias, -1), stride(out, -1),
-                 stride(args.pre_activation, -1)}};
+  const Dim col{
+      out.size(-1),
+      {0, stride(b, -1), stride(c, -1), stride(bias, -1), stride(out, -1), stride(second, -1)}};
   const int64_t k = a.size(-1);
   check_dimensions(row.size, col.size, k);
 
   const Scale alpha = to_scale(args.scaling.alpha);
   const Scale beta = to_scale(args.scaling.beta);
   const bool allow_tf32 = allows_tf32(a.scalar_type());
-  const std::array tensors{&a,           &b, &c, &bias, &out, &args.pre_activation, &args.a_scale,
-                           &args.b_scale};
+  const std::array tensors{&a, &b, &c, &bias, &out, &second, &args.a_scale, &args.b_scale};
   layout.for_each_batch(tensors, row, col, [&](const Coord& size, auto views) {
     CudaContext context(out.device(), spare_sms(out.device()));
     views[kB] = views[kB].transposed();
@@ -116,10 +116,10 @@ std::vector<int64_t> explain(const Tensor& a, const Tensor& b, const OptionalTen
   std::vector<int64_t> fields{static_cast<int64_t>(Path::EpilogueOnly), 0};
   if (result.numel() == 0) return fields;
   for_each_problem(args, result, [&](gemm::Problem problem, const Context& context) {
-    const auto [path, packs, plan, light_plan] =
-        gemm::choose_route(problem, options_of(args), context);
-    fields = path == Path::Direct || path == Path::Stream ? to_fields(light_plan) : to_fields(plan);
-    fields.insert(fields.begin(), {static_cast<int64_t>(path), packs ? 1 : 0});
+    const gemm::Route route = gemm::choose_route(problem, options_of(args), context);
+    const bool is_light = route.path == Path::Direct || route.path == Path::Stream;
+    fields = is_light ? to_fields(route.light_plan) : to_fields(route.plan);
+    fields.insert(fields.begin(), {static_cast<int64_t>(route.path), route.packs ? 1 : 0});
   });
   return fields;
 }

@@ -9,19 +9,8 @@ namespace light = gemm::light;
 
 // Of contiguous operands, from a row as estimate_each takes it.
 light::Shape light_shape(c10::IntArrayRef row) {
-  gemm::Shape product = shape_of_row(row);
-  const bool is_double = row[6] == kFp64Field;
-  const int bytes = is_double ? 8 : gemm::traits_of(product.math).bytes();
-  const auto describe = [&](gemm::OperandTraits& operand, int64_t side) {
-    const int64_t rows = operand.k_major ? side : product.k;
-    const int64_t cols = operand.k_major ? product.k : side;
-    operand.is_unaligned = product.batch * rows > 1 && cols * bytes % kVectorBytes != 0;
-    operand.may_shift = operand.is_unaligned && bytes == 2 && rows >= gemm::kPhases &&
-                        (product.batch == 1 || rows * cols % gemm::kPhases == 0);
-  };
-  describe(product.a, product.m);
-  describe(product.b, product.n);
-  return {product, bytes, is_double ? gemm::Path::Cublas : gemm::Path::Hopper};
+  const int bytes = bytes_of_row(row);
+  return {shape_of_row(row), bytes, bytes == 8 ? gemm::Path::Cublas : gemm::Path::Hopper};
 }
 
 // A plan of zeros stands for the path that runs the product otherwise.

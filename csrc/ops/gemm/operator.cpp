@@ -178,11 +178,20 @@ std::tuple<Tensor, Tensor> run_gemm_with_pre_activation(const GemmArgs& args) {
   return run_with_pre_activation<Gemm>(args);
 }
 
+std::tuple<Tensor, Tensor> run_gemm_with_product(const GemmArgs& args) {
+  static const auto op = GemmOperator::handle<std::tuple<Tensor, Tensor>>("_with_product");
+  return call_flat(args, [](const auto&... flat) { return op.call(flat...); });
+}
+
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string options =
       "Tensor? bias, Tensor? alpha_tensor, Tensor? beta_tensor, float alpha, float beta, "
       "ScalarType? out_dtype, int? split_k, str? activation";
   define_product<Gemm>(library, "Tensor a, Tensor b, Tensor? c, " + options);
+  // Autograd calls it on plain tensors only, so no trace records it.
+  library.def(
+      ("_gemm_with_product(Tensor a, Tensor b, Tensor? c, " + options + ") -> (Tensor, Tensor)")
+          .c_str());
   define_public_overloads<PublicGemm>(
       library, "gemm", "Tensor a, Tensor b, Tensor? c=None",
       "Tensor? bias=None, str? activation=None, ScalarType? out_dtype=None, int? split_k=None, "

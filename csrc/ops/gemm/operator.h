@@ -1,6 +1,8 @@
 // The arguments and checks of gemm, and the way to call it from C++.
 #pragma once
 
+#include <ATen/OpMathType.h>
+
 #include "ops/common/scaled_operator.h"
 #include "ops/gemm/activation.h"
 
@@ -19,6 +21,8 @@ struct GemmArgs {
   // For the CUDA backend, beside FP8 operands. They have the operands' ranks, and suit
   // gemm::Scales.
   Tensor a_scale, b_scale;
+  // For gemm's backends, in place of the pre-activation: it gets a @ b, in the type of the sums.
+  Tensor product;
 };
 
 struct Gemm {
@@ -59,6 +63,7 @@ auto call_flat(const GemmArgs& args, Function function, const Rest&... rest) {
 // Through the dispatcher, so with autograd.
 Tensor run_gemm(const GemmArgs& args);
 std::tuple<Tensor, Tensor> run_gemm_with_pre_activation(const GemmArgs& args);
+std::tuple<Tensor, Tensor> run_gemm_with_product(const GemmArgs& args);
 void run_gemm_into(const GemmArgs& args, const Tensor& out);
 
 // The operands' gradients go to `a` and `b`, of which those in `args` may be narrower copies.
@@ -129,7 +134,19 @@ void implement_product(torch::Library& library, c10::DispatchKey backend) {
 }
 
 template <GemmOperator::Compute kCompute>
+std::tuple<Tensor, Tensor> compute_with_product(GemmArgs args) {
+  TORCH_CHECK(!args.split_k, "_gemm_with_product: expected no split_k, got ",
+              args.split_k.value_or(0));
+  const Tensor out = GemmOperator::allocate_result(args);
+  args.product =
+      at::empty(out.sizes(), out.options().dtype(at::toOpMathType(args.a.scalar_type())));
+  if (out.numel() > 0) kCompute(args, out);
+  return {out, args.product};
+}
+
+template <GemmOperator::Compute kCompute>
 void implement_gemm(torch::Library& library, c10::DispatchKey backend) {
+  GemmOperator::wrap<compute_with_product<kCompute>>(library, backend, "_gemm_with_product");
   implement_product<Gemm, kCompute>(library, backend);
 }
 

@@ -23,16 +23,17 @@ c10::Synchronized<Override> current_override;
 std::atomic<bool> is_forced = false;
 
 gemm::Plan to_plan(c10::IntArrayRef fields) {
-  TORCH_CHECK(fields.size() == 10, "expected a plan of 10 fields, got ", fields);
+  TORCH_CHECK(fields.size() == 11, "expected a plan of 11 fields, got ", fields);
   const auto field = [&](size_t i) { return static_cast<int>(fields[i]); };
   const gemm::Plan plan{{field(0), field(1)}, field(2) != 0, field(3),      field(4),
                         field(5) != 0,        field(6),      field(7) != 0, field(8) != 0,
-                        field(9) != 0};
+                        field(9) != 0,        field(10) != 0};
   TORCH_CHECK(std::ranges::count(gemm::kConsumerShapes, plan.consumer) == 1 &&
                   std::ranges::count(gemm::kClusterShapes,
                                      std::array{plan.cluster_rows, plan.cluster_cols}) == 1 &&
                   plan.can_multicast() && plan.split_k >= 1 &&
-                  !(plan.stream_k && plan.split_k > 1) && plan.suits(gemm::Math::Bf16),
+                  !(plan.stream_k && plan.split_k > 1) &&
+                  (plan.suits(gemm::Math::Bf16) || plan.suits(gemm::Math::Fp32)),
               "no kernel runs the plan ", fields);
   return plan;
 }
@@ -73,19 +74,31 @@ std::vector<Row> consumer_shapes(std::string_view math) {
 
 std::vector<Row> block_consumer_shapes() { return shapes_of(gemm::Math::Bf16, gemm::block_tile); }
 
-Row shifted_widths() { return {gemm::kShiftedCols.begin(), gemm::kShiftedCols.end()}; }
+Row shifted_widths(std::string_view math) {
+  const auto widths = gemm::shifted_cols(to_math(math));
+  return {widths.begin(), widths.end()};
+}
 
-// A dense product of (batch, M, N, K), whose operands are packed if their rows need it.
+// A product of (batch, M, N, K) with contiguous operands, of so many bytes a value.
 gemm::Shape dense_shape(c10::IntArrayRef size, bool a_k_major, bool b_k_major, gemm::Math math,
-                        int64_t sm_count, int64_t out_bytes) {
+                        int bytes, int64_t sm_count, int64_t out_bytes) {
   TORCH_CHECK(size.size() == 4 && std::ranges::min(size) > 0, "expected 4 positive sizes, got ",
               size);
-  const int bytes = gemm::traits_of(math).bytes();
-  const auto traits = [&](bool k_major, int64_t rows) {
-    const int64_t cols = k_major ? size[3] : rows;
-    const int64_t pitch =
-        cols * bytes % kVectorBytes == 0 ? cols : packed_row_elements(cols, bytes);
-    return gemm::OperandTraits{k_major, pitch * bytes % kLineBytes == 0};
+  const auto traits = [&](bool k_major, int64_t side) {
+    // A vector is stored as one row.
+    if (side == 1 || size[3] == 1) k_major = side == 1;
+    const int64_t rows = k_major ? side : size[3];
+    const int64_t cols = k_major ? size[3] : side;
+    const bool has_odd_rows = cols * bytes % kVectorBytes != 0;
+    const int64_t pitch = has_odd_rows ? packed_row_elements(cols, bytes) : cols;
+    const int phases = gemm::phases_of(math);
+    const bool is_unaligned = has_odd_rows && size[0] * rows > 1;
+    return gemm::OperandTraits{.k_major = k_major,
+                               .rows_on_lines = pitch * bytes % kLineBytes == 0,
+                               .is_unaligned = is_unaligned,
+                               .may_shift = is_unaligned && gemm::has_shifted_kernels(math) &&
+                                            rows >= phases &&
+                                            (size[0] == 1 || rows * cols % phases == 0)};
   };
   return {.batch = size[0],
           .m = size[1],
@@ -110,11 +123,12 @@ at::Tensor estimate_times(const at::Tensor& rows, c10::ArrayRef<double> constant
 // The candidates for a plain product, the chosen one first.
 std::vector<Row> ranked_plans(c10::IntArrayRef size, bool a_k_major, bool b_k_major,
                               int64_t split_k, int64_t sm_count, std::string_view math) {
-  gemm::Shape shape = dense_shape(size, a_k_major, b_k_major, to_math(math), sm_count,
-                                  std::max(gemm::traits_of(to_math(math)).bytes(), 2));
+  const int bytes = gemm::traits_of(to_math(math)).bytes();
+  gemm::Shape shape =
+      dense_shape(size, a_k_major, b_k_major, to_math(math), bytes, sm_count, std::max(bytes, 2));
   shape.split_k = static_cast<int>(split_k);
   return ranked(gemm::candidate_plans(shape),
-                [&](const gemm::Plan& plan) { return gemm::estimate_time(shape, plan); });
+                [&](const gemm::Plan& plan) { return gemm::weigh(shape, plan); });
 }
 
 // Runs the kernel's own scheduler on the host. `size` is (outer, inner, rows, cols, K). Each row is
@@ -150,20 +164,23 @@ std::vector<Row> list_work(c10::IntArrayRef fields, c10::IntArrayRef size, int64
 }  // namespace
 
 std::vector<int64_t> to_fields(const gemm::Plan& plan) {
-  return {plan.consumer.rows, plan.consumer.cols, plan.pingpong, plan.cluster_rows,
-          plan.cluster_cols,  plan.swapped,       plan.split_k,  plan.stream_k,
-          plan.compact,       plan.shifts};
+  return {plan.consumer.rows, plan.consumer.cols, plan.pingpong,       plan.cluster_rows,
+          plan.cluster_cols,  plan.swapped,       plan.split_k,        plan.stream_k,
+          plan.compact,       plan.shifts,        plan.sums_in_cluster};
 }
 
 gemm::Forced forced_route() { return get_override().forced; }
 std::optional<gemm::light::Plan> forced_light_plan() { return get_override().light_plan; }
 
+int bytes_of_row(c10::IntArrayRef row) { return std::array{2, 4, 4, 8}.at(row[6]); }
+
 gemm::Shape shape_of_row(c10::IntArrayRef row) {
   using enum gemm::Math;
   TORCH_CHECK(row.size() == kShapeFields, "expected a shape of ", kShapeFields, " fields, got ",
               row);
-  gemm::Shape shape = dense_shape(row.slice(0, 4), row[4] != 0, row[5] != 0,
-                                  std::array{Bf16, Tf32, Fp32, Fp32}.at(row[6]), row[7], row[8]);
+  gemm::Shape shape =
+      dense_shape(row.slice(0, 4), row[4] != 0, row[5] != 0,
+                  std::array{Bf16, Tf32, Fp32, Fp32}.at(row[6]), bytes_of_row(row), row[7], row[8]);
   shape.c_bytes = static_cast<int>(row[9]);
   shape.smooth_activation = row[10] != 0;
   return shape;
@@ -189,7 +206,7 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "_override_gemm(bool cublas, int[]? plan, bool hopper=False, int[]? light_plan=None) -> ()",
       TORCH_FN(set_override));
   library.def("_gemm_consumer_shapes(str math) -> int[][]", TORCH_FN(consumer_shapes));
-  library.def("_shifted_widths() -> int[]", TORCH_FN(shifted_widths));
+  library.def("_shifted_widths(str math) -> int[]", TORCH_FN(shifted_widths));
   library.def("_block_consumer_shapes() -> int[][]", TORCH_FN(block_consumer_shapes));
   library.def(
       "_rank_gemm_plans(int[] size, bool a_k_major, bool b_k_major, int split_k, int sm_count, str "

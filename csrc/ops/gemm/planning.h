@@ -22,8 +22,8 @@ gemm::light::Plan to_light_plan(c10::IntArrayRef fields);
 
 // A row is (batch, M, N, K, whether a and b are K-major, half, tf32, fp32 or fp64 as 0 to 3, SMs,
 // the bytes of the result and of c, whether it has GELU).
-inline constexpr int64_t kFp64Field = 3;
 gemm::Shape shape_of_row(c10::IntArrayRef row);
+int bytes_of_row(c10::IntArrayRef row);
 
 // Of each such row, which a plan's fields follow.
 at::Tensor estimate_each(const at::Tensor& rows,

@@ -115,6 +115,34 @@ Tensor segment_reduce(const Tensor& x, std::string_view op, const Tensor& offset
       });
 }
 
+// The ids are saved in place of the offsets, which a sum does without.
+Tensor sparse_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayRef shape,
+                       at::ScalarType dtype) {
+  const auto& [ids, ends, dim] = saved.segments;
+  if (saved.op == "sum") return grad.index_select(dim, ids).to(dtype);
+  Saved by_offsets = saved;
+  by_offsets.segments.offsets =
+      kSegmentOffsets(ids, false, grad.sym_size(dim), shape[dim], false, "segment_reduce");
+  return segment_gradient(grad, by_offsets, shape, dtype);
+}
+
+Tensor sparse_reduce(const Tensor& x, std::string_view op, const Tensor& ids, c10::SymInt count,
+                     int64_t dim, const OptionalScalar& initial, const OptionalScalar& empty_value,
+                     OptionalDtype out_dtype, bool validate) {
+  if (has_tangent(x)) {
+    return kSparseReduce.with_tangents(x, op, ids, std::move(count), dim, initial, empty_value,
+                                       out_dtype, validate);
+  }
+  const bool learns = !is_arg(parse_op("segment_reduce", op)) && tracks_gradient(x);
+  return UnaryFunction<sparse_gradient>::run(x, learns, [&](Saved& saved) {
+    // A copy, since the caller may refill its ids before the backward pass.
+    if (learns)
+      saved = {is_linear(op) ? Tensor() : x, {ids.clone(), {}, dim}, std::string(op), initial};
+    return kSparseReduce(x, op, ids, std::move(count), dim, initial, empty_value, out_dtype,
+                         validate);
+  });
+}
+
 Tensor expand_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayRef /*shape*/,
                        at::ScalarType dtype) {
   const auto& [offsets, ends, dim] = saved.segments;
@@ -144,6 +172,7 @@ Tensor segment_softmax(const Tensor& x, const Tensor& offsets, int64_t dim) {
 TORCH_LIBRARY_IMPL(torch_ext, Autograd, library) {
   library.impl(kReduce.name(), TORCH_FN(reduce_whole));
   library.impl(kSegmentReduce.name(), TORCH_FN(segment_reduce));
+  library.impl(kSparseReduce.name(), TORCH_FN(sparse_reduce));
   library.impl(kSegmentExpand.name(), TORCH_FN(segment_expand));
   library.impl(kSegmentSoftmax.name(), TORCH_FN(segment_softmax));
 }

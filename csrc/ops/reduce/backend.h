@@ -24,7 +24,13 @@ struct MetaBackend {
   static void reduce_whole(const Tensor& /*x*/, const reduce::Reduction& /*reduction*/,
                            const Tensor& /*out*/) {}
   static void offsets_from_ids(const Tensor& /*ids*/, const Tensor& /*offsets*/) {}
-  static void find_runs(const reduce::Runs& /*runs*/, const Tensor& /*out*/) {}
+  static void flatten_batches(const reduce::BatchedIndices& /*batches*/,
+                              const Tensor& /*offsets*/) {}
+  // Returns false if it would rather have offsets.
+  static bool reduce_sparse(const Tensor& /*ids*/, const Tensor& /*x*/, int64_t /*dim*/,
+                            const reduce::Reduction& /*reduction*/, const Tensor& /*out*/) {
+    return true;
+  }
   static void reduce(const SegmentLayout& /*layout*/, const Tensor& /*x*/,
                      const reduce::Reduction& /*reduction*/, const Tensor& /*out*/) {}
   static void transform(const SegmentLayout& /*layout*/, const TransformCall& /*call*/) {}
@@ -36,7 +42,8 @@ class ReductionOperators {
   static void implement(torch::Library& library, c10::DispatchKey key) {
     library.impl(kReduce.name(), torch::dispatch(key, TORCH_FN(reduce_whole)));
     library.impl(kSegmentOffsets.name(), torch::dispatch(key, TORCH_FN(segment_offsets)));
-    library.impl(kSegmentRuns.name(), torch::dispatch(key, TORCH_FN(segment_runs)));
+    library.impl("_flat_offsets", torch::dispatch(key, TORCH_FN(flat_offsets)));
+    library.impl(kSparseReduce.name(), torch::dispatch(key, TORCH_FN(sparse_reduce)));
     library.impl(kSegmentReduce.name(), torch::dispatch(key, TORCH_FN(segment_reduce)));
     library.impl(kSegmentExpand.name(), torch::dispatch(key, TORCH_FN(segment_expand)));
     library.impl(kSegmentSoftmax.name(), torch::dispatch(key, TORCH_FN(segment_softmax)));
@@ -88,17 +95,55 @@ class ReductionOperators {
     return offsets;
   }
 
-  static Tensor segment_runs(const Tensor& ids, c10::SymInt count, bool validate) {
+  static Tensor flat_offsets(const Tensor& indices, c10::SymInt rows, bool are_lengths,
+                             bool cover_rows) {
+    const char* caller = "_flat_offsets";
+    TORCH_CHECK(indices.dim() == 2, caller, ": expected indices of 2 dimensions, got shape ",
+                indices.sym_sizes());
+    check_indices("segment_reduce", {are_lengths ? "lengths" : "offsets", indices.flatten()},
+                  {"indices", indices});
+    TORCH_CHECK(are_lengths || !cover_rows, caller,
+                ": expected lengths with cover_rows, got offsets");
+    const c10::SymInt count = indices.sym_size(1) - (are_lengths ? 0 : 1);
+    TORCH_SYM_CHECK(count.sym_ge(0),
+                    "segment_reduce: expected offsets with at least one entry, got shape ",
+                    indices.sym_sizes());
+    Tensor offsets = at::empty_symint({indices.sym_size(0) * (count + (cover_rows ? 0 : 1)) + 1},
+                                      indices.options().dtype(at::kLong));
+    if (kIsMeta) return offsets;
+    const Tensor dense = indices.contiguous();
+    Backend::flatten_batches({{to_buffer(dense)},
+                              dense.size(0),
+                              count.expect_int(),
+                              rows.expect_int(),
+                              are_lengths,
+                              cover_rows},
+                             offsets);
+    return offsets;
+  }
+
+  static Tensor sparse_reduce(const Tensor& x, std::string_view op, const Tensor& ids,
+                              c10::SymInt count, int64_t dim, const OptionalScalar& initial,
+                              const OptionalScalar& empty_value, OptionalDtype out_dtype,
+                              bool validate) {
     const char* caller = "segment_reduce";
-    check_indices(caller, {"segment_ids", ids}, {"segment_ids", ids});
-    TORCH_SYM_CHECK(count.sym_gt(ids.sym_size(0)),
-                    "_segment_runs: expected more segments than the ", ids.sym_size(0),
-                    " ids, got ", count);
-    Tensor out = at::empty_symint({2, ids.sym_size(0) + 1}, ids.options().dtype(at::kLong));
+    const auto [reduction, dtype] = check_reduction(caller, x, op, initial, empty_value, out_dtype);
+    dim = check_dim(caller, dim, {"x", x});
+    check_indices(caller, {"segment_ids", ids}, {"x", x});
+    TORCH_SYM_CHECK(ids.sym_size(0).sym_eq(x.sym_size(dim)).sym_and(count.sym_gt(ids.sym_size(0))),
+                    "_sparse_reduce: expected an id for each of the ", x.sym_size(dim),
+                    " rows and more segments than that, got ", ids.sym_size(0), " and ", count);
+    Tensor out = empty_with_size(x, dim, count, dtype);
     if (kIsMeta) return out;
-    if (validate || Backend::kValidates) validate_ids(caller, ids, count.expect_int());
-    const Tensor dense = ids.contiguous();
-    Backend::find_runs({{to_buffer(dense)}, ids.size(0), count.expect_int()}, out);
+    if (validate || Backend::kValidates) validate_ids(caller, ids, out.size(dim));
+    if (out.numel() == 0) return out;
+    const Tensor dense_ids = ids.contiguous();
+    const Tensor values = values_for(x, out).contiguous();
+    if (!Backend::reduce_sparse(dense_ids, values, dim, reduction, out)) {
+      const Tensor offsets = at::empty({out.size(dim) + 1}, ids.options().dtype(at::kLong));
+      Backend::offsets_from_ids(dense_ids, offsets);
+      Backend::reduce({x, dim, offsets, {}}, values, reduction, out);
+    }
     return out;
   }
 

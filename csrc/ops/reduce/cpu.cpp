@@ -75,12 +75,24 @@ struct CpuBackend {
     }
   }
 
-  static void find_runs(const reduce::Runs& runs, const Tensor& out) {
+  static void flatten_batches(const reduce::BatchedIndices& all, const Tensor& out) {
     auto* offsets = out.mutable_data_ptr<int64_t>();
-    for (int64_t row = 0; row <= runs.rows; ++row) {
-      offsets[row] = runs.offset(row);
-      offsets[out.size(1) + row] = runs.target(row);
+    for (int64_t batch = 0; batch < all.batches; ++batch) {
+      uint64_t offset = 0;
+      for (int64_t i = 0; i <= all.count; ++i) {
+        offset = (all.are_lengths ? offset : 0) + all.entry(batch, i);
+        if (i < all.per_batch()) *offsets++ = all.flat(batch, static_cast<int64_t>(offset));
+      }
+      TORCH_CHECK(!all.cover_rows || static_cast<int64_t>(offset) == all.rows,
+                  "segment_reduce: expected lengths to add up to the number of rows, ", all.rows,
+                  ", got ", static_cast<int64_t>(offset), " in batch ", batch);
     }
+    *offsets = all.batches * all.rows;
+  }
+
+  static bool reduce_sparse(const Tensor& /*ids*/, const Tensor& /*x*/, int64_t /*dim*/,
+                            const reduce::Reduction& /*reduction*/, const Tensor& /*out*/) {
+    return false;
   }
 
   static void reduce(const SegmentLayout& layout, const Tensor& strided,

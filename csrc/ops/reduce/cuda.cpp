@@ -67,9 +67,18 @@ struct CudaBackend {
                              offsets.mutable_data_ptr<int64_t>(), CudaContext(offsets));
   }
 
-  static void find_runs(const reduce::Runs& runs, const Tensor& out) {
-    auto* offsets = out.mutable_data_ptr<int64_t>();
-    reduce::find_runs(runs, offsets, offsets + out.size(1), CudaContext(out));
+  static void flatten_batches(const reduce::BatchedIndices& batches, const Tensor& offsets) {
+    reduce::flatten_batches(batches, offsets.mutable_data_ptr<int64_t>(), CudaContext(offsets));
+  }
+
+  static bool reduce_sparse(const Tensor& ids, const Tensor& x, int64_t dim,
+                            const reduce::Reduction& reduction, const Tensor& out) {
+    const SegmentLayout layout(x, dim, ids, {});
+    if (std::max(layout.rows, layout.width) > reduce::kMaxSparseSide) return false;
+    reduce::reduce_sparse(
+        {{to_buffer(ids)}, out.size(dim), layout.outer, layout.rows, layout.width}, to_buffer(x),
+        reduction, to_buffer(out), CudaContext(out));
+    return true;
   }
 
   static void reduce(const SegmentLayout& layout, const Tensor& x,

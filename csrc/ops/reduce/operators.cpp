@@ -8,13 +8,6 @@ namespace {
 // A negative size is left to the check of the segments, which names its cause.
 c10::SymInt read_size(const Tensor& size) { return size.clamp_min(0).item().toSymInt(); }
 
-double rounded_to(at::ScalarType dtype, double value) {
-  const auto single = static_cast<float>(value);
-  if (dtype == at::kHalf) return c10::Half(single);
-  if (dtype == at::kBFloat16) return c10::BFloat16(single);
-  return dtype == at::kFloat ? single : value;
-}
-
 // The ways to give segments, of which the user picks one.
 struct SegmentArgs {
   const char* caller;
@@ -34,13 +27,15 @@ struct SegmentArgs {
 
   // Whether they are ids, and so few that an offset for each segment would be most of the work.
   bool are_mostly_empty(int64_t dim, const c10::SymInt& count) const {
-    constexpr int64_t kFewestSegments = int64_t{1} << 19;
-    if (!given(segment_ids) || !TORCH_STATICALLY_KNOWN_TRUE(count.sym_ge(kFewestSegments)))
-      return false;
+    // One block reduces a long run, which takes little time only beside a much larger result.
+    constexpr int64_t kFewRows = 8192;
+    if (!given(segment_ids)) return false;
     check();
-    const c10::SymInt rows = values.tensor.sym_size(check_dim(caller, dim, values));
+    const Tensor& x = values.tensor;
+    const c10::SymInt rows = x.sym_size(check_dim(caller, dim, values));
     return TORCH_STATICALLY_KNOWN_TRUE(rows.sym_eq(segment_ids->sym_size(0))) &&
-           TORCH_STATICALLY_KNOWN_TRUE(count.sym_gt(rows * 8));
+           TORCH_STATICALLY_KNOWN_TRUE(count.sym_gt(rows)) &&
+           TORCH_STATICALLY_KNOWN_TRUE(rows.sym_le(kFewRows).sym_or(count.sym_gt(rows * 8)));
   }
 
   // Synchronises.
@@ -86,24 +81,6 @@ struct SegmentArgs {
   }
 };
 
-// Reduces the segments that have rows, and puts their results among those of the empty ones.
-Tensor reduce_runs(const Tensor& x, std::string_view op, const Tensor& runs,
-                   const c10::SymInt& count, int64_t dim, const OptionalScalar& initial,
-                   const OptionalScalar& empty_value, OptionalDtype out_dtype) {
-  const auto [reduction, dtype] =
-      check_reduction("segment_reduce", x, op, initial, empty_value, out_dtype);
-  const Tensor results =
-      kSegmentReduce(x, op, runs.select(0, 0), {}, dim, initial, empty_value, out_dtype, false);
-  c10::SymDimVector shape(x.sym_sizes());
-  shape[c10::maybe_wrap_dim(dim, x.dim())] = count;
-  // Rounded first, since new_full refuses a value that overflows.
-  const at::Scalar empty = is_floating(dtype)
-                               ? at::Scalar(rounded_to(dtype, reduction.empty.as<double>()))
-                               : at::Scalar(reduction.empty.as<int64_t>());
-  return results.new_full_symint(shape, empty)
-      .index_copy_(dim, runs.select(0, 1).slice(0, 0, -1), results);
-}
-
 // The dispatcher knows an optional SymInt only by value.
 // NOLINTBEGIN(performance-unnecessary-value-param)
 Tensor public_segment_reduce(const Tensor& x, std::string_view op, const OptionalTensor& offsets,
@@ -116,8 +93,8 @@ Tensor public_segment_reduce(const Tensor& x, std::string_view op, const Optiona
   const SegmentArgs segments{"segment_reduce", {"x", x}, offsets, lengths, segment_ids};
   if (num_segments && !given(ends) && !given(index) && !given(weights) &&
       segments.are_mostly_empty(dim, *num_segments)) {
-    return reduce_runs(x, op, kSegmentRuns(*segment_ids, *num_segments, validate), *num_segments,
-                       dim, initial, empty_value, out_dtype);
+    return kSparseReduce(x, op, *segment_ids, *num_segments, dim, initial, empty_value, out_dtype,
+                         validate);
   }
   const Tensor bounds = segments.offsets_along(dim, ends, num_segments, validate, index);
   if (given(index) || given(weights)) {
@@ -169,7 +146,10 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
            "SymInt? size=None, int dim=0) -> Tensor",
            "_segment_offsets(Tensor indices, bool are_lengths, SymInt count, SymInt rows, bool "
            "validate, str caller) -> Tensor",
-           "_segment_runs(Tensor ids, SymInt count, bool validate) -> Tensor",
+           "_flat_offsets(Tensor indices, SymInt rows, bool are_lengths, bool cover_rows) -> "
+           "Tensor",
+           "_sparse_reduce(Tensor x, str op, Tensor ids, SymInt count, int dim, Scalar? initial, "
+           "Scalar? empty_value, ScalarType? out_dtype, bool validate) -> Tensor",
            "_segment_reduce(Tensor x, str op, Tensor offsets, Tensor? ends, int dim, Scalar? "
            "initial, "
            "Scalar? empty_value, ScalarType? out_dtype, bool validate) -> Tensor",

@@ -46,10 +46,13 @@ inline constexpr Dispatched<"torch_ext::_segment_offsets",
                                    c10::SymInt rows, bool validate, std::string_view caller)>
     kSegmentOffsets;
 
-// The offsets and the targets of reduce::Runs, as two rows.
-inline constexpr Dispatched<"torch_ext::_segment_runs",
-                            Tensor(const Tensor& ids, c10::SymInt count, bool validate)>
-    kSegmentRuns;
+// The reduction by sorted ids, where most segments have no rows.
+inline constexpr Dispatched<"torch_ext::_sparse_reduce",
+                            Tensor(const Tensor& x, std::string_view op, const Tensor& ids,
+                                   c10::SymInt count, int64_t dim, const OptionalScalar& initial,
+                                   const OptionalScalar& empty_value, OptionalDtype out_dtype,
+                                   bool validate)>
+    kSparseReduce;
 
 inline constexpr Dispatched<"torch_ext::_segment_reduce",
                             Tensor(const Tensor& x, std::string_view op, const Tensor& offsets,

@@ -21,6 +21,7 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     ops._splitk_reduce: products.splitk_reduce,
     ops.reduce: reductions.reduce,
     ops._segment_reduce: reductions.segment_reduce,
+    ops._sparse_reduce: reductions.sparse_reduce,
     ops._segment_expand: reductions.segment_expand,
     ops._segment_softmax: reductions.segment_softmax,
 }

@@ -87,6 +87,12 @@ def segment_reduce(x: Tensor, op: str, offsets: Tensor, ends: Any, dim: int, *re
     return _Segmented.apply(x, offsets, ends, _from_front(dim, x), op, None, dtype, options)
 
 
+def sparse_reduce(x: Tensor, op: str, ids: Tensor, count: int, dim: int, *rest: Any) -> Any:
+    *options, validate = rest
+    offsets = ops._segment_offsets(ids, False, count, x.shape[dim], validate, "segment_reduce")
+    return segment_reduce(x, op, offsets, None, dim, *options, False)
+
+
 def segment_expand(y: Tensor, offsets: Tensor, ends: Any, size: int, dim: int, *rest: Any) -> Any:
     mean, dtype = rest
     return _linear_map(

@@ -80,6 +80,17 @@ TX_DEVICE void store_in_block(int rank, uint32_t address, int value, Mbarrier do
       : "memory");
 }
 
+// The same for 16 bytes.
+TX_DEVICE void store_in_block(int rank, uint32_t address, float4 value, Mbarrier done) {
+  asm volatile(
+      "{ .reg .b32 to, barrier;"
+      "  mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %2, %0;"
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      "    [to], {%3, %4, %5, %6}, [barrier]; }" ::"r"(rank),
+      "r"(address), "r"(done.address), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      : "memory");
+}
+
 // Returns the counter's value, and raises it by one, or to 0 from `last`.
 TX_DEVICE int increment_wrapping(unsigned* counter, int last) {
   int value;

@@ -11,20 +11,29 @@ namespace torch_ext::gemm::hopper {
 using PiecesOfA = Fragment<Fragment<uint32_t, kPieces>, 8>;
 
 // `row` is the thread's first, within the tile.
-TX_DEVICE PiecesOfA load_pieces(int stage, bool k_major, unsigned row) {
+template <bool kShifts>
+TX_DEVICE PiecesOfA load_pieces(const BlockParams& block, int stage, unsigned row) {
   const auto k_of = [](int i) -> unsigned { return first_k_of(i / 2, lane_id() % 4); };
+  const auto one_by_one = [&](bool k_major) {
+    return make_fragment<8>([&](int i) {
+      const auto value = [&](unsigned k) {
+        const unsigned own = row + i % 2 * 8;
+        return shared_value<float>(
+            stage + (kShifts ? shifted_offset(block.shifts, Math::Fp32, k_major, own, k)
+                             : m_major_offset(own, k)));
+      };
+      return float2{value(k_of(i)), value(k_of(i) + 1)};
+    });
+  };
   Fragment<float2, 8> pairs;
-  if (k_major) {
+  if (!block.a_k_major) {
+    pairs = one_by_one(false);
+  } else if constexpr (kShifts) {
+    pairs = one_by_one(true);
+  } else {
     pairs = make_fragment<8>([&](int i) {
       return shared_value<float2>(stage + swizzled(row, k_of(i) * sizeof(float)) +
                                   i % 2 * 8 * kBlockKBytes);
-    });
-  } else {
-    pairs = make_fragment<8>([&](int i) {
-      const auto value = [&](unsigned k) {
-        return shared_value<float>(stage + m_major_offset(row + i % 2 * 8, k));
-      };
-      return float2{value(k_of(i)), value(k_of(i) + 1)};
     });
   }
   return make_fragment<8>([&](int i) { return pieces_of_pair(pairs[i].x, pairs[i].y); });
@@ -32,7 +41,7 @@ TX_DEVICE PiecesOfA load_pieces(int stage, bool k_major, unsigned row) {
 
 // Tensor cores truncate at each step. So each k block starts from zero, takes its smallest products
 // first, and is then added to the total with ordinary rounding.
-template <int kSize>
+template <bool kShifts, int kSize>
 TX_DEVICE void multiply_pieces(Fragment<float, kSize>& total, const BlockParams& block,
                                Pipeline& pipeline, int first_row, int k_blocks,
                                const Turn<0>& turn) {
@@ -47,13 +56,14 @@ TX_DEVICE void multiply_pieces(Fragment<float, kSize>& total, const BlockParams&
 #pragma unroll 1
   do {
     pipeline.wait_until_full();
-    PiecesOfA a = load_pieces(shared::kStages + pipeline.stage_offset(), block.a_k_major, row);
+    PiecesOfA a = load_pieces<kShifts>(block, shared::kStages + pipeline.stage_offset(), row);
 #pragma unroll
     for (int i = 0; i < 8; ++i) ptx::pin_registers(a[i]);
     const uint64_t leading = ptx::advance_descriptor(first_leading, pipeline.stage_offset());
     const uint64_t last = ptx::advance_descriptor(first_last, pipeline.stage_offset());
     pipeline.wait_until_converted();
     Fragment<float, kSize> sum;
+    if (kShifts) pipeline.take_next_turn(first_row / kMmaRows);
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 12; ++i) {
@@ -66,6 +76,7 @@ TX_DEVICE void multiply_pieces(Fragment<float, kSize>& total, const BlockParams&
           of_b == 2 ? last + chunk * kLastPieceChunkBytes / 16 : leading + 4 * of_b + chunk, i > 0);
     }
     ptx::wgmma_commit();
+    if (kShifts) pipeline.pass_turn(first_row / kMmaRows);
     if (k_blocks == 1) turn.pass();
     ptx::wgmma_wait<0>();
     pipeline.release(pipeline.stage());
@@ -75,7 +86,7 @@ TX_DEVICE void multiply_pieces(Fragment<float, kSize>& total, const BlockParams&
   } while (--k_blocks > 0);
 }
 
-template <int kRows, int kCols>
+template <int kRows, int kCols, bool kShifts = false>
 struct Fp32Loop {
   static constexpr Math kMath = Math::Fp32;
   static constexpr ConsumerShape kShape{kRows, kCols};
@@ -90,7 +101,7 @@ struct Fp32Loop {
   template <class... Args>
   TX_DEVICE static void multiply(Accumulators<kRows, kCols>& accumulators, Args&&... args) {
     static_assert(kRows == kMmaRows);
-    multiply_pieces(accumulators[0], args...);
+    multiply_pieces<kShifts>(accumulators[0], args...);
   }
 };
 

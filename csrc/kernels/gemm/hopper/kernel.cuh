@@ -4,6 +4,7 @@
 
 #include "kernels/core/launch.cuh"
 #include "kernels/gemm/hopper/accumulator_tile.cuh"
+#include "kernels/gemm/hopper/cluster_sum.cuh"
 #include "kernels/gemm/hopper/policies.cuh"
 #include "kernels/gemm/hopper/tile_ring.cuh"
 
@@ -100,6 +101,10 @@ TX_DEVICE void convert_tiles(const BlockParams& block, Pipeline& pipeline, int c
   }
 }
 
+template <MainLoop L, Epilogue E, bool kGrouped>
+inline constexpr bool kMaySumInCluster =
+    !kGrouped && !HasOwnParams<E> && L::kShape.may_sum_in_cluster(L::kMath);
+
 template <MainLoop L, Epilogue E, bool kGrouped, class Params>
 TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp) {
   const BlockParams& block = params.block;
@@ -133,7 +138,9 @@ TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp)
       if (own.is_last) break;
       continue;
     }
-    if (own.partial == WorkTile::kWhole) mover.prefetch(own, epilogue.reads_c());
+    const ClusterSum slices(block, warp);
+    const bool owns_rows = !kMaySumInCluster<L, E, kGrouped> || slices.owns_rows();
+    if (own.partial == WorkTile::kWhole) mover.prefetch(own, owns_rows && epilogue.reads_c());
 
     Accumulators<kRows, kCols> accumulators;
     // To ptxas the first wgmma reads them, so unless they are set, no epilogue gets their
@@ -144,6 +151,14 @@ TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp)
 
     // Read again, where no registers could hold it meanwhile.
     if constexpr (L::kShape.fills_registers()) own = ConsumerTile(ring.wait_by_warp(), first_row);
+    if constexpr (kMaySumInCluster<L, E, kGrouped>) {
+      if (__builtin_expect(block.cluster_slices > 1, 0)) {
+        slices.add(accumulators,
+                   own.row + mover.first_row(0) < own.row_end && own.col < own.col_end);
+        // The other warps store nothing, but help to spread the bias.
+        if (!owns_rows) own.row_end = 0;
+      }
+    }
     if (own.partial != WorkTile::kWhole) {
       const int64_t floats = (block.pingpong ? 1 : kConsumers) * kRows * kCols;
       mover.store_partial(accumulators, own,
@@ -174,7 +189,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
   const BlockParams& block = params.block;
   const ResultParams& result = params.result;
 
-  Pipeline pipeline(block);
+  Pipeline pipeline(block, kMaySumInCluster<L, E, S::kGrouped>);
   P::prefetch(params.producer, warp);
   if (warp == 2 && result.out_by_vector) ptx::prefetch_tensor_map(result.maps[0]);
   if (warp == 3 && result.out_by_vector && result.output.pre_activation) {
@@ -187,11 +202,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
       pipeline.set_up(warp - 1, kWarps - 1, traits_of(L::kMath).converts);
       if (warp >= kWarpgroupWarps) TileRing::set_up(block, warp - kWarpgroupWarps);
       if (warp == kWarpgroupWarps - 1) S::set_up(params.scheduler);
+      if (kMaySumInCluster<L, E, S::kGrouped> && warp == 1 && block.cluster_slices > 1) {
+        ClusterSum::set_up(block);
+      }
       ptx::fence_barrier_init();
     }
   }
   __syncthreads();
-  if (block.cluster.size() > 1) ptx::cluster_sync();
+  if (block.launched_cluster_size() > 1) ptx::cluster_sync();
 
   constexpr int kProducerRegisters = kCopiesByWarp<P, L> ? 72 : L::kProducerRegisters;
   if (warp < kWarpgroupWarps) {
@@ -227,10 +245,11 @@ void launch_gemm(const Params& params, int workers, const Context& context) {
   constexpr auto kKernel = gemm_kernel<S, P, L, E, Params>;
   allow_shared_memory<kKernel>(shared::kMaxBytes, context);
   const BlockParams& block = params.block;
-  launch(kKernel,
-         {workers * block.cluster.size(), kThreads,
-          shared::kStages + block.stages.value() * block.stage_bytes, block.cluster.size()},
-         params, context);
+  launch(
+      kKernel,
+      {workers * block.cluster.size(), kThreads,
+       shared::kStages + block.stages.value() * block.stage_bytes, block.launched_cluster_size()},
+      params, context);
 }
 
 }  // namespace torch_ext::gemm::hopper

@@ -41,8 +41,9 @@ inline constexpr int kRing = kBias + kConsumers * kBiasPerConsumer;
 inline constexpr int kRingBarriers = kRing + kRingTiles * sizeof(WorkTile);
 inline constexpr int kScheduler = kRingBarriers + (2 * kRingTiles + 1) * kBarrierBytes;
 inline constexpr int kStageBarriers = kScheduler + 32;
-inline constexpr int kStages =
-    round_up(kStageBarriers + (3 * kMaxStages + kConsumers) * kBarrierBytes, 1024);
+inline constexpr int kSliceBarriers =
+    kStageBarriers + (3 * kMaxStages + kConsumers) * kBarrierBytes;
+inline constexpr int kStages = round_up(kSliceBarriers + 2 * kBarrierBytes, 1024);
 inline constexpr int kMaxBytes = kStages + kPipelineBytes;
 static_assert(kMaxBytes <= 227 * 1024);
 }  // namespace shared
@@ -71,12 +72,16 @@ struct Fp8Params {
 struct Shifts {
   int first, step;
 
-  TX_HOST_DEVICE int of(int phase) const { return (first + phase * step) % kPhases; }
+  TX_HOST_DEVICE int of(int phase, Math math) const {
+    return (first + phase * step) % phases_of(math);
+  }
 };
 
 // How a block is organised, whichever policies it runs.
 struct BlockParams {
   Cluster cluster;
+  // The schedule's. The hardware's cluster holds so many of the above, one after the other.
+  int cluster_slices;
   Divisor stages;
   int stage_bytes;
   // Within a stage, which starts with a.
@@ -89,6 +94,12 @@ struct BlockParams {
   bool pingpong;
   Fp8Params fp8;
   Shifts shifts;
+
+  TX_HOST_DEVICE int launched_cluster_size() const { return cluster.size() * cluster_slices; }
+  TX_HOST_DEVICE int launched_rank(int block) const {
+    return block & (launched_cluster_size() - 1);
+  }
+  TX_HOST_DEVICE int warps_per_tile() const { return pingpong ? kWarpgroupWarps : kConsumerWarps; }
 };
 
 // What one producer warp loads for each k block: some boxes of one operand. One thread takes
@@ -118,7 +129,7 @@ struct TmaParams {
 // The boxes of a's jobs are phases, which `first_row` and `multicast_rows` count too.
 struct ShiftedParams {
   TmaParams jobs;
-  CUtensorMap phases[kPhases];
+  CUtensorMap phases[phases_of(Math::Bf16)];
 };
 
 struct ResultParams {

@@ -26,6 +26,16 @@ TX_DEVICE unsigned m_major_offset(unsigned row, unsigned k) {
   return row / kSide * kSide * kBlockKBytes + swizzled(k, row % kSide * sizeof(float));
 }
 
+// Where a value lies in an a that shifts.
+TX_DEVICE int shifted_offset(const Shifts& shifts, Math math, bool k_major, unsigned row,
+                             unsigned k) {
+  const unsigned line = k_major ? row : k;
+  const int phase = line % phases_of(math);
+  return phase * phase_bytes(k_major, math) +
+         line / phases_of(math) * shifted_line_bytes(k_major, math) +
+         traits_of(math).bytes() * (shifts.of(phase, math) + (k_major ? k : row));
+}
+
 // Of the 64 rows of a wgmma, a thread holds this one and the eighth after it.
 TX_DEVICE int first_row_of_thread() {
   return threadIdx.x % kWarpgroupSize / kWarpSize * 16 + lane_id() / 4;
@@ -36,19 +46,19 @@ class Pipeline {
  public:
   // Called by whole warps. The shuffle keeps the address in a register: the compiler would rather
   // derive it from a slow special register in every turn of the main loop.
-  TX_DEVICE explicit Pipeline(const BlockParams& block)
+  TX_DEVICE Pipeline(const BlockParams& block, bool may_have_slices)
       : block_(block),
         base_(from_lane_0(shared_at(0))),
-        releases_(lane_id() < block.cluster.size()) {}
+        releases_(lane_id() < block.cluster.size()),
+        peer_((may_have_slices ? block.launched_rank(blockIdx.x) : 0) ^ lane_id()) {}
 
   // Called by one thread in each of `count` warps, since a warp sets up one barrier at a time.
   TX_DEVICE void set_up(int index, int count, bool converts) const {
-    const int readers = block_.pingpong ? kWarpgroupWarps : kConsumerWarps;
 #pragma unroll 1
     for (int stage = index; stage < block_.stages.value(); stage += count) {
       full(stage).init(block_.loading_threads);
       if (converts) converted(stage).init(kConverterWarps);
-      empty(stage).init(readers * block_.cluster.size());
+      empty(stage).init(block_.warps_per_tile() * block_.cluster.size());
     }
     if (index < kConsumers) turn(index).init(kWarpgroupWarps);
   }
@@ -83,7 +93,7 @@ class Pipeline {
 
   // Called by each reading warp. The cluster's other producers write here too, so all are told.
   TX_DEVICE void release(int stage) const {
-    if (releases_) empty(stage).arrive_in_block(lane_id());
+    if (releases_) empty(stage).arrive_in_block(peer_);
   }
 
   // Ping-pong consumers enter the main loop in turn. Without that order, one could wait on a
@@ -94,7 +104,11 @@ class Pipeline {
   }
 
   // The second of two cooperative consumers waits for the first on some tiles only.
-  TX_DEVICE void follow_first_consumer() { take_turn(1, times_followed_++); }
+  TX_DEVICE void follow_first_consumer() { take_turn(1, turns_taken_++); }
+
+  // Consumers that shift take the tensor cores in turn for each k block. Otherwise both would read
+  // their a at the same moment, and leave them idle.
+  TX_DEVICE void take_next_turn(int consumer) { take_turn(consumer, turns_taken_++); }
 
   TX_DEVICE void pass_turn(int consumer) const {
     if (lane_id() == 0) turn(1 - consumer).arrive();
@@ -114,9 +128,11 @@ class Pipeline {
   const BlockParams& block_;
   uint32_t base_;
   bool releases_;
+  // The block that this lane tells. Without slices it takes no register.
+  int peer_;
   int stage_ = 0;
   int parity_ = 0;
-  unsigned times_followed_ = 0;
+  unsigned turns_taken_ = 0;
 };
 
 // A loader's position in the ring. Its loop limits every small tile, so it only ever adds.

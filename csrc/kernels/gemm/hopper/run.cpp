@@ -79,17 +79,18 @@ LoadJob take_half(LoadJob& job) {
   return half;
 }
 
-// Each of two jobs loads half of the phases.
-LoadJob describe_shifted(const Operand& operand, int half, const Cluster& cluster) {
-  constexpr int kBoxes = kPhases / 2;
-  return {.boxes = kBoxes,
+constexpr int kPhasesPerJob = 4;
+
+LoadJob describe_shifted(const Operand& operand, Math math, int first_phase,
+                         const Cluster& cluster) {
+  return {.boxes = kPhasesPerJob,
           .multicast_rows = cluster.cols > 1 ? 1 : 0,
           .multicast_by_rank = multicast_by_rank(cluster, false),
           .x_step = operand.k_major() ? 1 : 0,
           .outer_step = operand.size.outer > 1 ? 1 : 0,
           .inner_step = operand.size.inner > 1 ? 1 : 0,
-          .first_row = half * kBoxes,
-          .bytes = kBoxes * phase_bytes(operand.k_major())};
+          .first_row = first_phase,
+          .bytes = kPhasesPerJob * phase_bytes(operand.k_major(), math)};
 }
 
 ScaleJob describe_scales(const Scales& scales, int tile_rows, int row_step, int stage_offset) {
@@ -126,11 +127,13 @@ void deal_out_loads(const Problem& problem, const Plan& plan, DenseParams& param
   LoadJob& first = params.producer.jobs[first_loader(math)];
   if (plan.shifts) {
     first = job_for(true);
-    for (const int half : {0, 1}) {
-      params.producer.jobs[2 + half] = describe_shifted(problem.a, half, block.cluster);
+    const int jobs = phases_of(math) / kPhasesPerJob;
+    for (int i = 0; i < jobs; ++i) {
+      params.producer.jobs[2 + i] =
+          describe_shifted(problem.a, math, i * kPhasesPerJob, block.cluster);
     }
-    block.shifts = shifts_of(problem.a);
-    block.loaders = block.loading_threads = 3;
+    block.shifts = shifts_of(problem.a, math);
+    block.loaders = block.loading_threads = 1 + jobs;
     return;
   }
   first = job_for(problem.a.index != nullptr);
@@ -166,11 +169,12 @@ DenseParams make_params(const Problem& problem, const Plan& plan, const Context&
   const Math math = math_of(problem);
   DenseParams params{};
   params.result.output = output;
-  const int a_bytes = plan.shifts ? kPhases * phase_bytes(a.k_major())
+  const int a_bytes = plan.shifts ? round_up(phases_of(math) * phase_bytes(a.k_major(), math), 1024)
                                   : operand_stage_bytes(plan.tile_rows(), a.k_major(), math);
   const int b_bytes = operand_stage_bytes(plan.tile_cols(), b.k_major(), math);
   BlockParams& block = params.block;
   block.cluster = {plan.cluster_rows, plan.cluster_cols};
+  block.cluster_slices = 1;
   block.stage_bytes = stage_bytes(a_bytes, b_bytes, math);
   block.stages = Divisor(plan.stages(block.stage_bytes));
   block.b_offset = a_bytes;
@@ -240,8 +244,8 @@ Shape plain_shape_of(const Problem& problem, int split_k, const Context& context
   const auto describe = [&](Operand operand, OperandTraits& traits) {
     operand.view.data = nullptr;
     traits.is_unaligned = !operand.is_aligned();
-    traits.may_shift =
-        traits.is_unaligned && problem.epilogue->launch_shifted != nullptr && can_shift(operand);
+    traits.may_shift = traits.is_unaligned && problem.epilogue->launch_shifted != nullptr &&
+                       can_shift(operand, shape.math);
   };
   describe(problem.a, shape.a);
   describe(problem.b, shape.b);
@@ -262,12 +266,12 @@ void run(const Problem& given, const Plan& plan, Context& context) {
   for_each_launch(params, problem.size, k_blocks, plan, context, [&] {
     if (plan.shifts) {
       problem.epilogue->launch_shifted(math, plan.consumer,
-                                       describe_phases(problem.a, params.producer, context), params,
-                                       context);
+                                       describe_phases(problem.a, math, params.producer, context),
+                                       params, context);
     } else {
       problem.epilogue->hopper_launch(math)(plan.consumer, params, context);
     }
-    if (params.scheduler.split_tiles > 0) problem.epilogue->finish(params, context);
+    if (params.scheduler.has_partials()) problem.epilogue->finish(params, context);
   });
 }
 

@@ -29,7 +29,8 @@ void for_each_launch(DenseParams& params, const Coord& size, int k_blocks, const
   const auto schedules = make_schedules(plan, size, k_blocks, context.sm_count());
   // The first round is the largest.
   const Schedule& first = schedules.front();
-  if (first.split_tiles > 0) {
+  params.block.cluster_slices = first.cluster_slices;
+  if (first.has_partials()) {
     params.result.partials =
         context.allocate_array<float>(first.partial(first.slots(), 0) * first.partial_floats());
   }

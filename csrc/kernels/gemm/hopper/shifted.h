@@ -7,12 +7,12 @@
 namespace torch_ext::gemm::hopper {
 
 // Whether the operand could be such an a.
-bool can_shift(const Operand& operand);
+bool can_shift(const Operand& operand, Math math);
 
-Shifts shifts_of(const Operand& operand);
+Shifts shifts_of(const Operand& operand, Math math);
 
 // `jobs` has those of both operands, and b's tensor map.
-ShiftedParams describe_phases(const Operand& operand, const TmaParams& jobs,
+ShiftedParams describe_phases(const Operand& operand, Math math, const TmaParams& jobs,
                               const Context& context);
 
 // With the linear epilogue.

@@ -1,5 +1,5 @@
-// The producer for an a of 16 bits with unaligned rows. Every eighth row is equally far from a
-// 16-byte boundary, so TMA can load each such phase from the boundary before it.
+// The producer for an a with unaligned rows. Every eighth row of 16 bits, or fourth of 32, is
+// equally far from a 16-byte boundary, so TMA can load each such phase from the boundary before it.
 #pragma once
 
 #include "kernels/gemm/hopper/tma_producer.cuh"
@@ -9,6 +9,7 @@ namespace torch_ext::gemm::hopper {
 template <Math kMath>
 class ShiftedProducer : TmaProducer<kMath> {
   using Base = TmaProducer<kMath>;
+  static constexpr int kPhases = phases_of(kMath);
 
  public:
   using Params = ShiftedParams;
@@ -45,7 +46,8 @@ class ShiftedProducer : TmaProducer<kMath> {
 #pragma unroll 1
       for (int box = this->part_; box < job.boxes; box += sharers_) {
         const int phase = job.first_row + box;
-        this->load_box(stages.address() + phase * phase_bytes(k_major), phases_[phase], at, full);
+        this->load_box(stages.address() + phase * phase_bytes(k_major, kMath), phases_[phase], at,
+                       full);
       }
       if (++k_block == tile.k_end()) k_block = tile.k_begin;
     }

@@ -26,8 +26,9 @@ class TmaProducer {
 
   TX_DEVICE TmaProducer(const TmaParams& params, const BlockParams& block, int warp)
       : job_(params.jobs[warp]), map_(*in_register(&params.maps[job_.is_of_b])) {
-    const unsigned multicast = job_.multicast_by_rank >> 8 * block.cluster.rank_of(blockIdx.x);
-    receivers_ = multicast & 0xf;
+    const int rank = block.cluster.rank_of(blockIdx.x);
+    const unsigned multicast = job_.multicast_by_rank >> 8 * rank;
+    receivers_ = (multicast & 0xf) << (block.launched_rank(blockIdx.x) - rank);
     part_ = (multicast >> 4 & 0xf) * job_.multicast_rows;
     offset_ = job_.stage_offset + part_ * kBlockKBytes;
   }

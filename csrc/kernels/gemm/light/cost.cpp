@@ -135,17 +135,18 @@ double stream_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   const gemm::Shape& product = shape.product;
   const Work work(shape, plan);
   const Spread spread(work, plan);
+  // Between neighbouring threads. It expects a plain result, whose unaligned columns interleave.
+  const int col_step = product.out_by_vector ? plan.cols : 1;
   const auto lines_of = [&](bool k_major, double side, int tile, size_t along) {
     std::array<double, 4> steps{(k_major ? 1 : side) * work.bytes, 0, 0,
                                 side * work.k * work.bytes};
-    steps[along] = tile * (k_major ? work.k : 1) * work.bytes;
+    steps[along] = (along == 1 ? col_step : tile) * (k_major ? work.k : 1) * work.bytes;
     return tile * spread.lines(steps);
   };
   const double out_bytes = product.out_bytes;
-  const double stored_lines =
-      work.rows * (product.out_by_vector ? 1 : work.cols) *
-      spread.lines(
-          {0, plan.cols * out_bytes, plan.rows * work.n * out_bytes, work.m * work.n * out_bytes});
+  const double stored_lines = work.rows * (product.out_by_vector ? 1 : work.cols) *
+                              spread.lines({0, col_step * out_bytes, plan.rows * work.n * out_bytes,
+                                            work.m * work.n * out_bytes});
 
   const double steps = std::ceil(work.length / plan.k_lanes);
   const double sums = plan.rows * plan.cols;
@@ -191,20 +192,8 @@ double estimate_otherwise(const Shape& shape, const CostConstants& cost) {
     return cost.cublas_launch * static_cast<double>(shape.outer) +
            overlapped(cost.cublas_per_padded_product * products, cost.cublas_per_byte * bytes);
   }
-  const gemm::Plan plan = gemm::choose_plan(product);
-  double time = cost.hopper_launch + (shape.bytes == 4 ? cost.hopper_conversion : 0) +
-                cost.hopper_factor * gemm::estimate_time(product, plan) +
-                (product.out_by_vector ? 0 : cost.hopper_per_scattered_result * work.results());
-  // What the Hopper kernel's own model leaves out: short rows pack and load slowly.
-  double packed_rows = 0;
-  for (const bool is_b : {false, true}) {
-    const OperandTraits& operand = is_b ? product.b : product.a;
-    if (!operand.is_unaligned || (plan.shifts && plan.swapped == is_b)) continue;
-    const double side = is_b ? work.n : work.m;
-    packed_rows += work.batch * (operand.k_major ? side : work.k);
-    time += cost.pack_per_byte * work.operand_bytes(side);
-  }
-  return time + (packed_rows > 0 ? cost.pack_launch + cost.pack_per_row * packed_rows : 0);
+  return cost.hopper_launch +
+         cost.hopper_factor * gemm::estimate_time(product, gemm::choose_plan(product));
 }
 
 }  // namespace torch_ext::gemm::light

@@ -48,11 +48,6 @@ struct CostConstants {
   // The other paths.
   double hopper_launch = 0.144;
   double hopper_factor = 0.896;
-  double hopper_conversion = 0.487;
-  double hopper_per_scattered_result = 5.15e-07;
-  double pack_launch = 0.293;
-  double pack_per_byte = 6.37e-08;
-  double pack_per_row = 2.15e-05;
   double cublas_launch = 2.64;
   double cublas_per_padded_product = 5.79e-08;
   double cublas_per_byte = 2.76e-07;

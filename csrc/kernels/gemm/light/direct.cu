@@ -151,6 +151,8 @@ __global__ void __launch_bounds__(kMaxThreads, direct_blocks_per_sm(kCols, sizeo
   const int blocks = is_partial ? 1 : params.slices.value();
   if (is_partial) corner.outer += slice * params.outer;
   synchronise(blocks);
+  if (result.is_plain && blocks == 1)
+    return copy_tile<T>(result, staged, corner, {0, 0, rows, cols});
   store_tile<run_length(sizeof(T))>(result, epilogue, staged, corner, {0, 0, rows, cols},
                                     is_partial ? 0 : slice, blocks);
   // Shared memory must outlive the other blocks' reads.

@@ -81,7 +81,7 @@ std::optional<Plan> cheapest_plan(const Shape& shape) {
   std::optional<Plan> best;
   double least = kMargin * estimate_otherwise(shape);
   if (shape.otherwise == Path::Hopper) {
-    least *= memory_penalty(shape.product, gemm::choose_plan(shape.product));
+    least += memory_penalty(shape.product, gemm::choose_plan(shape.product), least);
   }
   for (const Plan& plan : candidate_plans(shape)) {
     if (const double time = estimate_time(shape, plan); time < least) {

@@ -13,8 +13,6 @@ inline constexpr int kMaxWarps = kMaxThreads / kWarpSize;
 inline constexpr int kWarpRows = 32;
 inline constexpr std::array kWarpCols{8, 16, 32, 48, 64};
 inline constexpr int kStages = 4;
-// More slices than a cluster has blocks are added up by a second launch.
-inline constexpr int kMaxClusterSize = 8;
 
 // Rows and columns of the sums of one thread of the streaming kernel.
 inline constexpr auto kThreadTiles = std::to_array<std::array<int, 2>>({{1, 1}, {1, 4}, {4, 4}});
@@ -61,7 +59,8 @@ struct Plan {
   // The warps that make a tile of the direct kernel.
   int row_warps = 1;
   int col_warps = 1;
-  // The warps or threads of a block, and the blocks, that share the same sums' k.
+  // The warps or threads of a block, and the blocks, that share the same sums' k. More
+  // slices than a cluster has blocks are added up by a second launch.
   int k_lanes = 1;
   int slices = 1;
 

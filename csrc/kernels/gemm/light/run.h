@@ -24,4 +24,11 @@ inline bool is_by_columns(const Problem& problem) {
   return problem.size.col == 1 || (problem.size.row > 1 && stride.row < stride.col);
 }
 
+// The sums are the result, and its rows are contiguous. A shallow product spends most of its time
+// in the epilogue, so this case has a shorter one.
+inline bool only_stores(const Output& output) {
+  return !output.c && !output.bias && output.alpha.is_number(1) &&
+         output.activation == Activation::None && output.out.stride.col == 1;
+}
+
 }  // namespace torch_ext::gemm::light

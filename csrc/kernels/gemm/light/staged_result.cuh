@@ -4,6 +4,7 @@
 
 #include "kernels/core/divisor.h"
 #include "kernels/core/linear_epilogue.cuh"
+#include "kernels/gemm/light/plain_result.cuh"
 #include "kernels/gemm/light/run.h"
 #include "kernels/reduce/slices.cuh"
 
@@ -19,6 +20,8 @@ struct ResultLayout {
   bool by_columns;
   // A run lies in one line. Otherwise it crosses the lines, so that each store is coalesced.
   bool by_vector;
+  // Not by vectors, and with no epilogue.
+  bool is_plain;
   Divisor runs_per_line;
   // In sums.
   int pitch, size;
@@ -28,6 +31,7 @@ struct ResultLayout {
     const int cols = by_columns ? plan.tile_rows() : plan.tile_cols();
     const int inside = static_cast<int>(std::min<int64_t>(cols, stored.size.col));
     by_vector = stored.output.out.has_aligned_rows(stored.size.col);
+    is_plain = !by_vector && only_stores(stored.output) && stored.output.out.stride.row < 1 << 20;
     output = by_vector ? stored.output : stored.output.transposed();
     runs_per_line =
         Divisor(by_vector ? ceil_div(inside, run_length(size_of(problem.a.view.dtype))) : inside);
@@ -51,6 +55,38 @@ TX_DEVICE void add_tiles(Compute* tile, int size, int count) {
     }
     store_vector(tile + i, sum);
   }
+}
+
+// By all threads, for a plain result. They walk its lines as one, so narrow ones coalesce too.
+template <class T>
+TX_DEVICE void copy_tile(const ResultLayout& layout, const Wide<T>* tile, Coord corner,
+                         Coord inside) {
+  constexpr int kAtOnce = 8;
+  if (!layout.by_columns) {
+    corner = corner.transposed();
+    inside = inside.transposed();
+  }
+  const int length = inside.row;
+  const int count = static_cast<int>(inside.col) * layout.runs_per_line.value();
+  const int stride = layout.output.out.stride.col;
+  with_result_at<T>(layout.output.out, corner, [&]<class Out>(Out* first) {
+#pragma unroll 1
+    for (int start = threadIdx.x; start < count; start += kAtOnce * blockDim.x) {
+      Fragment<int, kAtOnce> offsets;
+      const auto values = make_fragment<kAtOnce>([&](int j) {
+        const int i = start + j * static_cast<int>(blockDim.x);
+        const int line = i / layout.runs_per_line;
+        const int place = i % layout.runs_per_line;
+        const bool is_inside = i < count && place < length;
+        offsets[j] = is_inside ? line * stride + place : -1;
+        return is_inside ? tile[line * layout.pitch + place] : 0;
+      });
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) {
+        if (offsets[j] >= 0) first[offsets[j]] = convert<Out>(values[j]);
+      }
+    }
+  });
 }
 
 // By all threads of the `blocks` that have a slice of this tile, of which this one is `rank`.

@@ -2,6 +2,7 @@
 // strides. A thread owns a few sums, whose k it may share with its neighbours.
 #include "kernels/core/divisor.h"
 #include "kernels/core/linear_epilogue.cuh"
+#include "kernels/gemm/light/plain_result.cuh"
 #include "kernels/gemm/light/run.h"
 #include "kernels/reduce/slices.cuh"
 
@@ -13,6 +14,9 @@ struct StreamParams {
   Output output;
   int m, n, k, slice_length;
   int lanes_log2;
+  bool only_stores;
+  // A thread's columns are a tile's count apart, so that neighbours touch neighbouring values.
+  bool interleaves;
   // Of all slices.
   int tiles;
   Divisor col_tiles, row_tiles, inner, outer;
@@ -22,10 +26,11 @@ struct StreamParams {
 template <class T, int kRows>
 class Reader {
  public:
-  TX_DEVICE Reader(const MatrixView& view, const Coord& at, int rows, int lanes_log2)
+  TX_DEVICE Reader(const MatrixView& view, const Coord& at, int rows, int row_step, int lanes_log2)
       : step_(view.stride.col << lanes_log2) {
     const T* first = static_cast<const T*>(view.data) + at.dot(view.stride);
-    next_ = make_fragment<kRows>([&](int i) { return first + min(i, rows - 1) * view.stride.row; });
+    next_ = make_fragment<kRows>(
+        [&](int i) { return first + min(i, rows - 1) * row_step * view.stride.row; });
   }
 
   // Moves on by one of the thread's values of k.
@@ -97,16 +102,19 @@ __global__ void __launch_bounds__(kMaxThreads, stream_blocks_per_sm(kRows, sizeo
   const int line = tile / params.col_tiles;
   const int matrix = line / params.row_tiles;
   const int outer = matrix / params.inner;
+  const bool interleaves = kCols > 1 && params.interleaves;
+  const int col_step = interleaves ? params.col_tiles.value() : 1;
   Coord at{outer, matrix % params.inner, line % params.row_tiles * kRows,
-           tile % params.col_tiles * kCols};
+           tile % params.col_tiles * (interleaves ? 1 : kCols)};
   const bool is_inside = tile < params.tiles;
   const int first_k = is_inside ? outer / params.outer * params.slice_length : params.k;
   const int rows = min(params.m - static_cast<int>(at.row), kRows);
-  const int cols = min(params.n - static_cast<int>(at.col), kCols);
-  Reader<T, kRows> a(params.a, {outer % params.outer, at.inner, at.row, first_k + lane}, rows,
+  const int cols_left = params.n - static_cast<int>(at.col);
+  const int cols = min(interleaves ? (cols_left - 1) / params.col_tiles + 1 : cols_left, kCols);
+  Reader<T, kRows> a(params.a, {outer % params.outer, at.inner, at.row, first_k + lane}, rows, 1,
                      params.lanes_log2);
   Reader<T, kCols> b(params.b, {outer % params.outer, at.inner, at.col, first_k + lane}, cols,
-                     params.lanes_log2);
+                     col_step, params.lanes_log2);
   int steps =
       (min(params.k - first_k, params.slice_length) - lane + lanes - 1) >> params.lanes_log2;
 
@@ -122,7 +130,15 @@ __global__ void __launch_bounds__(kMaxThreads, stream_blocks_per_sm(kRows, sizeo
   add_lanes(sums, lanes);
   if (!is_inside || lane != 0) return;
 
-    // The rows take turns in the first one's registers, so that the epilogue's code is there once.
+  if (params.only_stores) {
+    return with_result_at<T>(params.output.out, at, [&]<class Out>(Out* first) {
+#pragma unroll
+      for (int row = 0; row < kRows; ++row, first += params.output.out.stride.row) {
+        if (row < rows) store(first, col_step, cols, convert_each<Out>(sums[row]));
+      }
+    });
+  }
+  // The rows take turns in the first one's registers, so that the epilogue's code is there once.
 #pragma unroll 1
   for (int row = 0; row < rows; ++row, ++at.row) {
     reduce::ResultVector<Compute, kCols> values{sums[0], params.output, at, cols};
@@ -149,19 +165,22 @@ void launch_stream(const Problem& problem, const Plan& plan, const Context& cont
   const Coord tiles{size.outer, size.inner, ceil_div(size.row, plan.rows),
                     ceil_div(size.col, plan.cols)};
   const auto divisor = [](int64_t value) { return Divisor(static_cast<int>(value)); };
-  const StreamParams params{problem.a.view,
-                            problem.b.view,
-                            problem.output,
-                            static_cast<int>(size.row),
-                            static_cast<int>(size.col),
-                            static_cast<int>(problem.k()),
-                            static_cast<int>(plan.slice_length(problem.k(), size_of(dtype))),
-                            std::countr_zero(0U + plan.k_lanes),
-                            static_cast<int>(tiles.volume() * plan.slices),
-                            divisor(tiles.col),
-                            divisor(tiles.row),
-                            divisor(tiles.inner),
-                            divisor(tiles.outer)};
+  const StreamParams params{
+      problem.a.view,
+      problem.b.view,
+      problem.output,
+      static_cast<int>(size.row),
+      static_cast<int>(size.col),
+      static_cast<int>(problem.k()),
+      static_cast<int>(plan.slice_length(problem.k(), size_of(dtype))),
+      std::countr_zero(0U + plan.k_lanes),
+      only_stores(problem.output),
+      only_stores(problem.output) && !problem.output.out.has_aligned_rows(size.col),
+      static_cast<int>(tiles.volume() * plan.slices),
+      divisor(tiles.col),
+      divisor(tiles.row),
+      divisor(tiles.inner),
+      divisor(tiles.outer)};
   visit_floating(dtype, [&]<class T>(Type<T>) {
     launch(kernel_for<T>(plan), {ceil_div(params.tiles, kMaxThreads / plan.k_lanes), kMaxThreads},
            params, context);

@@ -1,5 +1,6 @@
 // What the kernels need to know of a few segments with ends. A library's scan and sort would take
 // some twenty launches, and longer than the reduction.
+#include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
 #include "kernels/reduce/segmented/partition.cuh"
@@ -7,7 +8,8 @@
 namespace torch_ext::reduce {
 namespace {
 
-constexpr int kScanThreads = 1024;
+constexpr int kScanThreads = 512;
+constexpr int kSortedPerWarp = 4;
 
 struct EndsParams {
   Indices starts, ends;
@@ -15,50 +17,80 @@ struct EndsParams {
   int64_t* out;
 };
 
+// Each block adds up the lengths before its own for itself.
 __global__ void __launch_bounds__(kScanThreads) offsets_from_ends_kernel(const EndsParams params) {
-  constexpr int kEach = kFewSegments / kScanThreads;
+  using Reduce = cub::BlockReduce<int64_t, kScanThreads>;
   using Scan = cub::BlockScan<int64_t, kScanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage memory;
-  const int first = threadIdx.x * kEach;
+  __shared__ Reduce::TempStorage for_reduce;
+  __shared__ Scan::TempStorage for_scan;
+  const int first = blockIdx.x * kScanThreads;
+  const int segment = first + threadIdx.x;
+  const auto length_of = [&](int i, int end) {
+    return i < end ? params.ends[i] - params.starts[i] : 0;
+  };
   wait_for_previous_kernel();
-  auto sums = make_fragment<kEach>([&](int i) {
-    return first + i < params.count ? params.ends[first + i] - params.starts[first + i] : 0;
-  });
-  Scan(memory).InclusiveSum(sums.values, sums.values);
-  if (first == 0) params.out[0] = 0;
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    if (first + i < params.count) params.out[first + i + 1] = sums[i];
-  }
+  int64_t sum = length_of(segment, params.count);
+  auto earlier = make_fragment<kFewSegments / kScanThreads>(
+      [&](int i) { return length_of(i * kScanThreads + threadIdx.x, first); });
+  const int64_t before = Reduce(for_reduce).Sum(earlier.values);
+  if (threadIdx.x == 0) sum += before;
+  Scan(for_scan).InclusiveSum(sum, sum);
+  if (segment == 0) params.out[0] = 0;
+  if (segment < params.count) params.out[segment + 1] = sum;
 }
 
-// A warp finds a segment's place by counting those that come before it.
+// Unless the segments are in order, a warp finds the places of its own by counting those that come
+// before each.
 __global__ void __launch_bounds__(kReduceThreads) sort_segments_kernel(const EndsParams params) {
   const auto& [starts, ends, count, out] = params;
-  const int segment = warp_index();
+  const int first = warp_index() * kSortedPerWarp;
   wait_for_previous_kernel();
-  if (segment >= count) return;
-  const int64_t start = starts[segment];
-  int before = 0;
-#pragma unroll 8
-  for (int other = lane_id(); other < count; other += kWarpSize) {
-    before += (other < segment ? starts[other] <= start : starts[other] < start) ? 1 : 0;
+  const auto own =
+      make_fragment<kSortedPerWarp>([&](int i) { return starts[min(first + i, count - 1)]; });
+  bool is_sorted = true;
+#pragma unroll 16
+  for (int i = threadIdx.x; i < kFewSegments; i += kReduceThreads) {
+    is_sorted &= starts[min(i, count - 1)] <= starts[min(i + 1, count - 1)];
   }
-  const int place = __reduce_add_sync(kAllLanes, before);
-  if (lane_id() != 0) return;
+  auto places = make_fragment<kSortedPerWarp>([&](int i) { return first + i; });
+  if (!__syncthreads_and(is_sorted)) {
+    Fragment<int, kSortedPerWarp> before{};
+#pragma unroll 8
+    for (int other = lane_id(); other < count; other += kWarpSize) {
+      const int64_t start = starts[other];
+#pragma unroll
+      for (int i = 0; i < kSortedPerWarp; ++i) {
+        before[i] += (other < first + i ? start <= own[i] : start < own[i]) ? 1 : 0;
+      }
+    }
+    places = make_fragment<kSortedPerWarp>(
+        [&](int i) { return __reduce_add_sync(kAllLanes, before[i]); });
+  }
+  int place = 0;
+#pragma unroll
+  for (int i = 0; i < kSortedPerWarp; ++i) place = lane_id() == i ? places[i] : place;
+  const int segment = first + lane_id();
+  if (lane_id() >= kSortedPerWarp || segment >= count) return;
+  const int64_t start = starts[segment];
+  const int64_t end = ends[segment];
   out[place] = segment;
   out[count + place] = start;
-  out[2 * count + place] = ends[segment] == start ? 0 : ends[segment];
+  out[2 * count + place] = end == start ? 0 : end;
 }
 
 __global__ void __launch_bounds__(kReduceThreads) greatest_ends_kernel(const EndsParams params) {
+  // The longest node's few warps decide the time.
+  constexpr int kLoads = 32;
   const int past = warp_index() + 1;
   wait_for_previous_kernel();
   if (past > params.count) return;
+  const int64_t* ends = params.out + 2 * params.count;
   int64_t greatest = 0;
-#pragma unroll 8
-  for (int i = (past & (past - 1)) + lane_id(); i < past; i += kWarpSize) {
-    greatest = max(greatest, params.out[2 * params.count + i]);
+  for (int first = (past & (past - 1)) + lane_id(); first < past; first += kLoads * kWarpSize) {
+    const auto loaded = make_fragment<kLoads>(
+        [&](int i) { return first + i * kWarpSize < past ? ends[first + i * kWarpSize] : 0; });
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) greatest = max(greatest, loaded[i]);
   }
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     greatest = max(greatest, __shfl_xor_sync(kAllLanes, greatest, distance));
@@ -70,15 +102,17 @@ __global__ void __launch_bounds__(kReduceThreads) greatest_ends_kernel(const End
 
 void offsets_from_ends(const Indices& starts, const Indices& ends, int count, int64_t* offsets,
                        const Context& context) {
-  launch(offsets_from_ends_kernel, {1, kScanThreads}, {starts, ends, count, offsets}, context);
+  launch(offsets_from_ends_kernel, {std::max(ceil_div(count, kScanThreads), 1), kScanThreads},
+         {starts, ends, count, offsets}, context);
 }
 
 void index_cover(const Indices& starts, const Indices& ends, int count, int64_t* arrays,
                  const Context& context) {
-  for (const auto kernel : {sort_segments_kernel, greatest_ends_kernel}) {
-    launch(kernel, {ceil_div(count * kWarpSize, kReduceThreads), kReduceThreads},
-           {starts, ends, count, arrays}, context);
-  }
+  const EndsParams params{starts, ends, count, arrays};
+  const auto blocks = [](int warps) { return ceil_div(warps * kWarpSize, kReduceThreads); };
+  launch(sort_segments_kernel, {blocks(ceil_div(count, kSortedPerWarp)), kReduceThreads}, params,
+         context);
+  launch(greatest_ends_kernel, {blocks(count), kReduceThreads}, params, context);
 }
 
 }  // namespace torch_ext::reduce

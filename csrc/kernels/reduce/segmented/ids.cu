@@ -1,6 +1,6 @@
 // Sorted segment ids to offsets. Each change of id writes the offsets of the segments it passes,
 // but for whole spans of empty ones, which have a warp each.
-#include "kernels/reduce/segmented/partition.cuh"
+#include "kernels/reduce/segmented/ids.cuh"
 
 namespace torch_ext::reduce {
 namespace {
@@ -12,17 +12,6 @@ struct IdsParams {
   int64_t rows, count;
   int64_t* offsets;
 };
-
-// By a whole warp: how many ids are less than `id`.
-TX_DEVICE int64_t rows_before(const IdsParams& params, int64_t id) {
-  int64_t low = 0;
-  for (int shift = (63 - __clzll(params.rows | 1)) / 5 * 5; shift >= 0; shift -= 5) {
-    const int64_t rows = low + (int64_t{lane_id() + 1} << shift);
-    const bool is_less = rows <= params.rows && params.ids[rows - 1] < id;
-    low += int64_t{__ffs(~__ballot_sync(kAllLanes, is_less) | 1U << 31) - 1} << shift;
-  }
-  return low;
-}
 
 TX_DEVICE void fill_by_warp(int64_t* offsets, int64_t begin, int64_t end, int64_t row) {
   for (int64_t s = begin + lane_id(); s < end; s += kWarpSize) offsets[s] = row;
@@ -36,7 +25,7 @@ __global__ void __launch_bounds__(kReduceThreads) offsets_from_ids_kernel(const 
 
   for (int64_t s = thread / kWarpSize * kSpan; s + kSpan <= count + 1;
        s += threads / kWarpSize * kSpan) {
-    const int64_t row = rows_before(params, s);
+    const int64_t row = rows_before(ids, rows, s);
     if (row == rows || ids[row] >= s + kSpan - 1) fill_by_warp(offsets, s, s + kSpan, row);
   }
 
@@ -44,8 +33,7 @@ __global__ void __launch_bounds__(kReduceThreads) offsets_from_ids_kernel(const 
   for (int64_t row = thread; row - lane_id() <= rows; row += threads) {
     const int64_t previous = row == 0 ? -1 : row <= rows ? ids[row - 1] : count;
     const int64_t id = row < rows ? ids[row] : count;
-    TX_DEVICE_CHECK(-1 <= previous && previous <= id && (row >= rows || is_within(id, count)),
-                    "segment_ids must be sorted and lie in [0, num_segments)");
+    TX_CHECK_IDS(-1 <= previous && previous <= id && (row >= rows || is_within(id, count)));
     const bool is_far = id - previous > kLoadsInFlight;
     for (int64_t s = previous + 1; s <= id && !is_far; ++s) offsets[s] = row;
     for (unsigned far = __ballot_sync(kAllLanes, is_far); far != 0; far &= far - 1) {
@@ -59,23 +47,6 @@ __global__ void __launch_bounds__(kReduceThreads) offsets_from_ids_kernel(const 
   }
 }
 
-struct RunsParams {
-  Runs runs;
-  int64_t *offsets, *targets;
-};
-
-__global__ void __launch_bounds__(kReduceThreads) runs_kernel(const RunsParams params) {
-  const auto& [runs, offsets, targets] = params;
-  const int64_t row = int64_t{blockIdx.x} * kReduceThreads + threadIdx.x;
-  wait_for_previous_kernel();
-  if (row > runs.rows) return;
-  TX_DEVICE_CHECK(row == runs.rows || (is_within(runs.ids[row], runs.count) &&
-                                       (row == 0 || runs.ids[row - 1] <= runs.ids[row])),
-                  "segment_ids must be sorted and lie in [0, num_segments)");
-  offsets[row] = runs.offset(row);
-  targets[row] = runs.target(row);
-}
-
 }  // namespace
 
 void offsets_from_ids(const Indices& ids, int64_t rows, int64_t count, int64_t* offsets,
@@ -84,11 +55,6 @@ void offsets_from_ids(const Indices& ids, int64_t rows, int64_t count, int64_t* 
                                            context.sm_count() * policy_for(context).blocks_per_sm);
   launch(offsets_from_ids_kernel, {blocks, kReduceThreads}, IdsParams{ids, rows, count, offsets},
          context);
-}
-
-void find_runs(const Runs& runs, int64_t* offsets, int64_t* targets, const Context& context) {
-  launch(runs_kernel, {ceil_div(runs.rows + 1, kReduceThreads), kReduceThreads},
-         RunsParams{runs, offsets, targets}, context);
 }
 
 }  // namespace torch_ext::reduce

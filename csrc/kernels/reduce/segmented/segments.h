@@ -57,7 +57,20 @@ void offsets_from_ends(const Indices& starts, const Indices& ends, int count, in
 void index_cover(const Indices& starts, const Indices& ends, int count, int64_t* arrays,
                  const Context& context);
 
-// Writes runs.rows + 1 of each.
-void find_runs(const Runs& runs, int64_t* offsets, int64_t* targets, const Context& context);
+// Contiguous [outer, rows, width] values, with sorted ids among `count` segments.
+struct SparseSegments {
+  Indices ids;
+  int64_t count, outer, rows, width;
+};
+
+// Of rows, and of width.
+inline constexpr int64_t kMaxSparseSide = int64_t{1} << 30;
+
+// In one launch, and without an offset for each segment.
+void reduce_sparse(const SparseSegments& segments, const Buffer& values, const Reduction& reduction,
+                   const Buffer& out, const Context& context);
+
+// Writes batches.size() offsets.
+void flatten_batches(const BatchedIndices& batches, int64_t* offsets, const Context& context);
 
 }  // namespace torch_ext::reduce

@@ -2,10 +2,13 @@
 // column of one segment of one strand.
 #include "kernels/core/divisor.h"
 #include "kernels/reduce/segmented/cover.cuh"
+#include "kernels/reduce/segmented/stored.cuh"
 #include "kernels/reduce/segmented/strands.h"
 
 namespace torch_ext::reduce {
 namespace {
+
+constexpr int kBlocksPerSm = 4;
 
 constexpr int tile_values(int bytes_each) { return 16384 / std::max(bytes_each, 4); }
 
@@ -20,18 +23,6 @@ struct StrandParams {
   int strands_per_block, lanes_log2;
   Divisor strand, width, count;
 };
-
-// Calls visit(Type<T>{}) for the stored type that is computed in V.
-template <class V, class Visit>
-TX_DEVICE void visit_stored(DType dtype, Visit visit) {
-  if constexpr (std::is_same_v<V, float>) {
-    if (dtype == DType::BFloat16) return visit(Type<__nv_bfloat16>{});
-    if (dtype == DType::Half) return visit(Type<__half>{});
-  } else if constexpr (std::is_same_v<V, int64_t>) {
-    if (dtype == DType::Int32) return visit(Type<int32_t>{});
-  }
-  visit(Type<V>{});
-}
 
 template <class V>
 class Tile {
@@ -144,7 +135,7 @@ class Strands {
 };
 
 template <class Operator>
-__global__ void __launch_bounds__(kReduceThreads, 4)
+__global__ void __launch_bounds__(kReduceThreads, kBlocksPerSm)
     reduce_strands_kernel(const __grid_constant__ StrandParams params) {
   __shared__ Tile<typename Operator::Value> x;
   const TransformArgs& args = params.args;
@@ -163,7 +154,7 @@ __global__ void __launch_bounds__(kReduceThreads, 4)
 
 // Each result takes the place of its x.
 template <class Transform>
-__global__ void __launch_bounds__(kReduceThreads, 4)
+__global__ void __launch_bounds__(kReduceThreads, kBlocksPerSm)
     transform_strands_kernel(const __grid_constant__ StrandParams params) {
   using Operator = typename Transform::Operator;
   using V = typename Operator::Value;
@@ -206,8 +197,11 @@ void launch_strands(void (*kernel)(StrandParams), const Segments& segments,
   const int64_t outer = segments.outer;
   const int64_t rows = segments.rows;
   const int64_t width = segments.width;
-  const int64_t per_block = std::min(tile_values(dtype) / (std::max(rows, count) * width),
-                                     ceil_div(outer, 4 * context.sm_count()));
+  // In whole waves, since a block's time is mostly latency.
+  const int64_t fewest_blocks =
+      ceil_div(outer, tile_values(dtype) / (std::max(rows, count) * width));
+  const int64_t per_block =
+      ceil_div(outer, round_up(fewest_blocks, kBlocksPerSm * context.sm_count()));
   // As many as leave no thread idle, and no lane either.
   const uint64_t lanes = std::clamp<int64_t>(
       std::min(kReduceThreads / (per_block * count * width), rows / count), 1, kWarpSize);

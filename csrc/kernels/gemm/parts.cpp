@@ -1,0 +1,78 @@
+#include "kernels/gemm/parts.h"
+
+#include "kernels/gemm/cost.h"
+
+namespace torch_ext::gemm {
+namespace {
+
+// A cut at a multiple of this keeps tiles whole and addresses aligned.
+constexpr int64_t kGranule = 128;
+// With smaller copies, a part would be mostly launches.
+constexpr double kLeastCopiedBytes = 4 << 20;
+// The allocator may hand out a block that is up to 1 MiB too large.
+constexpr double kAllocatorSlack = 2 << 20;
+// A cut along the sum takes an fp32 value for each result.
+constexpr int64_t kMostSums = 1 << 20;
+
+Problem part_of(const Problem& whole, const Coord& first, const Coord& size, int64_t first_k,
+                int64_t k) {
+  const auto moved = [&](MatrixView view, const Coord& corner) {
+    if (view) view.data = view.address(corner);
+    if (size.outer == 1) view.stride.outer = 0;
+    if (size.inner == 1) view.stride.inner = 0;
+    return view;
+  };
+  Problem part = whole;
+  part.size = size;
+  part.a = {moved(whole.a.view, {first.outer, first.inner, first.row, first_k}), size, size.row, k};
+  part.b = {moved(whole.b.view, {first.outer, first.inner, first.col, first_k}), size, size.col, k};
+  Output& output = part.output;
+  for (MatrixView* view : {&output.out, &output.c, &output.bias, &output.pre_activation}) {
+    *view = moved(*view, first);
+  }
+  return part;
+}
+
+}  // namespace
+
+std::optional<Axis> axis_to_cut(const Problem& problem, const Shape& shape, const Plan& plan) {
+  if (!shape.a.is_unaligned && !shape.b.is_unaligned) return std::nullopt;
+  const Scratch scratch = scratch_of(shape, plan);
+  if (scratch.total() + kAllocatorSlack <= shape.allowance()) return std::nullopt;
+  const bool is_of_a = scratch.copy_of_a > scratch.copy_of_b;
+  const Operand& packed = is_of_a ? problem.a : problem.b;
+  // The model counts a broadcast operand once for each matrix.
+  const auto bytes = static_cast<double>(packed.size.volume() * size_of(packed.view.dtype));
+  // PyTorch copies an operand without plain rows too.
+  if (scratch.copies() == 0 || bytes < kLeastCopiedBytes ||
+      !packed.storage().has_plain_rows(packed.storage_size())) {
+    return std::nullopt;
+  }
+  if (packed.size.outer > 1) return Axis::Outer;
+  if (packed.size.inner > 1) return Axis::Inner;
+  if (shape.split_k == 0 && problem.size.volume() <= kMostSums && shape.k >= 2 * kGranule) {
+    return Axis::Sum;
+  }
+  if (packed.size.row < 2 * kGranule) return std::nullopt;
+  return is_of_a ? Axis::Rows : Axis::Cols;
+}
+
+std::array<Problem, 2> halves_of(const Problem& problem, Axis axis) {
+  const int64_t k = problem.k();
+  const int64_t granule = axis == Axis::Outer || axis == Axis::Inner ? 1 : kGranule;
+  const auto half_of = [&](int64_t size) { return size / 2 / granule * granule; };
+  if (axis == Axis::Sum) {
+    return {part_of(problem, {}, problem.size, 0, half_of(k)),
+            part_of(problem, {}, problem.size, half_of(k), k - half_of(k))};
+  }
+  const auto along = std::array{&Coord::outer, &Coord::inner, &Coord::row, &Coord::col}.at(
+      static_cast<size_t>(axis));
+  Coord middle;
+  Coord before = problem.size;
+  Coord after = problem.size;
+  middle.*along = before.*along = half_of(problem.size.*along);
+  after.*along -= middle.*along;
+  return {part_of(problem, {}, before, 0, k), part_of(problem, middle, after, 0, k)};
+}
+
+}  // namespace torch_ext::gemm
