@@ -80,7 +80,9 @@ def precision(tf32: bool) -> Iterator[None]:
 def through_library(library: str, function: Candidate) -> Candidate:
     def call(*inputs: Tensor) -> Tensor:
         torch.backends.cuda.preferred_blas_library(library)
-        return function(*inputs)
+        result = function(*inputs)
+        torch.backends.cuda.preferred_blas_library("default")
+        return result
 
     return call
 
