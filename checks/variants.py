@@ -288,9 +288,6 @@ def segmented_reductions() -> None:
     ids, rows = torch.repeat_interleave(lengths).cuda(), int(lengths.sum())
     # Long runs of empty segments.
     tx.segment_softmax(values(rows, dtype=torch.float32), segment_ids=ids * 700, num_segments=5600)
-    # So many rows that the blocks search for theirs.
-    many = ids.repeat_interleave(3) * 700
-    tx.segment_reduce(values(3 * rows, 5, dtype=torch.float32), segment_ids=many, num_segments=9000)
     for unsafe in (False, True):
         data, each = values(3, rows, dtype=torch.float32), lengths.expand(3, -1).cuda()
         tx.compat.segment_reduce(data, "sum", lengths=each, axis=1, unsafe=unsafe)

@@ -158,11 +158,11 @@ def test_long_runs_of_empty_segments(device, count, op, dtype):
 
 
 @pytest.mark.parametrize(("op", "dtype"), TYPED_OPS)
-@pytest.mark.parametrize(("width", "longest"), [(1, 2500), (3, 4000), (45, 2500)])
-def test_runs_of_every_length_among_empty_segments(device, op, dtype, width, longest):
+@pytest.mark.parametrize("width", [1, 3, 45])
+def test_runs_of_every_length_among_empty_segments(device, op, dtype, width):
     lengths = torch.zeros(5001, dtype=torch.long)
     lengths[torch.randperm(len(lengths))[:30]] = torch.tensor(
-        [*range(1, 25), 63, 64, 65, 72, 73, longest]
+        [*range(1, 25), 63, 64, 65, 72, 73, 2500]
     )
     ids = torch.repeat_interleave(lengths).to(device)
     x = make_values((2, len(ids), width), op, dtype, device)

@@ -55,6 +55,8 @@ def measure(product: Product, light: bool = False) -> dict[str, Any]:
         activation: Any = "gelu_tanh" if product.has_gelu else None
         return tx.gemm(a, b, out if product.c_bytes else None, activation=activation, out=out)
 
+    # cuBLAS cannot make its handle during a capture.
+    torch.cuda.current_blas_handle()
     graphs, pool, calls = [], torch.cuda.graph_pool_handle(), max(len(sets), 2)
     with precision(tf32=product.math == "tf32"):
         for plan in plans:

@@ -66,7 +66,7 @@ struct SparseSegments {
 // Of rows, and of width.
 inline constexpr int64_t kMaxSparseSide = int64_t{1} << 30;
 
-// In one launch, and without an offset for each segment.
+// Without an offset for each segment.
 void reduce_sparse(const SparseSegments& segments, const Buffer& values, const Reduction& reduction,
                    const Buffer& out, const Context& context);
 

@@ -1,5 +1,5 @@
-// Sorted ids among more segments than rows. The first blocks reduce the runs of equal ids that
-// begin in a chunk of rows, and the others fill in the segments that have none.
+// Sorted ids among more segments than rows. One kernel gives every segment the empty value. In the
+// next, a block reduces the runs of equal ids that begin in its chunk of rows.
 #include "kernels/reduce/segmented/ids.cuh"
 #include "kernels/reduce/segmented/stored.cuh"
 
@@ -12,10 +12,14 @@ constexpr int kMaxChunkRows = 64;
 constexpr int kMaxColLanes = 8;
 // A long run is folded in parts of so many rows for each thread, which bounds its rounding error.
 constexpr int kPartRows = 128;
-constexpr int kSpanValues = 4096;
-// Up to here, a block reads all ids sooner than it finds its own by a search.
-constexpr int kMostScannedRows = 4096;
-constexpr int64_t kMostScannedIds = 1 << 21;
+constexpr int kFilledAtOnce = 4;
+constexpr int kFilledPerBlock = 2 * kFilledAtOnce * kReduceThreads;
+
+struct FillParams {
+  Buffer out;
+  int64_t size;
+  Reduction reduction;
+};
 
 struct SparseParams {
   SparseSegments segments;
@@ -23,11 +27,6 @@ struct SparseParams {
   Reduction reduction;
   int col_lanes_log2, chunk_rows;
   int chunks, col_tiles;
-  // Of one outer index.
-  int64_t spans;
-  bool searches;
-
-  TX_HOST_DEVICE int64_t reducing_blocks() const { return segments.outer * chunks * col_tiles; }
 };
 
 template <class Operator>
@@ -130,74 +129,29 @@ class RunReducer {
 };
 
 template <class Result>
-TX_DEVICE void fill_span(const SparseParams& params, int block) {
-  constexpr int kSize = 4;
-  constexpr int kLoads = 8;
-  __shared__ bool has_rows[kSpanValues];
-  const auto& [ids, count, outer, rows, width] = params.segments;
-  const int64_t offset = block % params.spans * kSpanValues;
-  const int64_t first = block / params.spans * count * width + offset;
-  const int values = min(count * width - offset, int64_t{kSpanValues});
-  const int64_t first_id = offset / width;
-  const unsigned first_col = offset - first_id * width;
-  const auto segment_of = [&](int i) { return (first_col + i) / static_cast<unsigned>(width); };
-  const int segments = segment_of(values - 1) + 1;
+__global__ void __launch_bounds__(kReduceThreads) fill_empty_kernel(const FillParams params) {
   const Result empty = params.reduction.empty.as<Result>();
-  const auto vector = make_fragment<kSize>([&](int) { return empty; });
-
-  int64_t first_row = 0;
-  int64_t end_row = rows;
-  if (params.searches) {
-    first_row = rows_before(ids, rows, first_id);
-    const bool is_empty = first_row == rows || ids[first_row] >= first_id + segments;
-    end_row = is_empty ? first_row : rows_before(ids, rows, first_id + segments);
-  }
-  bool has_any = false;
-  if (first_row < end_row) {
-    for (int i = threadIdx.x; i < segments; i += kReduceThreads) has_rows[i] = false;
-    __syncthreads();
-  }
-  for (int64_t row = first_row + threadIdx.x; row < end_row; row += kLoads * kReduceThreads) {
-    // Of the first row of each run.
-    const auto places = make_fragment<kLoads>([&](int i) {
-      const int64_t own = row + i * kReduceThreads;
-      const int64_t id = ids[min(own, end_row - 1)];
-      const int64_t before = ids[max(min(own, end_row - 1) - 1, int64_t{0})];
-      return own < end_row && (own == first_row || before != id) ? id - first_id : -1;
-    });
+  const int64_t first = int64_t{blockIdx.x} * kFilledPerBlock;
+  wait_for_previous_kernel();
+  if (first + kFilledPerBlock <= params.size) {
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      if (is_within(places[i], segments)) has_any = has_rows[places[i]] = true;
-    }
-  }
-  if (first_row < end_row) has_any = __syncthreads_or(has_any);
-  if (!has_any && first % kSize == 0 && values == kSpanValues) {
-    for (int i = threadIdx.x * kSize; i < kSpanValues; i += kReduceThreads * kSize) {
-      store_results(params.out, first + i, vector);
+    for (int i = 0; i < kFilledPerBlock; i += kReduceThreads * kFilledAtOnce) {
+      store_results(params.out, first + i + threadIdx.x * kFilledAtOnce,
+                    make_fragment<kFilledAtOnce>([&](int) { return empty; }));
     }
     return;
   }
-  for (int start = threadIdx.x * kSize; start < values; start += kReduceThreads * kSize) {
-    const auto is_empty = make_fragment<kSize>(
-        [&](int i) { return start + i < values && !(has_any && has_rows[segment_of(start + i)]); });
-    if (first % kSize == 0 && is_empty[0] && is_empty[1] && is_empty[2] && is_empty[3]) {
-      store_results(params.out, first + start, vector);
-      continue;
-    }
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      if (is_empty[i]) store_results(params.out, first + start + i, Fragment<Result, 1>{empty});
-    }
+  for (int64_t i = first + threadIdx.x; i < params.size; i += kReduceThreads) {
+    store_results(params.out, i, Fragment<Result, 1>{empty});
   }
 }
 
 template <class Operator>
 __global__ void __launch_bounds__(kReduceThreads, 4)
     reduce_sparse_kernel(const __grid_constant__ SparseParams params) {
-  using Result = decltype(result_of<Operator>({}, {}, 0));
+  const RunReducer<Operator> reducer(params, blockIdx.x);
   wait_for_previous_kernel();
-  if (blockIdx.x < params.reducing_blocks()) return RunReducer<Operator>(params, blockIdx.x).run();
-  fill_span<Result>(params, blockIdx.x - params.reducing_blocks());
+  reducer.run();
 }
 
 }  // namespace
@@ -206,9 +160,6 @@ void reduce_sparse(const SparseSegments& segments, const Buffer& values, const R
                    const Buffer& out, const Context& context) {
   const int col_lanes = std::bit_ceil(std::min<uint64_t>(segments.width, kMaxColLanes));
   const int chunk_rows = std::min(kReduceThreads / col_lanes, kMaxChunkRows);
-  const int64_t spans = ceil_div(segments.count * segments.width, kSpanValues);
-  const bool searches =
-      segments.rows > kMostScannedRows || segments.outer * spans * segments.rows > kMostScannedIds;
   const SparseParams params{segments,
                             values,
                             out,
@@ -216,12 +167,15 @@ void reduce_sparse(const SparseSegments& segments, const Buffer& values, const R
                             std::countr_zero(0U + col_lanes),
                             chunk_rows,
                             static_cast<int>(ceil_div(segments.rows, chunk_rows)),
-                            static_cast<int>(ceil_div(segments.width, col_lanes)),
-                            spans,
-                            searches};
-  const int64_t blocks = params.reducing_blocks() + segments.outer * params.spans;
+                            static_cast<int>(ceil_div(segments.width, col_lanes))};
+  const int64_t size = segments.outer * segments.count * segments.width;
+  const int64_t blocks = segments.outer * params.chunks * params.col_tiles;
   visit_reduction(
       values.dtype, reduction.op, [&]<class T, class Operator>(Type<T>, Type<Operator>) {
+        using Result = decltype(result_of<Operator>({}, {}, 0));
+        launch(fill_empty_kernel<Result>, {ceil_div(size, kFilledPerBlock), kReduceThreads},
+               {out, size, reduction}, context);
+        if (blocks == 0) return;
         launch(reduce_sparse_kernel<Operator>, {blocks, kReduceThreads}, params, context);
       });
 }
