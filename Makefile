@@ -26,8 +26,9 @@ check-ptxas: $(SETUP)
 demo: build
 	$(PYTHON) -m examples.train_gpt
 
+# Each worker has a thread for every core, and one that spins takes a core from the others.
 test: build
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 12
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n auto --maxprocesses 12
 
 benchmark: build
 	$(PYTHON) -m benchmarks

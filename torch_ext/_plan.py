@@ -69,7 +69,7 @@ class GemmPlan:
     swapped: bool = False
     split_k: int = 1
     stream_k: bool = False
-    #: Whether the slices of K are added up inside a cluster, with no workspace and no second launch.
+    #: Whether the slices of K are added up in a cluster, with no workspace or second launch.
     sums_in_cluster: bool = False
 
 

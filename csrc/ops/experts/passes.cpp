@@ -71,7 +71,7 @@ MoeForwardResults forward_pass(const MoeKernels* kernels, const MoeArgs& args,
 
   const int64_t experts = up.size(0);
   const MoeSteps steps{kernels};
-  const Routing routing = steps.route(as_rows(ids).contiguous(), experts);
+  const Routing routing = steps.route(as_rows(ids), experts);
   Tensor hidden = at::empty({ids.numel(), down.size(2)}, input.options());
   steps.hidden_forward(token_rows(input), routing, up, up_bias, activation, keeps_pre_activations,
                        pre_activations, hidden);
@@ -105,9 +105,8 @@ struct RoutePass {
                     (ids.scalar_type() == at::kInt || ids.scalar_type() == at::kLong) &&
                     experts >= 0,
                 "_moe_route: expected a matrix of int32 or int64, and a count of experts");
-    const Routing routing = kernels == nullptr
-                                ? empty_routing(ids, experts)
-                                : MoeSteps{kernels}.route(ids.contiguous(), experts.expect_int());
+    const Routing routing = kernels == nullptr ? empty_routing(ids, experts)
+                                               : MoeSteps{kernels}.route(ids, experts.expect_int());
     return {routing.offsets, routing.slots, routing.tokens, routing.places};
   }
 };

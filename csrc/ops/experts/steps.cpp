@@ -32,9 +32,10 @@ Routing MoeSteps::route(const Tensor& expert_ids, int64_t experts) const {
   constexpr int64_t kMaxSlots = std::numeric_limits<int32_t>::max();
   TORCH_CHECK(expert_ids.numel() < kMaxSlots, "moe: expected expert_ids of fewer than ", kMaxSlots,
               " entries, got ", expert_ids.numel());
-  Routing routing = empty_routing(expert_ids, experts);
-  if (experts > 0 && is_served_by(kernels->route, expert_ids, routing)) return routing;
-  return sort_slots(expert_ids, experts);
+  const Tensor ids = expert_ids.contiguous();
+  Routing routing = empty_routing(ids, experts);
+  if (experts > 0 && is_served_by(kernels->route, ids, routing)) return routing;
+  return sort_slots(ids, experts);
 }
 
 void MoeSteps::hidden_forward(const Tensor& input, const Routing& routing, const Tensor& up,
