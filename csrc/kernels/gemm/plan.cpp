@@ -96,11 +96,15 @@ void add_splits(const Shape& shape, Plan plan, std::vector<Plan>& plans) {
   }
 }
 
-// A few clusters of four may all land in one corner of the chip, and get only its bandwidth.
+// A few clusters of four may all land in one corner of the chip, and get only its bandwidth. Those
+// that save a small product its second launch are worth that.
 bool is_lopsided(const Shape& shape, const Plan& plan) {
+  constexpr int64_t kMostSmallBytes = 16 << 20;
+  const bool is_small =
+      shape.batch * (shape.m + shape.n) * shape.k_blocks() * kBlockKBytes <= kMostSmallBytes;
   const int64_t tiles = count_tiles(plan.swapped ? shape.swapped() : shape, plan);
-  return plan.cluster_size() == 4 && !plan.stream_k &&
-         2 * tiles * plan.split_k * 4 <= shape.sm_count;
+  return (is_small ? plan.cluster_size() : plan.launched_cluster_size()) >= 4 && !plan.stream_k &&
+         2 * tiles * plan.split_k * plan.cluster_size() <= shape.sm_count;
 }
 
 void add_shifted_plans(const Shape& shape, bool swapped, std::vector<Plan>& plans) {

@@ -57,7 +57,7 @@ class Pipeline {
 #pragma unroll 1
     for (int stage = index; stage < block_.stages.value(); stage += count) {
       full(stage).init(block_.loading_threads);
-      if (converts) converted(stage).init(kConverterWarps);
+      if (converts) converted(stage).init(kConverterWarps * marking_lanes());
       empty(stage).init(block_.warps_per_tile() * block_.cluster.size());
     }
     if (index < kConsumers) turn(index).init(kWarpgroupWarps);
@@ -86,7 +86,7 @@ class Pipeline {
 
   // Called by each converter warp.
   TX_DEVICE void mark_converted() const {
-    if (lane_id() == 0) converted(stage_).arrive();
+    if (lane_id() < marking_lanes()) converted(stage_).arrive();
   }
 
   TX_DEVICE void wait_until_converted() const { converted(stage_).wait(parity_); }
@@ -116,6 +116,9 @@ class Pipeline {
 
  private:
   friend class StageWriter;
+
+  // A cluster's sum reuses the stages, and racecheck orders only the stores of a lane that arrives.
+  TX_DEVICE int marking_lanes() const { return block_.cluster_slices > 1 ? kWarpSize : 1; }
 
   TX_DEVICE ptx::Mbarrier barrier(int index) const {
     return {base_ + shared::kStageBarriers + index * shared::kBarrierBytes};

@@ -150,24 +150,26 @@ double stream_time(const CostConstants& cost, const Shape& shape, const Plan& pl
 
   const double steps = std::ceil(work.length / plan.k_lanes);
   const double sums = plan.rows * plan.cols;
-  const double issue =
-      cost.stream_per_warp + work.rows * cost.stream_per_row +
-      std::log2(plan.k_lanes) * sums * cost.stream_per_shuffle +
-      round_up(static_cast<int64_t>(steps), 4) *
-          ((plan.rows + plan.cols) * cost.stream_per_load + sums * cost.stream_per_product);
+  const double issue = cost.stream_per_warp + work.rows * cost.stream_per_row +
+                       std::log2(plan.k_lanes) * sums * cost.stream_per_shuffle +
+                       steps * (plan.rows + plan.cols) * cost.stream_per_load +
+                       round_up(static_cast<int64_t>(steps), 4) * sums * cost.stream_per_product;
   const double cache = steps * cost.stream_per_line *
                            (lines_of(product.a.k_major, work.m, plan.rows, 2) +
                             lines_of(product.b.k_major, work.n, plan.cols, 1)) +
                        stored_lines * cost.stream_per_stored_line;
-  const double rounds = std::ceil(steps / stream_depth(plan.rows, plan.cols, shape.bytes));
+  const double depth = stream_depth(plan.rows, plan.cols, shape.bytes);
+  const double rounds = std::floor(steps / depth) + std::ceil(std::fmod(steps, depth) / 4);
   const double chain = cost.stream_chain + rounds * cost.stream_chain_per_round +
+                       steps * (plan.rows + plan.cols) * cost.stream_chain_per_load +
+                       std::log2(plan.k_lanes) * sums * cost.stream_chain_per_shuffle +
                        work.rows * cost.stream_chain_per_row;
 
   const double all_warps = std::ceil(work.tiles * work.slices * plan.k_lanes / kWarpSize);
   const double warps = std::min(std::ceil(all_warps / kMaxWarps / work.sms) * kMaxWarps, all_warps);
   const double resident = stream_blocks_per_sm(plan.rows, shape.bytes) * kMaxWarps;
-  const double memory =
-      cost.read_per_byte * work.operand_bytes(work.m + work.n) + write_time(cost, shape, work);
+  const double memory = cost.stream_read_per_byte * work.operand_bytes(work.m + work.n) +
+                        write_time(cost, shape, work);
   return cost.stream_launch +
          overlapped(warps * issue, warps * cache, std::ceil(warps / resident) * chain, memory) +
          (work.slices > 1 ? finish_time(cost, work) : 0);
