@@ -180,7 +180,7 @@ FAMILIES: dict[str, Callable[[], Iterator[Result]]] = {
     "llms": partial(race, "llama-1b", "converted", "pytorch"),
     "llms-compiled": partial(race, "llama-1b", "compiled", "inductor"),
     "llms-liger": partial(race_with_liger, "llama-1b"),
-    "llms-fp8": partial(race_in_fp8, "llama-1b"),
     "llms-moe": partial(race, "qwen3-moe", "converted", "pytorch"),
     "llms-moe-best": partial(race_at_best, "qwen3-moe"),
+    "llms-fp8": partial(race_in_fp8, "llama-1b"),
 }

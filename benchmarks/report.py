@@ -71,7 +71,7 @@ GRAPHS = {"gather": "Sum of gathered rows", "graphs": "Graph network's step, con
 FP8 = {
     "fp8": "FP8 product",
     "fp8_layer": "Layer in FP8, with its quantisation",
-    "llms-fp8": "Llama-3.2-1B step in FP8",
+    "llms-fp8": "Llama-3.2-1B step in FP8: eager, compiled, and with Liger's norms",
 }
 # The families of each of the README's tables, apart from the full run's.
 SECTIONS = {"blocks": BLOCKS, "graphs": GRAPHS, "fp8": FP8}
@@ -101,6 +101,7 @@ STEPS = {
     "compiled": "torch_ext, compiled",
     "liger-norms": "torch_ext with Liger's norms",
     "fp8": "torch_ext in FP8",
+    "fp8-compiled": "torch_ext in FP8, compiled",
     "fp8-liger-norms": "torch_ext in FP8, Liger's norms",
 }
 
