@@ -168,8 +168,9 @@ double stream_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   const double all_warps = std::ceil(work.tiles * work.slices * plan.k_lanes / kWarpSize);
   const double warps = std::min(std::ceil(all_warps / kMaxWarps / work.sms) * kMaxWarps, all_warps);
   const double resident = stream_blocks_per_sm(plan.rows, shape.bytes) * kMaxWarps;
-  const double memory = cost.stream_read_per_byte * work.operand_bytes(work.m + work.n) +
-                        write_time(cost, shape, work);
+  const double per_byte = shape.bytes == 2 ? cost.stream_read_per_byte : cost.read_per_byte;
+  const double memory =
+      per_byte * work.operand_bytes(work.m + work.n) + write_time(cost, shape, work);
   return cost.stream_launch +
          overlapped(warps * issue, warps * cache, std::ceil(warps / resident) * chain, memory) +
          (work.slices > 1 ? finish_time(cost, work) : 0);

@@ -46,6 +46,7 @@ struct CostConstants {
   double stream_chain_per_row = 0.0913;
   double stream_chain_per_load = 0.00782;
   double stream_chain_per_shuffle = 0.00795;
+  // Of 16-bit values, which fall short of the full rate.
   double stream_read_per_byte = 3.89e-07;
 
   // The other paths.
