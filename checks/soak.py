@@ -108,16 +108,21 @@ def hold_sms(stop: threading.Event) -> None:
     count = torch.cuda.get_device_properties().multi_processor_count // 2
     with torch.cuda.stream(torch.cuda.Stream()):
         row = torch.ones(16, 1 << 21, dtype=torch.bfloat16, device="cuda").expand(count, -1, -1)
+        out = row.new_empty(count, 16, 16)
         while not stop.is_set():
             for _ in range(4):
-                tx.gemm(row, row.mT, split_k=1)
+                tx.gemm(row, row.mT, split_k=1, out=out)
             torch.cuda.current_stream().synchronize()
 
 
 def memory() -> tuple[int, int]:
-    """Reserved on the device, and resident on the host."""
+    """Bytes in use on the device, and resident on the host."""
+    # How many sorts are kept, and so what the allocator reserves, depends on the threads' timing.
+    torch.ops.torch_ext._forget_edges()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return torch.cuda.memory_reserved(), pages * os.sysconf("SC_PAGE_SIZE")
+    return torch.cuda.memory_stats()["requested_bytes.all.current"], pages * os.sysconf(
+        "SC_PAGE_SIZE"
+    )
 
 
 def main() -> None:
@@ -144,7 +149,7 @@ def main() -> None:
         finally:
             stop.set()
         holder.result()
-    # The first round fills the allocators' pools.
+    # The first round fills the host's pools, and makes each stream's counters.
     device, host = (last - first for first, last in zip(usage[0], usage[-1], strict=True))
     print(f"{CALLS} calls, {changed} changed; growth: device {device} B, host {host} B")
     sys.exit(1 if changed or device > 0 or host > 4 << 20 else 0)
