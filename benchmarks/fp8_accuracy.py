@@ -15,22 +15,12 @@ from torch import Tensor
 
 import torch_ext as tx
 from benchmarks.blocks import both_passes
+from benchmarks.fp8_recipe import BLOCK, Grain, rounded
 from benchmarks.timing import relative_error
 
-TOKENS, BLOCK = 1024, 128
+TOKENS = 1024
 # From a layer's input, its weight and its result's gradient, to the result and both gradients.
 Recipe = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
-Grain = tuple[int | None, int | None]
-
-
-def rounded(x: Tensor, grain: Grain, dtype: torch.dtype = torch.float8_e4m3fn) -> Tensor:
-    """`grain` is the rows and columns that share a scale, with None for all."""
-    rows, cols = (span or size for span, size in zip(grain, x.shape, strict=True))
-    padded = F.pad(x.float(), (0, -x.shape[1] % cols, 0, -x.shape[0] % rows))
-    blocks = padded.view(-1, rows, padded.shape[1] // cols, cols)
-    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-30) / torch.finfo(dtype).max
-    values = (blocks / scales).to(dtype).float() * scales
-    return values.view(padded.shape)[: x.shape[0], : x.shape[1]]
 
 
 def emulated(grain: Grain, of_grad: torch.dtype = torch.float8_e4m3fn) -> Recipe:

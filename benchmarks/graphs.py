@@ -88,7 +88,7 @@ def race(kind: str, graph: Graph) -> Result:
         # The sorts that ours keeps count towards its memory.
         torch.ops.torch_ext._forget_edges()
         gc.collect()
-        step, losses[name], peaks[name] = first_steps(make)
+        step, (*_, losses[name]), peaks[name] = first_steps(make)
         times |= wall_microseconds({name: step}, calls=3, rounds=7)
         del step
     torch.ops.torch_ext._forget_edges()

@@ -74,13 +74,13 @@ def make_step(name: str, kind: str, ours: bool) -> Callable[[], torch.Tensor]:
     return training_step(model, tokens, autocast=kind != "fp32")
 
 
-def first_steps(make: Callable[[], Callable[[], torch.Tensor]]) -> tuple[Step, float, int]:
-    """A new step, its third loss, and its peak memory with the model and the optimizer."""
+def first_steps(make: Callable[[], Callable[[], torch.Tensor]]) -> tuple[Step, list[float], int]:
+    """A new step, its first three losses, and its peak memory with the model and the optimizer."""
     before = torch.cuda.memory_allocated()
     step = make()
-    step()
-    peak = peak_bytes_of(step, before)
-    return step, float(step()), peak
+    losses = [float(step())]
+    peak = peak_bytes_of(lambda: losses.append(float(step())), before)
+    return step, [*losses, float(step())], peak
 
 
 def race_model(name: str, kind: str) -> Result:
@@ -88,7 +88,7 @@ def race_model(name: str, kind: str) -> Result:
     losses, peaks = {}, {}
     for candidate in (STOCK, OURS):
         make = partial(make_step, name, kind, candidate == OURS)
-        steps[candidate], losses[candidate], peaks[candidate] = first_steps(make)
+        steps[candidate], (*_, losses[candidate]), peaks[candidate] = first_steps(make)
     if not abs(losses[OURS] / losses[STOCK] - 1) < 2e-3:
         raise AssertionError(f"{name}-{kind}: the losses after three steps are {losses}")
     return compare(f"{name}-{kind}", wall_microseconds(steps, calls=3, rounds=7), peaks)

@@ -8,6 +8,7 @@ from fp8 import E4M3, FORMULAS, arguments, both_passes, error_of, in_fp64
 from support import ACTIVATIONS, INF, NAN
 
 import torch_ext as tx
+from benchmarks.fp8_recipe import RoundedLinear
 
 BLOCKS = list(FORMULAS)
 each_block = pytest.mark.parametrize("block", BLOCKS)
@@ -234,3 +235,11 @@ def test_a_layer_refuses_what_it_cannot_honour():
         tx.nn.Linear(4, 4, precision="fp8", fuse_wgrad_accumulation=True)
     with pytest.raises(RuntimeError, match=r"precision='fp8' expects.*sparse_coo"):
         tx.nn.Linear(4, 4, precision="fp8")(torch.eye(4).to_sparse())
+
+
+def test_the_benchmarks_reference_is_the_same_recipe(device):
+    tensors = arguments("linear", device, torch.float32, tokens=(3, 100), width=256, biased=False)
+    ours = both_passes(in_fp8("linear"), tensors)
+    theirs = both_passes(lambda input, weight: RoundedLinear.apply(weight, input), tensors)
+    for name, wanted in theirs.items():
+        assert error_of(ours[name], wanted.double()) <= RECIPE_BOUND["linear"], name
