@@ -71,17 +71,22 @@ struct CoverIndex {
   // 0 for an empty segment.
   const int64_t* end = nullptr;
   // A Fenwick tree: entry i - 1 is the greatest end among the (i & -i) segments before i.
+  // A negative entry is the complement of a bound for all that are before i.
   const int64_t* greatest_end = nullptr;
   int64_t count = 0;
 
   // Calls visit(segment, start, end) for those that hold any row from `first` to `last`, in a
-  // fixed order.
+  // fixed order. A right `guess` of how many begin up to `last` saves the search.
   template <class Visit>
-  TX_HOST_DEVICE void for_each(int64_t first, int64_t last, Visit visit) const {
-    int64_t begun = count_leading(count, [&](int64_t i) { return start[i] <= last; });
+  TX_HOST_DEVICE void for_each(int64_t first, int64_t last, Visit visit, int64_t guess = 0) const {
+    const auto has_begun = [&](int64_t i) { return start[i] <= last; };
+    const bool is_right =
+        guess > 0 && has_begun(guess - 1) && (guess == count || !has_begun(guess));
+    int64_t begun = is_right ? guess : count_leading(count, has_begun);
     while (begun > 0) {
-      if (greatest_end[begun - 1] <= first) {
-        begun &= begun - 1;
+      const int64_t entry = greatest_end[begun - 1];
+      if ((entry < 0 ? ~entry : entry) <= first) {
+        begun = entry < 0 ? 0 : begun & (begun - 1);
       } else if (end[--begun] > first) {
         visit(segment[begun], start[begun], end[begun]);
       }

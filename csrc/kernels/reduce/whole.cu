@@ -19,6 +19,13 @@ struct Strides {
   Divisor cols, rows, inner;
 };
 
+// Of a vector's worth of values, the first `valid`.
+template <template <class> class Share, class T>
+TX_DEVICE auto read_each(const Share<T>& share, int first, int valid) {
+  return make_fragment<kVectorSize<T>>(
+      [&](int i) { return i < valid ? *share.address(first + i) : T{}; });
+}
+
 // A block's share of contiguous values.
 template <class T>
 struct DenseShare {
@@ -28,6 +35,7 @@ struct DenseShare {
 
   TX_DEVICE bool by_vector() const { return is_aligned(first, kVectorBytes); }
   TX_DEVICE const T* address(int i) const { return first + i; }
+  TX_DEVICE auto read_run(int i) const { return read_each(*this, i, kVectorSize<T>); }
 };
 
 template <class T>
@@ -46,6 +54,17 @@ struct StridedShare {
     return values + Coord{matrix / strides.inner, matrix % strides.inner, line % strides.rows,
                           (first + i) % strides.cols}
                         .dot(strides.stride);
+  }
+
+  // Finding an address is slow, and a run that touches two rows at most needs only its ends'.
+  TX_DEVICE auto read_run(int i) const {
+    constexpr int kSize = kVectorSize<T>;
+    if (strides.cols.value() < kSize - 1) return read_each(*this, i, kSize);
+    const int in_first_row = strides.cols.value() - (first + i) % strides.cols;
+    const T* early = address(i);
+    const T* late = address(i + kSize - 1) - (kSize - 1) * strides.stride.col;
+    return make_fragment<kSize>(
+        [&](int j) { return (j < in_first_row ? early : late)[j * strides.stride.col]; });
   }
 };
 
@@ -120,9 +139,6 @@ TX_DEVICE auto fold_share(const Operator& op, const Share<T>& share, int count) 
     }
     return into;
   };
-  const auto elements = [&](int first, int valid) {
-    return make_fragment<kSize>([&](int i) { return i < valid ? *share.address(first + i) : T{}; });
-  };
   const bool aligned = share.by_vector();
   int first = threadIdx.x * kSize;
   while (first + kSize <= count) {
@@ -142,14 +158,14 @@ TX_DEVICE auto fold_share(const Operator& op, const Share<T>& share, int count) 
     } else {
 #pragma unroll 2
       for (int at = first; at < first + vectors * kStep; at += kStep) {
-        round = fold_vector(round, elements(at, kSize), at, kSize);
+        round = fold_vector(round, share.read_run(at), at, kSize);
       }
     }
     state = Operator::combine(state, round);
     first += vectors * kStep;
   }
   if (first >= count) return state;
-  return fold_vector(state, elements(first, count - first), first, count - first);
+  return fold_vector(state, read_each(share, first, count - first), first, count - first);
 }
 
 template <class T, class Operator, template <class> class Share>

@@ -98,7 +98,7 @@ struct CudaBackend {
     const Tensor x = on_vector_boundary(call.x, layout.width);
     const Tensor w = on_vector_boundary(call.w, layout.width);
     const Tensor y = on_vector_boundary(call.y, layout.width);
-    const DeviceSegments segments(layout);
+    const DeviceSegments segments(layout, call.kind == reduce::TransformKind::Expand);
     const Cover cover = segments.cover();
     const reduce::TransformArgs args{call.kind,         call.reduction, to_buffer(x).data,
                                      to_buffer(w).data, to_buffer(y),   to_buffer(call.out),

@@ -10,10 +10,12 @@ namespace torch_ext::ops {
 // The kernels balance their work along offsets, so segments with ends are first laid end to end.
 class DeviceSegments {
  public:
-  explicit DeviceSegments(const SegmentLayout& layout) : layout_(layout), offsets_(layout.offsets) {
+  // An expansion needs no such offsets: it finds its segments through the cover.
+  explicit DeviceSegments(const SegmentLayout& layout, bool only_expands = false)
+      : layout_(layout), offsets_(layout.offsets) {
     TORCH_CHECK(layout.width <= reduce::kMaxWidth, "segment operators: expected at most ",
                 reduce::kMaxWidth, " elements in the dimensions after dim, got ", layout.width);
-    if (!layout.ends.defined()) return;
+    if (!layout.ends.defined() || only_expands) return;
     offsets_ = at::empty({layout.count() + 1}, layout.offsets.options().dtype(at::kLong));
     if (are_few()) {
       reduce::offsets_from_ends({to_buffer(layout.offsets)}, {to_buffer(layout.ends)}, count(),
@@ -25,7 +27,7 @@ class DeviceSegments {
 
   Cover cover() const {
     if (!layout_.ends.defined() || !are_few()) return Cover(layout_);
-    const Tensor arrays = at::empty({4, count()}, offsets_.options());
+    const Tensor arrays = at::empty({4, count()}, offsets_.options().dtype(at::kLong));
     reduce::index_cover({to_buffer(layout_.offsets)}, {to_buffer(layout_.ends)}, count(),
                         arrays.mutable_data_ptr<int64_t>(), CudaContext(arrays));
     return Cover(std::array{arrays[0], arrays[1], arrays[2], arrays[3]});

@@ -21,6 +21,8 @@ struct CoverParams {
   TransformArgs args;
   // [outer, count, width], unless the transform reduces nothing.
   const typename Transform::Operator::Total* totals;
+  double segments_per_row =
+      static_cast<double>(segments.count) / static_cast<double>(segments.rows);
 };
 
 // So many rows share one search.
@@ -30,7 +32,7 @@ template <class T, int kSize, class Transform>
 __global__ void __launch_bounds__(kReduceThreads)
     cover_kernel(const __grid_constant__ CoverParams<Transform> params) {
   using Compute = ComputeType<T>;
-  const auto& [segments, args, totals] = params;
+  const auto& [segments, args, totals, segments_per_row] = params;
   int64_t outer = int64_t{blockIdx.x} * kReduceThreads + threadIdx.x;
   const int64_t col = pop_digit(outer, segments.width / kSize) * kSize;
   const int64_t first = pop_digit(outer, ceil_div(segments.rows, kCoverRows)) * kCoverRows;
@@ -44,7 +46,7 @@ __global__ void __launch_bounds__(kReduceThreads)
     return Vector<T, kSize>::at(static_cast<const T*>(args.x) + corner + i * segments.width);
   });
   Fragment<Fragment<Compute, kSize>, kCoverRows> sums{};
-  args.cover.for_each(first, first + rows - 1, [&](int64_t segment, int64_t start, int64_t end) {
+  const auto add_segment = [&](int64_t segment, int64_t start, int64_t end) {
     const int64_t at = (outer * segments.count + segment) * segments.width + col;
     const auto y = load_segment_values<Compute, kSize>(args.y, at);
     const auto prepared = make_fragment<kSize>([&](int j) {
@@ -61,7 +63,11 @@ __global__ void __launch_bounds__(kReduceThreads)
 #pragma unroll
       for (int j = 0; j < kSize; ++j) sums[i][j] += Transform::apply(prepared[j], values[j], 0);
     }
-  });
+  };
+  // The segments of a padded batch start evenly apart.
+  const int64_t last = first + rows - 1;
+  const auto guess = static_cast<int64_t>((last + 0.5) * segments_per_row) + 1;
+  args.cover.for_each(first, last, add_segment, min(guess, args.cover.count));
 #pragma unroll
   for (int i = 0; i < kCoverRows; ++i) {
     if (i >= rows) break;

@@ -40,20 +40,26 @@ __global__ void __launch_bounds__(kScanThreads) offsets_from_ends_kernel(const E
 }
 
 // Unless the segments are in order, a warp finds the places of its own by counting those that come
-// before each.
+// before each. Where their ends are in order too, that settles the greatest ends.
 __global__ void __launch_bounds__(kReduceThreads) sort_segments_kernel(const EndsParams params) {
   const auto& [starts, ends, count, out] = params;
   const int first = warp_index() * kSortedPerWarp;
   wait_for_previous_kernel();
   const auto own =
       make_fragment<kSortedPerWarp>([&](int i) { return starts[min(first + i, count - 1)]; });
-  bool is_sorted = true;
-#pragma unroll 16
-  for (int i = threadIdx.x; i < kFewSegments; i += kReduceThreads) {
-    is_sorted &= starts[min(i, count - 1)] <= starts[min(i + 1, count - 1)];
-  }
+  const auto is_in_order = [&](const Indices& indices) {
+    bool holds = true;
+#pragma unroll 8
+    for (int i = threadIdx.x; i + 1 < count; i += kReduceThreads) {
+      const auto [earlier, later] = indices.pair(i);
+      holds &= earlier <= later;
+    }
+    return holds;
+  };
+  const bool has_sorted_starts = is_in_order(starts);
+  const bool is_monotone = __syncthreads_and(is_in_order(ends) && has_sorted_starts);
   auto places = make_fragment<kSortedPerWarp>([&](int i) { return first + i; });
-  if (!__syncthreads_and(is_sorted)) {
+  if (!is_monotone && !__syncthreads_and(has_sorted_starts)) {
     Fragment<int, kSortedPerWarp> before{};
 #pragma unroll 8
     for (int other = lane_id(); other < count; other += kWarpSize) {
@@ -76,6 +82,7 @@ __global__ void __launch_bounds__(kReduceThreads) sort_segments_kernel(const End
   out[place] = segment;
   out[count + place] = start;
   out[2 * count + place] = end == start ? 0 : end;
+  out[3 * count + place] = is_monotone ? ~end : 0;
 }
 
 __global__ void __launch_bounds__(kReduceThreads) greatest_ends_kernel(const EndsParams params) {
@@ -83,7 +90,7 @@ __global__ void __launch_bounds__(kReduceThreads) greatest_ends_kernel(const End
   constexpr int kLoads = 32;
   const int past = warp_index() + 1;
   wait_for_previous_kernel();
-  if (past > params.count) return;
+  if (past > params.count || params.out[3 * params.count + past - 1] < 0) return;
   const int64_t* ends = params.out + 2 * params.count;
   int64_t greatest = 0;
   for (int first = (past & (past - 1)) + lane_id(); first < past; first += kLoads * kWarpSize) {

@@ -8,7 +8,9 @@
 namespace torch_ext::reduce {
 namespace {
 
-constexpr int kBlocksPerSm = 4;
+constexpr int kBlocksPerSm = 6;
+// The kernels are bound by instructions, so a tile with no more values has a shorter copy.
+constexpr int kFewValues = 4 * kReduceThreads;
 
 constexpr int tile_values(int bytes_each) { return 16384 / std::max(bytes_each, 4); }
 
@@ -27,14 +29,13 @@ struct StrandParams {
 template <class V>
 class Tile {
   static constexpr int kValues = tile_values(sizeof(V));
-  static constexpr int kPerThread = kValues / kReduceThreads;
 
  public:
   // The padding spreads any small stride over the banks.
   TX_DEVICE V& operator[](unsigned i) { return values_[i + i / kWarpSize]; }
 
   TX_DEVICE void load(const void* data, DType dtype, int64_t first, int count) {
-    visit_stored<V>(dtype, [&]<class T>(Type<T>) {
+    visit_copy(dtype, count, [&]<int kPerThread, class T>(Type<T>) {
       const T* own = static_cast<const T*>(data) + first + threadIdx.x;
       const auto loaded = make_fragment<kPerThread>(
           [&](int i) { return index(i) < count ? own[i * kReduceThreads] : T{}; });
@@ -44,7 +45,7 @@ class Tile {
   }
 
   TX_DEVICE void store(const Buffer& out, int64_t first, int count) {
-    visit_stored<V>(out.dtype, [&]<class T>(Type<T>) {
+    visit_copy(out.dtype, count, [&]<int kPerThread, class T>(Type<T>) {
       T* own = static_cast<T*>(out.data) + first + threadIdx.x;
 #pragma unroll
       for (int i = 0; i < kPerThread; ++i) {
@@ -54,6 +55,14 @@ class Tile {
   }
 
  private:
+  template <class Visit>
+  TX_DEVICE static void visit_copy(DType dtype, int count, Visit visit) {
+    visit_stored<V>(dtype, [&](auto type) {
+      if (count <= kFewValues) return visit.template operator()<kFewValues / kReduceThreads>(type);
+      visit.template operator()<kValues / kReduceThreads>(type);
+    });
+  }
+
   TX_DEVICE static int index(int i) { return threadIdx.x + i * kReduceThreads; }
   TX_DEVICE V& at(int i) {
     return (&(*this)[threadIdx.x])[i * (kReduceThreads + kReduceThreads / kWarpSize)];
@@ -109,7 +118,7 @@ class Strands {
   // Calls visit(index in the tile, row of the item) for the lane's rows.
   template <class Visit>
   TX_DEVICE void for_each_row(const Item& item, Visit visit) const {
-#pragma unroll 2
+#pragma unroll 1
     for (int row = item.lane; row < item.rows; row += lanes()) {
       visit(item.first + row * params_.width.value(), row);
     }
@@ -164,6 +173,9 @@ __global__ void __launch_bounds__(kReduceThreads, kBlocksPerSm)
   const TransformArgs& args = params.args;
   const Strands strands(params);
   wait_for_previous_kernel();
+  // Loaded here, they bring the offsets into L1 while the values come.
+  const Segments& all = params.segments;
+  const Pair<int64_t> ends{all.offsets[0], all.offsets[all.count]};
   if (Transform::kInputs > 0) x.load(args.x, params.dtype, strands.first_value(), strands.values());
   if (Transform::kInputs > 1) w.load(args.w, params.dtype, strands.first_value(), strands.values());
   __syncthreads();
@@ -179,9 +191,8 @@ __global__ void __launch_bounds__(kReduceThreads, kBlocksPerSm)
     strands.for_each_row(item, [&](int i, int) { x[i] = Transform::apply(prepared, x[i], w[i]); });
   });
 
-  const Segments& all = params.segments;
-  const int64_t begin = all.offsets[0] * all.width;
-  const int64_t end = all.offsets[all.count] * all.width;
+  const int begin = static_cast<int>(ends.first) * params.width.value();
+  const int end = static_cast<int>(ends.second) * params.width.value();
   if (end - begin < params.strand.value()) {
     for (int i = threadIdx.x; i < strands.values(); i += kReduceThreads) {
       if (const int place = i % params.strand; place < begin || place >= end) x[i] = 0;
@@ -200,8 +211,9 @@ void launch_strands(void (*kernel)(StrandParams), const Segments& segments,
   // In whole waves, since a block's time is mostly latency.
   const int64_t fewest_blocks =
       ceil_div(outer, tile_values(dtype) / (std::max(rows, count) * width));
-  const int64_t per_block =
-      ceil_div(outer, round_up(fewest_blocks, kBlocksPerSm * context.sm_count()));
+  const int64_t per_sm = std::min<int64_t>(
+      ceil_div(outer * rows * width, int64_t{kFewValues} * context.sm_count()), kBlocksPerSm);
+  const int64_t per_block = ceil_div(outer, round_up(fewest_blocks, per_sm * context.sm_count()));
   // As many as leave no thread idle, and no lane either.
   const uint64_t lanes = std::clamp<int64_t>(
       std::min(kReduceThreads / (per_block * count * width), rows / count), 1, kWarpSize);
