@@ -262,6 +262,7 @@ def dense_reductions() -> None:
         ops._epilogue_backward(x, x, "gelu", x, None, 2, dtype, dtype, dtype, dtype)
         tx.splitk_reduce(x, x[0], alpha=2)
         tx.splitk_reduce(x, out_dtype=torch.float64)
+    tx.splitk_reduce(values(3, 50, 131, dtype=torch.float32))
     tx.splitk_reduce(values(9000, 3, dtype=torch.float32))
 
 

@@ -1,5 +1,7 @@
 """Products that run in parts, since a copy of their unaligned operands would be too large."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import LAYOUTS, check_gemm, guarded, kernel_names, operands
@@ -57,3 +59,23 @@ def test_rows_stay_batch_invariant(hopper, split_k):
     a, b = operands(1027, 901, 30_001, torch.bfloat16, hopper, aligned=False)
     everything = check_gemm(a, b, split_k=split_k)
     assert torch.equal(tx.gemm(a[500:517], b[:, :99], split_k=split_k), everything[500:517, :99])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("m", "n", "k"), [(16384, 256, 4096), (4096, 4096, 8192)])
+def test_operands_between_two_boundaries_keep_the_bits_and_the_allowance(
+    hopper, m, n, k, layout, dtype
+):
+    def moved(x):
+        storage = x.new_full((x.untyped_storage().nbytes() // x.itemsize + 8,), torch.nan)
+        return storage.as_strided(x.shape, x.stride(), 3).copy_(x)
+
+    a, b = operands(m, n, k, dtype, hopper, layout)
+    plan = tx.gemm_plan(a, b)
+    expected = check_gemm(a, b)
+    for pair in [(moved(a), b), (a, moved(b)), (moved(a), moved(b))]:
+        out = torch.full_like(expected, torch.nan)
+        extra = extra_bytes(partial(tx.gemm, *pair, out=out))
+        assert torch.equal(out, expected)
+        assert plan.stream_k or plan.sums_in_cluster or extra <= (16 << 20) + out.nbytes / 2

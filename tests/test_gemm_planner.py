@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from support import LAYOUTS
 
 import torch_ext as tx
+from benchmarks.refit import constants
+from benchmarks.refit.products import Product
 from torch_ext._plan import Plan, ranked_plans
 
 BLOCK_K = 64
@@ -101,6 +103,23 @@ def test_only_a_tf32_b_that_needs_transposing_swaps_many_rows():
 
     assert [layout for layout in LAYOUTS if swaps(layout, "tf32")] == ["nn"]
     assert not swaps("nn", "half")
+
+
+def test_a_short_m_may_become_the_columns_of_the_tiles():
+    assert any(plan.swapped for plan in ranked_plans((1, 290, 2464, 4096), "nn"))
+    assert not any(plan.swapped for plan in ranked_plans((1, 2464, 296, 4096), "nn"))
+
+
+def test_faster_memory_shortens_only_what_it_bounds():
+    def gain(*size):
+        product = Product(size, "nt", "half", 2)
+        plan = ranked_plans(size, "nt")[0]
+        rows = torch.tensor([[*product.fields(132, speed), *plan] for speed in (2000, 3000)])
+        slow, fast = torch.ops.torch_ext._estimate_gemm_times(rows, constants.read())
+        return slow / fast
+
+    assert gain(1, 16, 32768, 8192) > 1.4
+    assert gain(1, 4096, 4096, 4096) < 1.01
 
 
 def test_the_largest_split_fits_the_workspace():

@@ -4,7 +4,16 @@ import itertools
 
 import pytest
 import torch
-from support import ACTIVATIONS, HALVES, LAYOUTS, check_gemm, guarded, kernel_names, operands
+from support import (
+    ACTIVATIONS,
+    HALVES,
+    LAYOUTS,
+    check_gemm,
+    guarded,
+    kernel_names,
+    operands,
+    poisoned,
+)
 
 import torch_ext as tx
 from benchmarks.timing import peak_bytes_of
@@ -87,6 +96,17 @@ def test_sums_in_a_cluster(request, hopper, dtype, math, consumer, layout):
             continue
         with forced(Plan(*consumer, pingpong, *cluster, swapped, slices, sums_in_cluster=True)):
             check_gemm(a, b, c, alpha=0.5, beta=2, bias=bias, activation=next(activations))
+
+
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("n", [8, 200, 204, 211])
+@pytest.mark.parametrize("aligned", [True, False])
+def test_a_swapped_result_stays_within_its_columns(hopper, out_dtype, n, aligned):
+    a, b = operands(157, n, 72, torch.bfloat16, hopper)
+    for consumer in [(64, 16), (64, 160), (128, 96)]:
+        out = poisoned((157, n), out_dtype, hopper, aligned=aligned)
+        with forced(Plan(*consumer, swapped=True)):
+            check_gemm(a, b, out=out)
 
 
 def test_a_sum_in_a_cluster_takes_one_launch_and_no_workspace(hopper):

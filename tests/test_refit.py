@@ -17,7 +17,7 @@ def untimed(count):
     for product in random_products(count):
         plans = ranked_plans(product.size, product.layout, math=product.math)[:12]
         times = [1.0] * len(plans)
-        records.append({"product": product, "sms": 132, "plans": plans, "microseconds": times})
+        records.append({"product": product, "device": [132], "plans": plans, "microseconds": times})
     return records
 
 

@@ -12,6 +12,7 @@ from torch_ext._library import BUILD, check_arguments, ops, refuse_cuda
 from torch_ext._products import Activation
 
 _MAX_CLUSTER_SIZE = 8
+H100_GIGABYTES_PER_SECOND = 3352
 
 
 class Plan(NamedTuple):
@@ -128,12 +129,14 @@ def ranked_plans(
     split_k: int = 0,
     sm_count: int = 132,
     math: str = "half",
+    gigabytes_per_second: int = H100_GIGABYTES_PER_SECOND,
 ) -> list[Plan]:
     """The planner's candidates for a (batch, M, N, K) with contiguous operands, the chosen first.
 
     ``math`` is ``half``, ``tf32``, ``fp32`` or ``fp8``.
     """
-    rows = ops._rank_gemm_plans(size, layout[0] == "n", layout[1] == "t", split_k, sm_count, math)
+    k_major = layout[0] == "n", layout[1] == "t"
+    rows = ops._rank_gemm_plans(size, *k_major, split_k, sm_count, math, gigabytes_per_second)
     return [Plan(*fields) for fields in rows]
 
 

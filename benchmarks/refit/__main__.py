@@ -16,7 +16,12 @@ KEPT = Path("build/plan-timings.json")
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.refit", description=__doc__)
-    parser.add_argument("--timings", type=Path, help=f"fits an earlier run's {KEPT}, without a GPU")
+    parser.add_argument(
+        "--timings",
+        type=Path,
+        action="append",
+        help=f"fits an earlier run's {KEPT}, without a GPU; once for each card",
+    )
     parser.add_argument("--products", type=int, default=1200, help="how many random ones to time")
     parser.add_argument("kernels", nargs="?", choices=["hopper", "light"], default="hopper")
     args = parser.parse_args()
@@ -33,7 +38,8 @@ def main() -> None:
         KEPT.parent.mkdir(parents=True, exist_ok=True)
         KEPT.write_text(json.dumps(records))
 
-    records, present = json.loads((args.timings or KEPT).read_text()), constants.read(header)
+    records = [each for path in args.timings or [KEPT] for each in json.loads(path.read_text())]
+    present = constants.read(header)
     held_out = Timings(records[::4], light)
     trial = fit(Timings([r for i, r in enumerate(records) if i % 4], light), present)
     print("On a quarter of the products, which this fit has not seen:")

@@ -25,7 +25,7 @@ class Timings:
         width = max(len(record["plans"]) for record in records)
         fields, times = [], []
         for record in records:
-            shape = Product(*record["product"]).fields(record["sms"])
+            shape = Product(*record["product"]).fields(*record["device"])
             columns = [min(i, len(record["plans"]) - 1) for i in range(width)]
             fields.append([[*shape, *record["plans"][i]] for i in columns])
             times.append([record["microseconds"][i] for i in columns])

@@ -32,11 +32,18 @@ def _inputs(product: Product) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def plans_to_time(product: Product, sms: int, light: bool) -> list[Any]:
+def describe_device() -> tuple[int, int]:
+    """Its SMs, and the gigabytes that its memory moves in a second."""
+    gpu = torch.cuda.get_device_properties()
+    return gpu.multi_processor_count, gpu.memory_clock_rate * gpu.memory_bus_width // 4_000_000
+
+
+def plans_to_time(product: Product, light: bool) -> list[Any]:
+    sms, speed = describe_device()
     ranked: list[Any] = (
-        [OTHERWISE, *map(LightPlan._make, ops._rank_light_plans(product.fields(sms)))]
+        [OTHERWISE, *map(LightPlan._make, ops._rank_light_plans(product.fields(sms, speed)))]
         if light
-        else ranked_plans(product.size, product.layout, sm_count=sms, math=product.math)
+        else ranked_plans(product.size, product.layout, 0, sms, product.math, speed)
     )
     best = BEST_PLANS * (2 if product.weight > 1 else 1)
     rest = ranked[best : 5 * best]
@@ -45,8 +52,7 @@ def plans_to_time(product: Product, sms: int, light: bool) -> list[Any]:
 
 def measure(product: Product, light: bool = False) -> dict[str, Any]:
     """Must run on a side stream, which capture needs."""
-    sms = torch.cuda.get_device_properties().multi_processor_count
-    plans = plans_to_time(product, sms, light)
+    plans = plans_to_time(product, light)
     sets = [_inputs(product)]
     count = min(MAX_SETS, math.ceil(ROTATED_BYTES / sum(x.nbytes for x in sets[0])))
     sets += [_inputs(product) for _ in range(count - 1)]
@@ -67,4 +73,4 @@ def measure(product: Product, light: bool = False) -> dict[str, Any]:
     times = [statistics.median(t() for t in each) / calls for each in zip(*timers[1:], strict=True)]
     if torch.cuda.memory_reserved() > 8 << 30:
         torch.cuda.empty_cache()
-    return {"product": product, "sms": sms, "plans": plans, "microseconds": times}
+    return {"product": product, "device": describe_device(), "plans": plans, "microseconds": times}

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks import fused, gemm
+from torch_ext._plan import H100_GIGABYTES_PER_SECOND
 
 BYTES = {"half": 2, "tf32": 4, "fp32": 4, "fp64": 8}
 
@@ -23,11 +24,18 @@ class Product(NamedTuple):
     # How much it counts in the fit.
     weight: int = 1
 
-    def fields(self, sms: int) -> list[int]:
+    def fields(self, sms: int, gigabytes_per_second: int = H100_GIGABYTES_PER_SECOND) -> list[int]:
         """As the cost models take them."""
         k_major = self.layout[0] == "n", self.layout[1] == "t"
         epilogue = self.out_bytes, self.c_bytes, self.has_gelu
-        return [*self.size, *k_major, list(BYTES).index(self.math), sms, *epilogue]
+        return [
+            *self.size,
+            *k_major,
+            list(BYTES).index(self.math),
+            sms,
+            *epilogue,
+            gigabytes_per_second,
+        ]
 
 
 Kinds = list[tuple[int, list[tuple[int, int]]]]

@@ -123,7 +123,7 @@ std::optional<gemm::Plan> fused_plan(const gemm::Problem& problem, const gemm::F
   const gemm::Shape plain = gemm::hopper::shape_of(problem, 0, context);
   const int matrices = 1 + Step::kInputs + Step::kOutputs;
   const double apart = gemm::estimate_time(plain, gemm::choose_plan(plain)) +
-                       gemm::estimate_pass(2.0 * matrices * problem.size.volume());
+                       gemm::estimate_pass(plain, 2.0 * matrices * problem.size.volume());
   return gemm::estimate_time(fused, plan) <= apart ? std::optional(plan) : std::nullopt;
 }
 

@@ -48,6 +48,8 @@ class Context {
   int sm_count() const { return properties_->multiProcessorCount - spare_sms_; }
   bool leaves_sms() const { return spare_sms_ > 0; }
   Target target() const;
+  // Of its memory, as the model is specified.
+  int gigabytes_per_second() const;
 
   // Uninitialised, aligned to 256 bytes, and valid for launches made while the context lives.
   virtual void* allocate(size_t bytes) = 0;

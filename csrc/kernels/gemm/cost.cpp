@@ -6,6 +6,7 @@ namespace {
 
 // What fits in L2 without evicting itself.
 constexpr double kL2Bytes = 4e7;
+constexpr int kSectorBytes = 32;
 
 // What the gathering warps take. No dense product shows it, so it is not fitted.
 constexpr double kGatherPerLine = 0.004;
@@ -41,7 +42,7 @@ double pack_time(const CostConstants& cost, const Shape& shape, const Plan& plan
     return operand.is_unaligned ? shape.batch * (operand.k_major ? side : shape.k) : 0;
   };
   const int64_t rows = (plan.shifts ? 0 : rows_of(shape.a, shape.m)) + rows_of(shape.b, shape.n);
-  return cost.pack_launch + cost.pack_per_byte * bytes +
+  return cost.pack_launch + cost.pack_per_byte * shape.memory_slowness() * bytes +
          cost.pack_per_row * static_cast<double>(rows);
 }
 
@@ -51,19 +52,25 @@ struct OperandLoad {
   double received_lines;
   double loaded_lines;
   double transposed_lines;
+  bool has_tiny_rows;
 
   OperandLoad(const CostConstants& cost, const OperandTraits& operand, int tile, int64_t size,
-              Math math, bool shifts = false) {
+              int64_t k, Math math, bool shifts = false) {
     const int staged = operand_stage_bytes(tile, operand.k_major, math) / kBlockKBytes;
     // The boxes of an operand that shifts do not stop at its edge.
     const int64_t needed = shifts ? staged : operand.k_major ? size : round_up(size, block_k(math));
     const int64_t inside = std::min<int64_t>(staged, needed);
     const bool straddles = !operand.rows_on_lines || (staged != tile && size > tile);
     const bool has_short_rows = !operand.k_major && size < block_k(math);
+    const int64_t row_bytes = (operand.k_major ? k : size) * traits_of(math).bytes();
+    const bool splits_sectors =
+        !operand.rows_on_lines && (shifts || round_up(row_bytes, kVectorBytes) % kSectorBytes != 0);
+    has_tiny_rows = row_bytes <= kVectorBytes;
     staged_lines = staged;
     received_lines = static_cast<double>(std::min<int64_t>(staged, size));
     loaded_lines = static_cast<double>(inside) * (straddles ? cost.straddling_factor : 1) *
-                   (has_short_rows ? cost.short_row_factor : 1);
+                   (has_short_rows ? cost.short_row_factor : 1) *
+                   (splits_sectors ? cost.split_sector_factor : 1);
     transposed_lines = operand.k_major || !traits_of(math).converts ? 0 : received_lines;
   }
 };
@@ -130,7 +137,11 @@ double multiply_time(const CostConstants& cost, Math math, const Plan& plan, con
   }
   double chain = math == Math::Fp8 && plan.pingpong ? kFp8ChainFactor : 1;
   if (plan.shifts) chain = cost.shift_factor;
-  return overlapped(chain * cost.tensor_core_per_value * rows * cols,
+  // A tf32 consumer's steps form a chain, which only a second consumer overlaps.
+  const double waiting =
+      math == Math::Tf32 ? cost.tf32_chain + cost.tensor_core_per_value * plan.consumer.rows * cols
+                         : 0;
+  return overlapped(waiting, chain * cost.tensor_core_per_value * rows * cols,
                     cost.shared_memory_per_line * rows / kMmaRows * (kMmaRows + cols) +
                         (plan.shifts ? cost.shift_per_line * rows : 0) +
                         (plan.shifts ? 0 : cost.gather_a_per_line * a.transposed_lines) +
@@ -162,13 +173,17 @@ std::pair<double, double> store_times(const CostConstants& cost, const Shape& sh
   const auto strips = static_cast<double>(bands * ceil_div(cols * shape.out_bytes, kLineBytes));
   const double squares = static_cast<double>(bands * round_up(cols, 32)) / kMmaRows;
   const double by_rows = shape.out_by_vector ? 0 : cost.store_unaligned;
-  const double extras = (plan.swapped ? cost.store_by_element : by_rows) +
-                        cost.load_c_per_byte * shape.c_bytes +
+  const double by_columns =
+      shape.out_by_vector && shape.c_bytes == 0 ? cost.store_by_columns : cost.store_by_element;
+  const double extras = (plan.swapped ? by_columns : by_rows) +
+                        (plan.swapped && shape.c_bytes > 0 ? cost.load_swapped_c : 0) +
                         (shape.smooth_activation ? cost.smooth_activation : 0);
   const double factor = plan.consumer.fills_registers() ? cost.full_registers_factor : 1;
   const bool has_narrow_strip = shape.n > cols && cols * shape.out_bytes % kLineBytes != 0;
   const double narrow = has_narrow_strip ? cost.narrow_strip * static_cast<double>(bands) : 0;
-  return {strips * cost.strip + narrow + squares * extras * factor, squares * cost.store_partial};
+  return {strips * cost.strip + narrow +
+              squares * (extras * factor + cost.load_c_per_byte * shape.c_bytes),
+          squares * cost.store_partial};
 }
 
 double worker_time(const CostConstants& cost, const Shape& shape, const Plan& plan,
@@ -184,7 +199,8 @@ double worker_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   const double rest = load.whole_tiles * store + load.partials * store_partial + items * cost.tile;
   // Ping-pong hides all but the last epilogue, unless the consumers themselves are the limit.
   const double time =
-      plan.pingpong ? std::max(loops + rest / items, (loops + rest) * std::ceil(items / 2) / items)
+      plan.pingpong ? std::max(loops + rest * (1 + cost.pingpong_fraction * (items - 1)) / items,
+                               (loops + rest) * std::ceil(items / 2) / items)
                     : loops + rest;
   return time * (1 + (plan.compact ? cost.doubling_up_fraction *
                                          std::min(load.active_blocks / shape.sm_count, 1.0)
@@ -201,15 +217,31 @@ double memory_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   const double reread_fraction =
       (unique > kL2Bytes ? cost.reread_fraction : 0) +
       (unique > kL2Bytes / 2 ? cost.reread_fraction * load.streamed_fraction : 0);
-  const double read = unique + reread_fraction * std::max(loaded - unique, 0.0);
+  const auto crossing = [&](int64_t side, int64_t other_side, int64_t span) {
+    return other_side > span ? operand_bytes(shape, side) : 0;
+  };
+  const double read = unique +
+                      cost.crossing_fraction *
+                          (crossing(shape.m, shape.n, cols) + crossing(shape.n, shape.m, rows)) +
+                      reread_fraction * std::max(loaded - unique, 0.0);
   const double written = (shape.out_bytes + shape.c_bytes) * static_cast<double>(shape.batch) *
                          static_cast<double>(shape.m * shape.n);
   const bool is_bunched =
       plan.launched_cluster_size() > 1 && 2 * load.active_blocks <= shape.sm_count;
   const double per_written =
       cost.write_per_byte + (shape.out_by_vector ? 0 : cost.unaligned_write_per_byte);
-  return (cost.read_per_byte * read + per_written * written) *
+  return shape.memory_slowness() * (cost.read_per_byte * read + per_written * written) *
          (1 + (is_bunched ? cost.bunching_fraction * std::log2(plan.launched_cluster_size()) : 0));
+}
+
+// Many requests for the same few bytes hold up all other traffic.
+double fragment_time(const CostConstants& cost, const Shape& shape, const Plan& plan,
+                     const Load& load, const OperandLoad& a, const OperandLoad& b) {
+  const double of_a = plan.cluster_rows * a.loaded_lines;
+  const double of_b = plan.cluster_cols * b.loaded_lines;
+  const bool is_shared = plan.shifts && shape.m <= plan.tile_rows() && shape.batch == 1;
+  const double per_a = a.has_tiny_rows ? cost.tiny_row : is_shared ? cost.shared_shifted_row : 0;
+  return load.tiles * load.k_blocks * (per_a * of_a + (b.has_tiny_rows ? cost.tiny_row * of_b : 0));
 }
 
 double finish_time(const CostConstants& cost, const Shape& shape, const Plan& plan,
@@ -217,7 +249,9 @@ double finish_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   if (plan.sums_in_cluster) {
     const auto values =
         static_cast<double>(std::min<int64_t>(plan.tile_rows(), shape.m) * plan.tile_cols());
+    const int cols_of_warp = plan.consumer.rows / kMmaRows * plan.tile_cols();
     return cost.cluster_sum + cost.cluster_sum_per_slice * plan.split_k +
+           cost.cluster_sum_per_col * cols_of_warp * (plan.split_k - 1) +
            cost.cluster_sum_per_value * values * (1 - 1.0 / plan.split_k);
   }
   if (load.partial_tiles == 0) return 0;
@@ -237,8 +271,8 @@ double estimate_time(const Shape& given, const Plan& plan, const CostConstants& 
   Shape shape = plan.swapped ? given.swapped() : given;
   if (plan.shifts) shape.a.rows_on_lines = false;
   const Load load(shape, plan);
-  const OperandLoad a(cost, shape.a, plan.tile_rows(), shape.m, shape.math, plan.shifts);
-  const OperandLoad b(cost, shape.b, plan.tile_cols(), shape.n, shape.math);
+  const OperandLoad a(cost, shape.a, plan.tile_rows(), shape.m, shape.k, shape.math, plan.shifts);
+  const OperandLoad b(cost, shape.b, plan.tile_cols(), shape.n, shape.k, shape.math);
   const double worker =
       worker_time(cost, shape, plan, load, k_block_time(cost, shape, plan, load, a, b));
 
@@ -249,7 +283,8 @@ double estimate_time(const Shape& given, const Plan& plan, const CostConstants& 
                        (traits_of(shape.math).converts ? cost.conversion_setup : 0) +
                        cost.first_fill_per_line * (a.staged_lines + b.staged_lines);
   return pack_time(cost, shape, plan) + start +
-         overlapped(worker, memory_time(cost, shape, plan, load)) +
+         overlapped(worker, memory_time(cost, shape, plan, load) +
+                                fragment_time(cost, shape, plan, load, a, b)) +
          finish_time(cost, shape, plan, load);
 }
 
@@ -271,8 +306,8 @@ double memory_penalty(const Shape& shape, const Plan& plan, double time) {
   return std::max(0.3 * time, kPartsPerCopiedByte * scratch.copies());
 }
 
-double estimate_pass(double bytes, const CostConstants& cost) {
-  return cost.finish_launch + cost.read_per_byte * bytes;
+double estimate_pass(const Shape& shape, double bytes, const CostConstants& cost) {
+  return cost.finish_launch + cost.read_per_byte * shape.memory_slowness() * bytes;
 }
 
 }  // namespace torch_ext::gemm

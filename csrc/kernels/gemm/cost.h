@@ -35,7 +35,7 @@ inline double weigh(const Shape& shape, const Plan& plan) {
   return time + memory_penalty(shape, plan, time);
 }
 
-// Of a further kernel that streams so many bytes.
-double estimate_pass(double bytes, const CostConstants& cost = {});
+// Of a further kernel that streams so many bytes, on the shape's device.
+double estimate_pass(const Shape& shape, double bytes, const CostConstants& cost = {});
 
 }  // namespace torch_ext::gemm

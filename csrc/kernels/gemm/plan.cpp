@@ -118,11 +118,13 @@ void add_shifted_plans(const Shape& shape, bool swapped, std::vector<Plan>& plan
   }
 }
 
-// A swapped result is stored element by element. A few rows can afford that, and so can a tf32
-// product whose b then needs no transposing.
+// Tiles have more widths than heights, so a short m may fit them better as their columns. And a
+// tf32 b may then need no transposing.
 bool gains_from_swap(const Shape& shape) {
+  constexpr int64_t kMostRows = 1024;
   if (shape.keeps_operands || shape.math == Math::Fp8) return false;
-  return shape.m <= kMmaRows || (shape.math == Math::Tf32 && shape.a.k_major && !shape.b.k_major);
+  return shape.m <= kMmaRows || (shape.m < std::min(shape.n, kMostRows) && shape.out_by_vector) ||
+         (shape.math == Math::Tf32 && shape.a.k_major && !shape.b.k_major);
 }
 
 Plan cheapest_plan(const Shape& shape) {

@@ -25,6 +25,9 @@ inline constexpr int kMaxStages = 18;
 // Split tiles run in rounds whose fp32 partials fit in this much.
 inline constexpr int64_t kMaxWorkspaceBytes = int64_t{64} << 20;
 
+// The speed of memory for which the cost models' constants are given.
+inline constexpr int kH100GigabytesPerSecond = 3352;
+
 // The accumulators of one consumer warpgroup: the only part of a plan that is compiled in.
 struct ConsumerShape {
   int rows;
@@ -126,6 +129,7 @@ struct Shape {
   // The GPU has more SMs than sm_count, which are to stay free.
   bool leaves_sms = false;
   TileFilter has_tile = every_tile;
+  int gigabytes_per_second = kH100GigabytesPerSecond;
   // The epilogue or the producer tells a from b.
   bool keeps_operands = false;
   // Only ping-pong hides it, and it needs the SMs that clusters of four leave over.
@@ -140,6 +144,7 @@ struct Shape {
     return static_cast<double>(
         given_allowance.value_or((16 << 20) + batch * m * n * out_bytes / 2));
   }
+  double memory_slowness() const { return 1.0 * kH100GigabytesPerSecond / gigabytes_per_second; }
   bool has_kernel(ConsumerShape shape) const { return shape.suits(math) && has_tile(math, shape); }
   bool gathers() const { return a.is_gathered || b.is_gathered; }
   int64_t k_blocks() const { return ceil_div(k, block_k(math)); }

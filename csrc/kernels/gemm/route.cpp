@@ -46,6 +46,34 @@ std::optional<light::Plan> light_plan_for(const Problem& problem, const Options&
   return forced_plan;
 }
 
+// No address may decide the order of addition. Where a given split_k has that order too, the plan
+// is chosen again among those that keep it, to spare an operand between two boundaries its copy.
+Route hopper_route(const Problem& problem, const Options& options, const Context& context) {
+  using hopper::Addresses;
+  const Math math = hopper::math_of(problem);
+  // Another epilogue may depend on a value's place, as the scales of FP8 do.
+  const bool may_cut = problem.epilogue->is_linear && math != Math::Fp8;
+  const auto route_for = [&](std::optional<int> split_k, Addresses addresses) -> Route {
+    Shape shape = hopper::plain_shape_of(problem, split_k.value_or(0), context, addresses);
+    shape.given_allowance = options.given_allowance;
+    const Plan plan = choose_plan(shape);
+    return {.path = Path::Hopper,
+            .packs = hopper::packs(problem, plan),
+            .plan = plan,
+            .cut = may_cut ? axis_to_cut(problem, shape, plan) : std::nullopt,
+            .allowance = static_cast<int64_t>(shape.allowance()),
+            .split_k = split_k};
+  };
+  const Route route = route_for(options.split_k, Addresses::Ignored);
+  const Plan& plan = route.plan;
+  const auto strays = [](const Operand& x) { return !is_aligned(x.view.data, kVectorBytes); };
+  const bool keeps_order = !route.cut && !plan.stream_k && !plan.sums_in_cluster &&
+                           (!plan.swapped || may_swap(math, true));
+  return may_cut && keeps_order && (strays(problem.a) || strays(problem.b))
+             ? route_for(plan.split_k, Addresses::Heeded)
+             : route;
+}
+
 void follow(const Route& route, const Problem& problem, const Options& options, Context& context) {
   if (route.path == Path::EpilogueOnly) {
     const DType dtype = problem.a.view.dtype;
@@ -128,16 +156,7 @@ Route choose_route(Problem& problem, const Options& options, const Context& cont
     throw std::runtime_error("gemm: the forced plan has no kernel for these operands");
   }
   if (forced.plan) return {Path::Hopper, hopper::packs(problem, *forced.plan), *forced.plan};
-  Shape shape = hopper::plain_shape_of(problem, split_k.value_or(0), context);
-  shape.given_allowance = options.given_allowance;
-  const Plan plan = choose_plan(shape);
-  // Another epilogue may depend on a value's place, as the scales of FP8 do.
-  const bool may_cut = problem.epilogue->is_linear && math != Math::Fp8;
-  return {.path = Path::Hopper,
-          .packs = hopper::packs(problem, plan),
-          .plan = plan,
-          .cut = may_cut ? axis_to_cut(problem, shape, plan) : std::nullopt,
-          .allowance = static_cast<int64_t>(shape.allowance())};
+  return hopper_route(problem, options, context);
 }
 
 void run(Problem problem, const Options& options, Context& context) {
@@ -145,6 +164,7 @@ void run(Problem problem, const Options& options, Context& context) {
   if (route.cut) {
     Options of_halves = options;
     of_halves.given_allowance = route.allowance;
+    of_halves.split_k = route.split_k;
     return run_halves(problem, *route.cut, of_halves, context);
   }
   if (options.keeps_product) return follow_keeping_product(route, problem, options, context);

@@ -32,6 +32,8 @@ struct Route {
   // If set, each half takes a route of its own, within this many bytes.
   std::optional<Axis> cut;
   int64_t allowance = 0;
+  // What the halves get for their split_k.
+  std::optional<int> split_k;
 };
 
 // Hopper or Cublas, for a product that is not empty and an epilogue that has every tile. A light

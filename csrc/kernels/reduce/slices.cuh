@@ -1,5 +1,6 @@
 // The kernel behind every split-K reduction: adds slices in a fixed order, then runs an epilogue.
-// A Locator says where the slices of each vector of the result lie.
+// A Locator says where the slices of each vector of the result lie, and with kHasWholeVectors
+// that they may always be loaded as such.
 #pragma once
 
 #include <bit>
@@ -82,8 +83,10 @@ struct ResultVector {
   }
 };
 
-template <class T, class Compute, Epilogue E, class Locator>
-__global__ void __launch_bounds__(kSliceThreads, sizeof(Compute) == 4 ? 4 : 2)
+template <class T, class Compute, Epilogue E, class Locator, int kInFlight>
+__global__ void __launch_bounds__(kSliceThreads, sizeof(Compute) == 8           ? 2
+                                                 : kInFlight == kSlicesInFlight ? 4
+                                                                                : 6)
     sum_slices_kernel(const __grid_constant__ SliceParams<Locator> params) {
   constexpr int kSize = kVectorSize<T>;
   const Output& output = params.output;
@@ -100,14 +103,14 @@ __global__ void __launch_bounds__(kSliceThreads, sizeof(Compute) == 4 ? 4 : 2)
   const E epilogue(output);
 
   Fragment<Compute, kSize> sum;
-  if (is_whole_vector<kSize>(slices.first, slices.col_stride, slices.cols) &&
-      slices.stride % kSize == 0) {
-    sum = add_slices<Compute, kSlicesInFlight>(slices, lane, lanes, Vector<T>::at);
+  if (Locator::kHasWholeVectors ||
+      (is_whole_vector<kSize>(slices.first, slices.col_stride, slices.cols) &&
+       slices.stride % kSize == 0)) {
+    sum = add_slices<Compute, kInFlight>(slices, lane, lanes, Vector<T>::at);
   } else {
-    sum =
-        add_slices<Compute, ceil_div(kSlicesInFlight, kSize)>(slices, lane, lanes, [&](const T* p) {
-          return Vector<T>::of(load_elements<kSize>(p, slices.col_stride, slices.cols));
-        });
+    sum = add_slices<Compute, ceil_div(kInFlight, kSize)>(slices, lane, lanes, [&](const T* p) {
+      return Vector<T>::of(load_elements<kSize>(p, slices.col_stride, slices.cols));
+    });
   }
 
   __shared__ Vector<Compute, kSize> sums[kSliceThreads];
@@ -129,11 +132,12 @@ inline int lanes_for(int64_t slices, int max_lanes) {
 }
 
 // The order of addition depends on `lanes`, a power of two, and on nothing else.
-template <class T, class Compute, template <class> class E, class Locator>
+template <class T, class Compute, template <class> class E, int kInFlight = kSlicesInFlight,
+          class Locator>
 void sum_slices(const Locator& locator, int64_t items, int lanes, const Output& output,
                 const Context& context) {
   const unsigned items_per_block = kSliceThreads / lanes;
-  launch(sum_slices_kernel<T, Compute, E<Compute>, Locator>,
+  launch(sum_slices_kernel<T, Compute, E<Compute>, Locator, kInFlight>,
          {ceil_div(items, items_per_block), kSliceThreads},
          SliceParams<Locator>{locator, output, std::countr_zero(items_per_block)}, context);
 }

@@ -10,6 +10,7 @@ namespace torch_ext::reduce {
 // Cuts the partials into `chunks` runs. Chunk i lands at outer index i * size.outer.
 template <class T>
 struct StridedLocator {
+  static constexpr bool kHasWholeVectors = false;
   Coord size;
   Partials partials;
   int64_t chunks;
@@ -50,6 +51,12 @@ void sum_partials(const Coord& size, const Partials& partials, const Output& out
   const int64_t chunks = std::min(rounds, resident_threads / (items * lanes));
   if (rounds <= 4 || chunks < 2) {
     const StridedLocator<T> whole{size, partials, 1, partials.count};
+    // With few loads for each thread, it takes more threads to keep memory busy.
+    if constexpr (std::is_same_v<T, float> && std::is_same_v<Compute, float>) {
+      constexpr int kFew = kSlicesInFlight / 2;
+      if (partials.count <= kFew)
+        return sum_slices<T, Compute, E, kFew>(whole, items, lanes, output, context);
+    }
     return sum_slices<T, Compute, E>(whole, items, lanes, output, context);
   }
   const MatrixView sums =

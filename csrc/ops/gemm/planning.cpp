@@ -12,7 +12,7 @@ namespace torch_ext::ops {
 namespace {
 
 using Row = std::vector<int64_t>;
-constexpr int64_t kShapeFields = 11;
+constexpr int64_t kShapeFields = 12;
 
 struct Override {
   gemm::Forced forced;
@@ -122,11 +122,13 @@ at::Tensor estimate_times(const at::Tensor& rows, c10::ArrayRef<double> constant
 
 // The candidates for a plain product, the chosen one first.
 std::vector<Row> ranked_plans(c10::IntArrayRef size, bool a_k_major, bool b_k_major,
-                              int64_t split_k, int64_t sm_count, std::string_view math) {
+                              int64_t split_k, int64_t sm_count, std::string_view math,
+                              int64_t gigabytes_per_second) {
   const int bytes = gemm::traits_of(to_math(math)).bytes();
   gemm::Shape shape =
       dense_shape(size, a_k_major, b_k_major, to_math(math), bytes, sm_count, std::max(bytes, 2));
   shape.split_k = static_cast<int>(split_k);
+  shape.gigabytes_per_second = static_cast<int>(gigabytes_per_second);
   return ranked(gemm::candidate_plans(shape),
                 [&](const gemm::Plan& plan) { return gemm::weigh(shape, plan); });
 }
@@ -183,6 +185,7 @@ gemm::Shape shape_of_row(c10::IntArrayRef row) {
                   std::array{Bf16, Tf32, Fp32, Fp32}.at(row[6]), bytes_of_row(row), row[7], row[8]);
   shape.c_bytes = static_cast<int>(row[9]);
   shape.smooth_activation = row[10] != 0;
+  shape.gigabytes_per_second = static_cast<int>(row[11]);
   return shape;
 }
 
@@ -209,9 +212,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def("_shifted_widths(str math) -> int[]", TORCH_FN(shifted_widths));
   library.def("_block_consumer_shapes() -> int[][]", TORCH_FN(block_consumer_shapes));
   library.def(
-      "_rank_gemm_plans(int[] size, bool a_k_major, bool b_k_major, int split_k, int sm_count, str "
-      "math) -> "
-      "int[][]",
+      "_rank_gemm_plans(int[] size, bool a_k_major, bool b_k_major, int split_k, int sm_count, "
+      "str math, int gigabytes_per_second) -> int[][]",
       TORCH_FN(ranked_plans));
   library.def("_estimate_gemm_times(Tensor rows, float[] constants) -> Tensor",
               TORCH_FN(estimate_times));

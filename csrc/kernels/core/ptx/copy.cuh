@@ -123,4 +123,11 @@ TX_DEVICE void load_matrices(uint32_t row, uint32_t (&pairs)[4]) {
                : "memory");
 }
 
+TX_DEVICE void load_transposed_matrices(uint32_t row, uint32_t (&pairs)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(row)
+               : "memory");
+}
+
 }  // namespace torch_ext::ptx

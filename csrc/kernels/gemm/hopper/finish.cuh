@@ -8,6 +8,7 @@ namespace torch_ext::gemm::hopper {
 
 struct PartialTileLocator {
   static constexpr int kSize = kVectorSize<float>;
+  static constexpr bool kHasWholeVectors = true;
   Schedule schedule;
   const float* partials;
   // Of the part of a tile that can lie inside the result.
@@ -25,7 +26,7 @@ struct PartialTileLocator {
     if (origin.row + row >= schedule.rows || origin.col + col >= schedule.cols) return {};
     const int slot = schedule.first_slot(tile);
     return {partials + schedule.partial(slot, rank) * schedule.partial_floats() +
-                row * order.tile_cols + col,
+                row * partial_pitch(order.tile_cols, schedule.cols) + col,
             schedule.end_slot(tile) - slot,
             schedule.partial(1, 0) * schedule.partial_floats(),
             1,

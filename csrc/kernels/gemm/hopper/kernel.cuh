@@ -161,8 +161,7 @@ TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp)
     }
     if (own.partial != WorkTile::kWhole) {
       const int64_t floats = (block.pingpong ? 1 : kConsumers) * kRows * kCols;
-      mover.store_partial(accumulators, own,
-                          result.partials + own.partial * floats + first_row * kCols);
+      mover.store_partial(accumulators, own, result.partials + own.partial * floats, first_row);
     } else if (own.col < own.col_end) {
       AccumulatorTile<Stored, kRows, kCols, kGrouped> values(accumulators, own, mover);
       epilogue(values);

@@ -27,6 +27,12 @@ inline constexpr int kRingTiles = 8;
 inline constexpr int kStripRows = 16;
 inline constexpr int kStripRowBytes = 128;
 
+// Between the rows of a partial tile, of which whole groups of eight columns are written. Those of
+// a narrow result lie closer, so that the second launch reads fewer lines.
+TX_HOST_DEVICE constexpr int partial_pitch(int tile_cols, int result_cols) {
+  return result_cols < tile_cols ? round_up(result_cols, 8) : tile_cols;
+}
+
 // 64 rows of a K-major operand, or one box of an M- or N-major one of 16 bits.
 inline constexpr int kBoxBytes = kMmaRows * kBlockKBytes;
 

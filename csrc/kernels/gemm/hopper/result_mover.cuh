@@ -113,25 +113,27 @@ class ResultMover {
     });
   }
 
-  // `partial` is this consumer's rows of a dense fp32 tile.
-  TX_DEVICE void store_partial(const Registers& registers, const ConsumerTile& tile,
-                               float* partial) const {
+  // `partial` is an fp32 tile, in which this consumer's rows begin at `own_row`.
+  TX_DEVICE void store_partial(const Registers& registers, const ConsumerTile& tile, float* partial,
+                               int own_row) const {
     const int rows = tile.row_end - tile.row - first_row(0) - accumulator_row(0);
     const int cols = tile.col_end - tile.col;
-    // From here, each store is at a constant offset.
-    float* own = advance(partial, (first_row(0) + accumulator_row(0)) * kCols + accumulator_col(0));
+    const int pitch = partial_pitch(kCols, tile.col_end);
+    float* own = advance(
+        partial, (own_row + first_row(0) + accumulator_row(0)) * pitch + accumulator_col(0));
 #pragma unroll
-    for (int band = 0; band < kBands; ++band) {
+    for (int half = 0; half < 2 * kBands; ++half) {
+      const int row = half / 2 * kMmaRows + half % 2 * 8;
 #pragma unroll
-      for (int i = 0; i < kCols / 2; i += 2) {
-        const int row = band * kMmaRows + i / 2 % 2 * 8;
-        const int col = i / 4 * 8;
+      for (int col = 0; col < kCols; col += 8) {
+        const int i = col / 2 + half % 2 * 2;
         if (row < rows && col < cols) {
           // Not store_vector: as integer words the accumulators would be copied in the main loop.
-          *reinterpret_cast<float2*>(own + row * kCols + col) =
-              make_float2(registers[band][i], registers[band][i + 1]);
+          *reinterpret_cast<float2*>(own + col) =
+              make_float2(registers[half / 2][i], registers[half / 2][i + 1]);
         }
       }
+      own = advance(own, (half % 2 == 0 ? 8 : kMmaRows - 8) * pitch);
     }
   }
 

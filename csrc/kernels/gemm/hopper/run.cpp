@@ -236,13 +236,15 @@ Shape shape_of(Problem problem, int split_k, const Context& context) {
           math_of(problem),
           is_smooth(output.activation),
           context.leaves_sms(),
-          epilogue->has_tile};
+          epilogue->has_tile,
+          context.gigabytes_per_second()};
 }
 
-Shape plain_shape_of(const Problem& problem, int split_k, const Context& context) {
+Shape plain_shape_of(const Problem& problem, int split_k, const Context& context,
+                     Addresses addresses) {
   Shape shape = shape_of(problem, split_k, context);
   const auto describe = [&](Operand operand, OperandTraits& traits) {
-    operand.view.data = nullptr;
+    if (addresses == Addresses::Ignored) operand.view.data = nullptr;
     traits.is_unaligned = !operand.is_aligned();
     traits.may_shift = traits.is_unaligned && problem.epilogue->launch_shifted != nullptr &&
                        can_shift(operand, shape.math);

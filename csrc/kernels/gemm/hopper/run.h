@@ -11,8 +11,11 @@ Math math_of(const Problem& problem);
 // The same before and after the operands are packed.
 Shape shape_of(Problem problem, int split_k, const Context& context);
 
+enum class Addresses : uint8_t { Ignored, Heeded };
+
 // With what an unaligned operand costs, for a product that `run` takes.
-Shape plain_shape_of(const Problem& problem, int split_k, const Context& context);
+Shape plain_shape_of(const Problem& problem, int split_k, const Context& context,
+                     Addresses addresses = Addresses::Ignored);
 
 // Whether `run` first copies an operand.
 bool packs(const Problem& problem, const Plan& plan);

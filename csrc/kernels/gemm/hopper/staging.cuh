@@ -93,6 +93,9 @@ class Strip {
       });
     } else if (to.col_stride == 1) {
       flush_rows(to);
+    } else if (to.row_stride == 1 && (to.rows | to.col_stride) % kVectorSize<T> == 0 &&
+               is_aligned(to.corner, kVectorBytes)) {
+      flush_columns(to);
     } else {
       for_each_element(
           to, [](const T* staged, T*) { return *staged; },
@@ -138,6 +141,33 @@ class Strip {
           }
         }
       }
+    }
+  }
+
+  // Aligned columns of whole vectors, as a swapped result has. A few lanes share each.
+  TX_DEVICE void flush_columns(const Window<T>& to) const {
+    constexpr int kSize = kVectorSize<T>;
+    constexpr int kColsPerStep = kWarpSize * kSize / kStripRows;
+    // Else what follows from it would hold registers in the main loop.
+    const unsigned lane = opaque(lane_id());
+    const int row = lane % (kStripRows / kSize) * kSize;
+    const int col = lane / 4 + (Float16<T> ? lane / 2 % 2 * 8 : 0);
+    T* global = to.corner + col * to.col_stride + row;
+#pragma unroll 1
+    for (int first = 0; first < to.cols; first += kColsPerStep) {
+      Vector<T> values;
+      if constexpr (Float16<T>) {
+        // A lane gets two rows of each matrix, so these four make up eight in a row.
+        const int lent_row = lane / 2 % 2 * 8 + lane / 8 * 2 + lane % 2;
+        uint32_t pairs[4];
+        ptx::load_transposed_matrices(shared_at(offset(lent_row, first + lane / 4 % 2 * 8)), pairs);
+        memcpy(&values, pairs, sizeof(values));
+      } else {
+        values =
+            Vector<T>::of(make_fragment<kSize>([&](int i) { return *at(row + i, first + col); }));
+      }
+      if (row < to.rows && first + col < to.cols) *reinterpret_cast<Vector<T>*>(global) = values;
+      global = advance(global, kColsPerStep * to.col_stride);
     }
   }
 

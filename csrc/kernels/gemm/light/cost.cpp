@@ -96,8 +96,12 @@ double direct_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   // Clusters leave some SMs over.
   const double per_sm = std::ceil(blocks / (work.slices > 2 && has_cluster ? 0.9 : 1) / work.sms);
   const double waves = std::ceil(per_sm / resident_blocks(shape, plan, staging));
-  return cost.direct_launch +
-         overlapped(overlapped(per_sm * busy, blocks * l2_bytes * cost.l2_per_byte, memory),
+  // Of b, which has the thinner side.
+  const double sharers =
+      std::min(std::ceil(work.m / work.rows), work.sms * resident_blocks(shape, plan, staging));
+  return cost.direct_launch + cost.queue_per_block * sharers +
+         overlapped(overlapped(per_sm * busy, blocks * l2_bytes * cost.l2_per_byte,
+                               product.memory_slowness() * memory),
                     waves * chain) +
          (work.slices > kMaxClusterSize ? finish_time(cost, work) : 0);
 }
@@ -149,11 +153,12 @@ double stream_time(const CostConstants& cost, const Shape& shape, const Plan& pl
                                             work.m * work.n * out_bytes});
 
   const double steps = std::ceil(work.length / plan.k_lanes);
+  const double padded_steps = steps <= kFewSteps ? steps : std::ceil(steps / 4) * 4;
   const double sums = plan.rows * plan.cols;
   const double issue = cost.stream_per_warp + work.rows * cost.stream_per_row +
                        std::log2(plan.k_lanes) * sums * cost.stream_per_shuffle +
                        steps * (plan.rows + plan.cols) * cost.stream_per_load +
-                       round_up(static_cast<int64_t>(steps), 4) * sums * cost.stream_per_product;
+                       padded_steps * sums * cost.stream_per_product;
   const double cache = steps * cost.stream_per_line *
                            (lines_of(product.a.k_major, work.m, plan.rows, 2) +
                             lines_of(product.b.k_major, work.n, plan.cols, 1)) +
@@ -170,7 +175,8 @@ double stream_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   const double resident = stream_blocks_per_sm(plan.rows, shape.bytes) * kMaxWarps;
   const double per_byte = shape.bytes == 2 ? cost.stream_read_per_byte : cost.read_per_byte;
   const double memory =
-      per_byte * work.operand_bytes(work.m + work.n) + write_time(cost, shape, work);
+      product.memory_slowness() *
+      (per_byte * work.operand_bytes(work.m + work.n) + write_time(cost, shape, work));
   return cost.stream_launch +
          overlapped(warps * issue, warps * cache, std::ceil(warps / resident) * chain, memory) +
          (work.slices > 1 ? finish_time(cost, work) : 0);
@@ -193,7 +199,8 @@ double estimate_otherwise(const Shape& shape, const CostConstants& cost) {
                             padded(work.k, 16) / (shape.bytes == 2 ? 16 : 1);
     const double bytes = work.operand_bytes(work.m + work.n) + work.results() * product.out_bytes;
     return cost.cublas_launch * static_cast<double>(shape.outer) +
-           overlapped(cost.cublas_per_padded_product * products, cost.cublas_per_byte * bytes);
+           overlapped(cost.cublas_per_padded_product * products,
+                      cost.cublas_per_byte * product.memory_slowness() * bytes);
   }
   return cost.hopper_launch +
          cost.hopper_factor * gemm::estimate_time(product, gemm::choose_plan(product));

@@ -26,6 +26,9 @@ constexpr int stream_depth(int rows, int cols, int bytes) {
   return std::max((rows * cols == 1 ? 32 : 16) / bytes / rows, 4);
 }
 
+// With no more values than this, as in an outer product, it does not pad them to a round.
+inline constexpr int kFewSteps = 2;
+
 // As many as the registers allow.
 constexpr int stream_blocks_per_sm(int rows, int bytes) { return (rows > 1 ? 3 : 4) - bytes / 8; }
 constexpr int direct_blocks_per_sm(int cols, int bytes) {

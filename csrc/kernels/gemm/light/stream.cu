@@ -121,12 +121,18 @@ __global__ void __launch_bounds__(kMaxThreads, stream_blocks_per_sm(kRows, sizeo
   wait_for_previous_kernel();
   const LinearEpilogue<Compute> epilogue(params.output);
   Sums<Compute, kRows, kCols> sums{};
-  if constexpr (kDepth > kLastDepth) {
+  if (const int length = min(params.k, params.slice_length); length <= lanes) {
+    add_round<1>(sums, a, b, steps);
+  } else if (length <= kFewSteps * lanes) {
+    add_round<kFewSteps>(sums, a, b, steps);
+  } else {
+    if constexpr (kDepth > kLastDepth) {
 #pragma unroll 1
-    for (; steps >= kDepth; steps -= kDepth) add_round<kDepth>(sums, a, b, kDepth);
+      for (; steps >= kDepth; steps -= kDepth) add_round<kDepth>(sums, a, b, kDepth);
+    }
+#pragma unroll 1
+    for (; steps > 0; steps -= kLastDepth) add_round<kLastDepth>(sums, a, b, steps);
   }
-#pragma unroll 1
-  for (; steps > 0; steps -= kLastDepth) add_round<kLastDepth>(sums, a, b, steps);
   add_lanes(sums, lanes);
   if (!is_inside || lane != 0) return;
 
