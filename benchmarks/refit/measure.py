@@ -50,6 +50,11 @@ def plans_to_time(product: Product, light: bool) -> list[Any]:
     return ranked[:best] + random.Random(0).sample(rest, min(OTHER_PLANS, len(rest)))
 
 
+def calls_for(sets: int) -> int:
+    """A few calls would hide how each overlaps the next, unless they are long."""
+    return 2 if sets == 1 else math.ceil(16 / sets) * sets
+
+
 def measure(product: Product, light: bool = False) -> dict[str, Any]:
     """Must run on a side stream, which capture needs."""
     plans = plans_to_time(product, light)
@@ -63,7 +68,7 @@ def measure(product: Product, light: bool = False) -> dict[str, Any]:
 
     # cuBLAS cannot make its handle during a capture.
     torch.cuda.current_blas_handle()
-    graphs, pool, calls = [], torch.cuda.graph_pool_handle(), max(len(sets), 2)
+    graphs, pool, calls = [], torch.cuda.graph_pool_handle(), calls_for(len(sets))
     with precision(tf32=product.math == "tf32"):
         for plan in plans:
             with forced(hopper=True) if plan == OTHERWISE else forced(plan):

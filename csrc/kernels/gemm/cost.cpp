@@ -228,10 +228,12 @@ double memory_time(const CostConstants& cost, const Shape& shape, const Plan& pl
                          static_cast<double>(shape.m * shape.n);
   const bool is_bunched =
       plan.launched_cluster_size() > 1 && 2 * load.active_blocks <= shape.sm_count;
+  const double idle = std::max(1 - load.active_blocks / shape.sm_count, 0.0);
   const double per_written =
       cost.write_per_byte + (shape.out_by_vector ? 0 : cost.unaligned_write_per_byte);
   return shape.memory_slowness() * (cost.read_per_byte * read + per_written * written) *
-         (1 + (is_bunched ? cost.bunching_fraction * std::log2(plan.launched_cluster_size()) : 0));
+         (1 + cost.idle_fraction * idle +
+          (is_bunched ? cost.bunching_fraction * std::log2(plan.launched_cluster_size()) : 0));
 }
 
 // Many requests for the same few bytes hold up all other traffic.
@@ -276,12 +278,13 @@ double estimate_time(const Shape& given, const Plan& plan, const CostConstants& 
   const double worker =
       worker_time(cost, shape, plan, load, k_block_time(cost, shape, plan, load, a, b));
 
-  const bool overlaps = plan.compact || 2 * load.active_blocks <= shape.sm_count;
-  const double start = cost.launch + (overlaps ? 0 : cost.exposed_setup) +
-                       cost.cluster_setup * (plan.launched_cluster_size() - 1) +
-                       (plan.shifts ? cost.shift_setup : 0) +
-                       (traits_of(shape.math).converts ? cost.conversion_setup : 0) +
-                       cost.first_fill_per_line * (a.staged_lines + b.staged_lines);
+  const bool overlaps = (plan.compact ? 1 : 2) * load.active_blocks <= shape.sm_count;
+  const double start =
+      cost.launch + (overlaps ? 0 : cost.exposed_setup) +
+      cost.cluster_setup * (plan.launched_cluster_size() - 1) +
+      (plan.shifts ? cost.shift_setup + cost.shift_setup_alone / plan.cluster_cols : 0) +
+      (traits_of(shape.math).converts ? cost.conversion_setup : 0) +
+      cost.first_fill_per_line * (a.staged_lines + b.staged_lines);
   return pack_time(cost, shape, plan) + start +
          overlapped(worker, memory_time(cost, shape, plan, load) +
                                 fragment_time(cost, shape, plan, load, a, b)) +

@@ -9,7 +9,9 @@ namespace torch_ext::reduce {
 namespace {
 
 constexpr int kScanThreads = 512;
-constexpr int kSortedPerWarp = 4;
+constexpr int kSortThreads = 1024;
+constexpr int kSortedPerWarp = 2;
+constexpr int kSortedPerBlock = kSortThreads / kWarpSize * kSortedPerWarp;
 
 struct EndsParams {
   Indices starts, ends;
@@ -41,18 +43,18 @@ __global__ void __launch_bounds__(kScanThreads) offsets_from_ends_kernel(const E
 
 // Unless the segments are in order, a warp finds the places of its own by counting those that come
 // before each. Where their ends are in order too, that settles the greatest ends.
-__global__ void __launch_bounds__(kReduceThreads) sort_segments_kernel(const EndsParams params) {
+__global__ void __launch_bounds__(kSortThreads, 1) sort_segments_kernel(const EndsParams params) {
   const auto& [starts, ends, count, out] = params;
-  const int first = warp_index() * kSortedPerWarp;
+  const int first = blockIdx.x * kSortedPerBlock + threadIdx.x / kWarpSize * kSortedPerWarp;
   wait_for_previous_kernel();
   const auto own =
       make_fragment<kSortedPerWarp>([&](int i) { return starts[min(first + i, count - 1)]; });
   const auto is_in_order = [&](const Indices& indices) {
     bool holds = true;
-#pragma unroll 8
-    for (int i = threadIdx.x; i + 1 < count; i += kReduceThreads) {
-      const auto [earlier, later] = indices.pair(i);
-      holds &= earlier <= later;
+#pragma unroll
+    for (int part = 0; part < kFewSegments; part += kSortThreads) {
+      const int i = part + threadIdx.x;
+      holds &= indices[min(i, count - 1)] <= indices[min(i + 1, count - 1)];
     }
     return holds;
   };
@@ -116,10 +118,9 @@ void offsets_from_ends(const Indices& starts, const Indices& ends, int count, in
 void index_cover(const Indices& starts, const Indices& ends, int count, int64_t* arrays,
                  const Context& context) {
   const EndsParams params{starts, ends, count, arrays};
-  const auto blocks = [](int warps) { return ceil_div(warps * kWarpSize, kReduceThreads); };
-  launch(sort_segments_kernel, {blocks(ceil_div(count, kSortedPerWarp)), kReduceThreads}, params,
-         context);
-  launch(greatest_ends_kernel, {blocks(count), kReduceThreads}, params, context);
+  launch(sort_segments_kernel, {ceil_div(count, kSortedPerBlock), kSortThreads}, params, context);
+  launch(greatest_ends_kernel, {ceil_div(count * kWarpSize, kReduceThreads), kReduceThreads},
+         params, context);
 }
 
 }  // namespace torch_ext::reduce
