@@ -109,6 +109,16 @@ def test_a_swapped_result_stays_within_its_columns(hopper, out_dtype, n, aligned
             check_gemm(a, b, out=out)
 
 
+@pytest.mark.parametrize("n", [2, 62, 202, 203])
+@pytest.mark.parametrize(("start", "pitch"), [(2, 210), (1, 210), (2, 211), (8, 212)])
+def test_a_result_whose_rows_hold_whole_pairs(hopper, n, start, pitch):
+    a, b = operands(157, n, 72, torch.bfloat16, hopper)
+    for consumer in [(64, 16), (64, 160), (128, 192)]:
+        out = a.new_full((159, pitch), torch.nan)[1:-1, start : start + n]
+        with forced(Plan(*consumer)):
+            check_gemm(a, b, out=out)
+
+
 def test_a_sum_in_a_cluster_takes_one_launch_and_no_workspace(hopper):
     a, b = operands(128, 512, 4096, torch.bfloat16, hopper)
     with forced(Plan(64, 128, split_k=4, sums_in_cluster=True)):

@@ -6,7 +6,6 @@ namespace {
 
 // What fits in L2 without evicting itself.
 constexpr double kL2Bytes = 4e7;
-constexpr int kSectorBytes = 32;
 
 // What the gathering warps take. No dense product shows it, so it is not fitted.
 constexpr double kGatherPerLine = 0.004;
@@ -162,7 +161,8 @@ double k_block_time(const CostConstants& cost, const Shape& shape, const Plan& p
       (shape.a.is_gathered ? a.staged_lines : 0) + (shape.b.is_gathered ? b.staged_lines : 0);
   return overlapped(kGatherPerLine * gathered, per_sm * multiply_time(cost, shape.math, plan, a, b),
                     cost.loader_turn, per_sm * ingest, per_sm * received,
-                    cost.l2_per_line * requested * blocks_loading);
+                    cost.l2_per_line * (plan.sums_in_cluster ? cost.sliced_l2_factor : 1) *
+                        requested * blocks_loading);
 }
 
 // One consumer's epilogue, and its store of a partial.
@@ -229,8 +229,16 @@ double memory_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   const bool is_bunched =
       plan.launched_cluster_size() > 1 && 2 * load.active_blocks <= shape.sm_count;
   const double idle = std::max(1 - load.active_blocks / shape.sm_count, 0.0);
+  // Of the rows of the result, as they lie in memory.
+  const int64_t length = plan.swapped ? shape.m : shape.n;
+  const int64_t piece = plan.swapped ? rows : cols;
+  const bool is_whole_row = piece >= length;
+  const double piece_bytes = length * shape.out_bytes % kSectorBytes == 0 ? cost.written_piece_bytes
+                                                                          : cost.split_piece_bytes;
   const double per_written =
-      cost.write_per_byte + (shape.out_by_vector ? 0 : cost.unaligned_write_per_byte);
+      cost.write_per_byte *
+          (1 + (is_whole_row ? 0 : piece_bytes / static_cast<double>(piece * shape.out_bytes))) +
+      (shape.out_by_vector ? 0 : cost.unaligned_write_per_byte);
   return shape.memory_slowness() * (cost.read_per_byte * read + per_written * written) *
          (1 + cost.idle_fraction * idle +
           (is_bunched ? cost.bunching_fraction * std::log2(plan.launched_cluster_size()) : 0));

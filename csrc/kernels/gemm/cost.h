@@ -7,6 +7,8 @@
 
 namespace torch_ext::gemm {
 
+inline constexpr int kSectorBytes = 32;
+
 // Limits overlap imperfectly, so times combine by a norm, a little above the largest.
 template <class... Times>
 double overlapped(Times... times) {

@@ -42,6 +42,8 @@ struct CostConstants {
   double request_per_line = 0.000245;
   // Of those that all SMs ask for together.
   double l2_per_line = 1.34e-05;
+  // For that, where the blocks of a cluster have different slices and so share little.
+  double sliced_l2_factor = 1.15;
   // For rows that do not start on a line.
   double straddling_factor = 1.5;
   // For those that end before their box does.
@@ -88,6 +90,9 @@ struct CostConstants {
   double read_per_byte = 3.4e-07;
   double write_per_byte = 2.76e-07;
   double unaligned_write_per_byte = 1.02e-07;
+  // What starting a piece of a row costs, in bytes, and the same within a sector.
+  double written_piece_bytes = 30;
+  double split_piece_bytes = 120;
   // Of the repeated loads of operands that outsize L2.
   double reread_fraction = 0.0372;
   // Of an operand that several clusters read, which both halves of L2 then need.

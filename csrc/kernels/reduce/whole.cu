@@ -156,7 +156,7 @@ TX_DEVICE auto fold_share(const Operator& op, const Share<T>& share, int count) 
         if (i < vectors) round = fold_vector(round, loaded[i].unpack(), first + i * kStep, kSize);
       }
     } else {
-#pragma unroll 2
+#pragma unroll(16 / kSize)
       for (int at = first; at < first + vectors * kStep; at += kStep) {
         round = fold_vector(round, share.read_run(at), at, kSize);
       }

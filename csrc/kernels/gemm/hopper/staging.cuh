@@ -92,7 +92,9 @@ class Strip {
         *reinterpret_cast<Vector<T>*>(global) = Vector<T>::at(staged);
       });
     } else if (to.col_stride == 1) {
-      flush_rows(to);
+      const bool has_pairs =
+          Float16<T> && (to.cols | to.row_stride) % 2 == 0 && is_aligned(to.corner, 4);
+      has_pairs ? flush_rows<uint32_t>(to) : flush_rows<T>(to);
     } else if (to.row_stride == 1 && (to.rows | to.col_stride) % kVectorSize<T> == 0 &&
                is_aligned(to.corner, kVectorBytes)) {
       flush_columns(to);
@@ -120,23 +122,27 @@ class Strip {
 
   // Contiguous rows of any alignment. A warp is alone on its scheduler here, so the time goes by
   // the count of instructions: all offsets are constants.
+  template <class Word>
   TX_DEVICE void flush_rows(const Window<T>& to) const {
-    constexpr int kPerRow = kCols / kWarpSize;
+    constexpr int kPerWord = sizeof(Word) / sizeof(T);
+    constexpr int kPerRow = kCols / kPerWord / kWarpSize;
     constexpr int kRows = 4 / kPerRow;
-    T* global = to.corner + lane_id();
+    const int col = kPerWord == 1 ? lane_id() : opaque(lane_id()) * kPerWord;
+    T* global = to.corner + col;
 #pragma unroll 1
     for (int first = 0; first < to.rows; first += 8) {
 #pragma unroll
       for (int part = 0; part < 8; part += kRows) {
         const auto values = make_fragment<kRows * kPerRow>([&](int i) {
-          return at(part + i / kPerRow, lane_id() + i % kPerRow * kWarpSize)[first * kCols];
+          const T* staged = at(part + i / kPerRow, col + i % kPerRow * kWarpSize) + first * kCols;
+          return *reinterpret_cast<const Word*>(staged);
         });
 #pragma unroll
         for (int row = 0; row < kRows; ++row, global = advance(global, to.row_stride)) {
 #pragma unroll
           for (int i = 0; i < kPerRow; ++i) {
-            if (first + part + row < to.rows && lane_id() + i * kWarpSize < to.cols) {
-              global[i * kWarpSize] = values[row * kPerRow + i];
+            if (first + part + row < to.rows && col + i * kWarpSize < to.cols) {
+              reinterpret_cast<Word*>(global)[i * kWarpSize] = values[row * kPerRow + i];
             }
           }
         }

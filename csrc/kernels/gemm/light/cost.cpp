@@ -106,14 +106,14 @@ double direct_time(const CostConstants& cost, const Shape& shape, const Plan& pl
          (work.slices > kMaxClusterSize ? finish_time(cost, work) : 0);
 }
 
-// How a warp's lanes spread over k, tiles of columns and of rows, and matrices, in that order.
+// How so many threads spread over k, tiles of columns and of rows, and matrices, in that order.
 struct Spread {
   std::array<double, 4> counts;
 
-  Spread(const Work& work, const Plan& plan)
+  Spread(const Work& work, const Plan& plan, int threads)
       : counts{1.0 * plan.k_lanes, std::ceil(work.n / plan.cols), std::ceil(work.m / plan.rows),
                work.batch} {
-    double left = kWarpSize;
+    double left = threads;
     for (double& count : counts) {
       count = std::min(count, left);
       left /= count;
@@ -135,12 +135,24 @@ struct Spread {
   }
 };
 
+// What a block takes from L2 in one step. A piece of a row comes with the rest of its sectors.
+double bytes_per_step(const gemm::Shape& product, const Work& work, const Plan& plan) {
+  const auto [lanes, col_tiles, row_tiles, matrices] = Spread(work, plan, kMaxThreads).counts;
+  const auto bytes_of = [&](bool k_major, double side, double covered) {
+    const bool is_piece = !k_major && covered < side;
+    return std::min(covered, side) * work.bytes + (is_piece ? kSectorBytes - work.bytes : 0);
+  };
+  return lanes * matrices *
+         (bytes_of(product.a.k_major, work.m, row_tiles * plan.rows) +
+          bytes_of(product.b.k_major, work.n, col_tiles * plan.cols));
+}
+
 double stream_time(const CostConstants& cost, const Shape& shape, const Plan& plan) {
   const gemm::Shape& product = shape.product;
   const Work work(shape, plan);
-  const Spread spread(work, plan);
+  const Spread spread(work, plan, kWarpSize);
   // Between neighbouring threads. It expects a plain result, whose unaligned columns interleave.
-  const int col_step = product.out_by_vector ? plan.cols : 1;
+  const int col_step = product.out_by_vector || !plan.may_interleave() ? plan.cols : 1;
   const auto lines_of = [&](bool k_major, double side, int tile, size_t along) {
     std::array<double, 4> steps{(k_major ? 1 : side) * work.bytes, 0, 0,
                                 side * work.k * work.bytes};
@@ -177,8 +189,11 @@ double stream_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   const double memory =
       product.memory_slowness() *
       (per_byte * work.operand_bytes(work.m + work.n) + write_time(cost, shape, work));
+  const double fetch = cost.stream_per_fetched_byte * std::ceil(warps / kMaxWarps) * steps *
+                       bytes_per_step(product, work, plan);
   return cost.stream_launch +
-         overlapped(warps * issue, warps * cache, std::ceil(warps / resident) * chain, memory) +
+         overlapped(fetch, warps * issue, warps * cache, std::ceil(warps / resident) * chain,
+                    memory) +
          (work.slices > 1 ? finish_time(cost, work) : 0);
 }
 

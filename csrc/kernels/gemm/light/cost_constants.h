@@ -44,6 +44,7 @@ struct CostConstants {
   double stream_per_shuffle = 0.000352;
   double stream_per_line = 0.000429;
   double stream_per_stored_line = 0.00185;
+  double stream_per_fetched_byte = 1.4e-05;
   double stream_chain = 0.0212;
   double stream_chain_per_round = 0.326;
   double stream_chain_per_row = 0.114;

@@ -76,6 +76,10 @@ struct Plan {
   // A warp's columns take the thinner side, and a thread's take a vector.
   bool swaps(int64_t m, int64_t n) const { return path == Path::Direct ? n > m : n == 1; }
 
+  // For an unaligned result, a thread's columns lie apart so that its neighbours' stores coalesce.
+  // Where many share each sum, that would only scatter the loads.
+  bool may_interleave() const { return k_lanes <= 4; }
+
   int64_t slice_length(int64_t k, int bytes) const {
     return round_up(ceil_div(k, slices), path == Path::Direct ? mma_depth(bytes) : k_lanes);
   }

@@ -57,7 +57,8 @@ TX_DEVICE void add_tiles(Compute* tile, int size, int count) {
   }
 }
 
-// By all threads, for a plain result. They walk its lines as one, so narrow ones coalesce too.
+// By all threads, for a plain result. Each keeps its place in a line, and they take as many lines
+// at once as they can, so narrow ones coalesce too.
 template <class T>
 TX_DEVICE void copy_tile(const ResultLayout& layout, const Wide<T>* tile, Coord corner,
                          Coord inside) {
@@ -67,23 +68,25 @@ TX_DEVICE void copy_tile(const ResultLayout& layout, const Wide<T>* tile, Coord 
     inside = inside.transposed();
   }
   const int length = inside.row;
-  const int count = static_cast<int>(inside.col) * layout.runs_per_line.value();
+  const int lines = inside.col;
+  const int first_line = threadIdx.x / layout.runs_per_line;
+  const int step = max(blockDim.x / layout.runs_per_line, 1);
   const int stride = layout.output.out.stride.col;
+  if (first_line >= step) return;
   with_result_at<T>(layout.output.out, corner, [&]<class Out>(Out* first) {
 #pragma unroll 1
-    for (int start = threadIdx.x; start < count; start += kAtOnce * blockDim.x) {
-      Fragment<int, kAtOnce> offsets;
-      const auto values = make_fragment<kAtOnce>([&](int j) {
-        const int i = start + j * static_cast<int>(blockDim.x);
-        const int line = i / layout.runs_per_line;
-        const int place = i % layout.runs_per_line;
-        const bool is_inside = i < count && place < length;
-        offsets[j] = is_inside ? line * stride + place : -1;
-        return is_inside ? tile[line * layout.pitch + place] : 0;
-      });
+    for (int place = threadIdx.x % layout.runs_per_line; place < length; place += blockDim.x) {
+#pragma unroll 1
+      for (int line = first_line; line < lines; line += kAtOnce * step) {
+        const Wide<T>* from = tile + line * layout.pitch + place;
+        Out* to = first + (line * stride + place);
+        const auto is_inside = [&](int j) { return j * step < lines - line; };
+        const auto values = make_fragment<kAtOnce>(
+            [&](int j) { return is_inside(j) ? from[j * step * layout.pitch] : 0; });
 #pragma unroll
-      for (int j = 0; j < kAtOnce; ++j) {
-        if (offsets[j] >= 0) first[offsets[j]] = convert<Out>(values[j]);
+        for (int j = 0; j < kAtOnce; ++j, to = advance(to, step * stride)) {
+          if (is_inside(j)) *to = convert<Out>(values[j]);
+        }
       }
     }
   });

@@ -171,22 +171,22 @@ void launch_stream(const Problem& problem, const Plan& plan, const Context& cont
   const Coord tiles{size.outer, size.inner, ceil_div(size.row, plan.rows),
                     ceil_div(size.col, plan.cols)};
   const auto divisor = [](int64_t value) { return Divisor(static_cast<int>(value)); };
-  const StreamParams params{
-      problem.a.view,
-      problem.b.view,
-      problem.output,
-      static_cast<int>(size.row),
-      static_cast<int>(size.col),
-      static_cast<int>(problem.k()),
-      static_cast<int>(plan.slice_length(problem.k(), size_of(dtype))),
-      std::countr_zero(0U + plan.k_lanes),
-      only_stores(problem.output),
-      only_stores(problem.output) && !problem.output.out.has_aligned_rows(size.col),
-      static_cast<int>(tiles.volume() * plan.slices),
-      divisor(tiles.col),
-      divisor(tiles.row),
-      divisor(tiles.inner),
-      divisor(tiles.outer)};
+  const StreamParams params{problem.a.view,
+                            problem.b.view,
+                            problem.output,
+                            static_cast<int>(size.row),
+                            static_cast<int>(size.col),
+                            static_cast<int>(problem.k()),
+                            static_cast<int>(plan.slice_length(problem.k(), size_of(dtype))),
+                            std::countr_zero(0U + plan.k_lanes),
+                            only_stores(problem.output),
+                            only_stores(problem.output) && plan.may_interleave() &&
+                                !problem.output.out.has_aligned_rows(size.col),
+                            static_cast<int>(tiles.volume() * plan.slices),
+                            divisor(tiles.col),
+                            divisor(tiles.row),
+                            divisor(tiles.inner),
+                            divisor(tiles.outer)};
   visit_floating(dtype, [&]<class T>(Type<T>) {
     launch(kernel_for<T>(plan), {ceil_div(params.tiles, kMaxThreads / plan.k_lanes), kMaxThreads},
            params, context);
