@@ -1,5 +1,6 @@
 """Code written for a release keeps working, and what it stored opens whole."""
 
+import functools
 import json
 import re
 import runpy
@@ -10,10 +11,16 @@ import torch
 from released import record
 from support import ROOT, run_python
 from torch.export.passes import move_to_device_pass
+from torch.utils._pytree import tree_leaves
 
 RELEASES = ROOT / "tests/released"
 # They serve gemm_plan and the tests, and no traced program can hold one.
 PLANNER_OPERATORS = (
+    "_block_consumer_shapes",
+    "_estimate_gemm_times",
+    "_estimate_light_times",
+    "_rank_light_plans",
+    "_shifted_widths",
     "_explain_gemm",
     "_override_gemm",
     "_rank_gemm_plans",
@@ -28,39 +35,64 @@ def each(pattern):
     return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(RELEASES)))
 
 
+@functools.cache
+def programs_beside(path):
+    return runpy.run_path(str(path.with_name("programs.py")))
+
+
 def results_beside(path, device):
     return torch.load(path.with_name("results.pt"), map_location=device)
 
 
-def check_results(model, results):
-    with torch.no_grad():
-        torch.testing.assert_close(model(results["input"]), results["output"])
+def check_results(path, name, model, results):
+    """Returns the blocks that ran."""
+    output, blocks = record.call(programs_beside(path), name, model, results["input"])
+    if name.startswith("fp8") and results["input"].is_cuda:
+        # The results are the CPU's, and the tensor cores add FP8 products in about 14 bits.
+        for actual, stored in zip(tree_leaves(output), tree_leaves(results["output"]), strict=True):
+            assert (actual - stored).norm() <= 2**-10 * stored.norm()
+    else:
+        torch.testing.assert_close(output, results["output"])
     torch.testing.assert_close(dict(model.state_dict()), dict(results["state"]), rtol=0, atol=0)
+    return blocks
 
 
 @each("programs.py")
 def test_programs_load_their_state_dicts_and_give_the_same_results(path, device):
-    programs = runpy.run_path(path)
+    programs = programs_beside(path)
     for name, results in results_beside(path, device).items():
         model = (programs["PICKLED"] | programs["EXPORTED"])[name]().to(device)
         model.load_state_dict(results["state"])
-        check_results(model, results)
+        check_results(path, name, model, results)
 
 
 @each("*.pickled.pt")
 def test_pickled_models(path, device):
-    results = results_beside(path, device)[path.name.split(".")[0]]
+    name = path.name.split(".")[0]
+    results = results_beside(path, device)[name]
     model = torch.load(path, map_location=device, weights_only=False)
-    check_results(model, results)
-    assert record.layers(model) == results["layers"]
+    assert check_results(path, name, model, results) == results.get("blocks", [])
+    for layer, stored in zip(record.layers(model), results["layers"], strict=True):
+        assert stored.items() <= layer.items()
     # A tied weight is listed once.
     assert [name for name, _ in model.named_parameters()] == results["parameters"]
 
 
 @each("*.pt2")
 def test_exported_programs(path, device):
-    program = move_to_device_pass(torch.export.load(path), device)
-    check_results(program.module(), results_beside(path, device)[path.name.split(".")[0]])
+    name, program = path.name.split(".")[0], move_to_device_pass(torch.export.load(path), device)
+    check_results(path, name, program.module(), results_beside(path, device)[name])
+
+
+def test_every_name_that_a_pickle_may_hold_is_in_one():
+    found = set()
+    for path in RELEASES.glob("v2/*.pickled.pt"):
+        found |= set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    assert {name.removeprefix("torch_ext.") for name in found if "torch_ext" in name} == {
+        *("nn.Linear", "_conv1d.Conv1D", "_embedding_bag.EmbeddingBag"),
+        *("_graph_layers.Linear", "_graph_layers._new_twin"),
+        *(f"_swap._new_{kind}" for kind in ("layer", "mlp", "experts", "language_model")),
+    }
 
 
 def test_a_fresh_process_needs_only_the_import():

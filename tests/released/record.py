@@ -1,6 +1,6 @@
 """Records what a release stores and offers, from the programs.py in its folder.
 
-PYTHONPATH=<a built checkout of the release> python tests/released/record.py tests/released/v1
+PYTHONPATH=<a built checkout of the release> python tests/released/record.py tests/released/v2
 """
 
 import copy
@@ -12,8 +12,12 @@ from pathlib import Path
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.profiler import ProfilerActivity
 
 import torch_ext as tx
+
+ATTRIBUTES = ("split_k", "fuse_wgrad_accumulation", "precision", "note")
+BLOCKS = {f"torch_ext::{name}" for name in ("mlp", "moe", "linear_cross_entropy")}
 
 
 def parameters(function):
@@ -45,15 +49,23 @@ def operator_schemas():
 
 def layers(model):
     """What a pickle must keep of each layer, besides its tensors."""
+    pairs = zip(model.modules(), tx.nn.revert(copy.deepcopy(model)).modules(), strict=True)
     return [
         {
             "class": type(layer).__name__,
             "is_ours": any(cls.__module__.startswith("torch_ext") for cls in type(layer).__mro__),
             "reverts": type(reverted) is not type(layer),
-            **{k: getattr(layer, k, None) for k in ("split_k", "fuse_wgrad_accumulation", "note")},
+            **{k: getattr(layer, k, None) for k in ATTRIBUTES},
         }
-        for layer, reverted in zip(model, tx.nn.revert(copy.deepcopy(model)), strict=True)
+        for layer, reverted in list(pairs)[1:]
     ]
+
+
+def call(programs, name, model, x):
+    """The output, and the blocks that ran. CALLS has the models that take more than the input."""
+    with torch.no_grad(), torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile:
+        output = programs.get("CALLS", {}).get(name, torch.nn.Module.__call__)(model, x)
+    return output, sorted({event.name for event in profile.events()} & BLOCKS)
 
 
 def save_program(program, path):
@@ -64,15 +76,15 @@ def save_program(program, path):
 
 
 def record(folder):
-    programs, results = runpy.run_path(folder / "programs.py"), {}
+    programs, results = runpy.run_path(str(folder / "programs.py")), {}
     torch.manual_seed(0)
     for name, build in (programs["PICKLED"] | programs["EXPORTED"]).items():
         model, x = build(), torch.randn(6, 8)
-        with torch.no_grad():
-            results[name] = {"state": model.state_dict(), "input": x, "output": model(x)}
+        output, blocks = call(programs, name, model, x)
+        results[name] = {"state": model.state_dict(), "input": x, "output": output}
         if name in programs["PICKLED"]:
             torch.save(model, folder / f"{name}.pickled.pt")
-            results[name]["layers"] = layers(model)
+            results[name] |= {"layers": layers(model), "blocks": blocks}
             results[name]["parameters"] = [key for key, _ in model.named_parameters()]
         else:
             traced = make_fx(model)(x) if name in programs["TRACED_FIRST"] else model
