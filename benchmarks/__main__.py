@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import statistics
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatch
@@ -22,12 +23,14 @@ from benchmarks import (
     graphs,
     grouped,
     layers,
-    llms,
     models,
     moe,
     reduce,
     segment,
 )
+from benchmarks.jobs import race as jobs
+from benchmarks.jobs.catalog import JOBS
+from benchmarks.jobs.contenders import CONTENDERS
 from benchmarks.timing import OURS, REFERENCE, Case, Result, race
 
 
@@ -68,33 +71,62 @@ def run_family(name: str, cases: Iterable[Case | Result]) -> dict[str, Any]:
     }
 
 
-def main() -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "families", nargs="*", default=["*"], help="names or patterns like 'sweep*'"
     )
     parser.add_argument("--json", type=Path, default=Path("benchmark-results.json"))
     parser.add_argument("--seed", type=int, default=0, help="of the data and the sweep's shapes")
+    group = parser.add_argument_group("the family `jobs`")
+    group.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    group.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    group.add_argument("--resume", action="store_true", help="keep the results in the JSON file")
+    group.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 16))
+    group.add_argument("--timeout", type=float, default=900, help="seconds for each contender")
+    return parser
+
+
+def main() -> None:
+    parser = make_parser()
     args = parser.parse_args()
+    report: dict[str, Any] = {"families": {}, "runs": {}}
+
+    def save() -> None:
+        args.json.write_text(json.dumps(report, indent=1))
+
+    def race_jobs() -> Iterable[Result]:
+        options = {key: vars(args)[key] for key in ("contenders", "processes", "timeout")}
+        return jobs.race(args.jobs, report["runs"], save, **options)
+
     known: dict[str, Callable[[], Iterable[Case | Result]]] = {}
     known |= gemm.families(args.seed) | fused.FAMILIES | reduce.FAMILIES | segment.FAMILIES
     known |= crowded.FAMILIES | layers.FAMILIES | blocks.FAMILIES | gather.FAMILIES
     known |= grouped.FAMILIES | moe.FAMILIES | fp8.FAMILIES | graphs.FAMILIES
-    known |= awkward.families(args.seed) | models.FAMILIES | llms.FAMILIES
+    known |= awkward.families(args.seed) | models.FAMILIES
+    known["jobs"] = race_jobs
     for pattern in args.families:
         if not any(fnmatch(name, pattern) for name in known):
             parser.error(f"expected a family among {', '.join(known)}, got {pattern!r}")
+    if args.processes < 1:
+        parser.error(f"expected at least one process, got {args.processes}")
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a CUDA device")
 
+    setting = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    report |= setting
+    if args.resume and args.json.exists():
+        report |= json.loads(args.json.read_text())
+        if any(report[key] != value for key, value in setting.items()):
+            parser.error(f"{args.json} is from {report['gpu']} with PyTorch {report['torch']}")
+
     torch.manual_seed(args.seed)
-    families: dict[str, Any] = {}
-    report = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "families": families}
+    families = report["families"]
     with torch.cuda.stream(torch.cuda.Stream()):
         for name, cases in known.items():
             if any(fnmatch(name, pattern) for pattern in args.families):
                 families[name] = run_family(name, cases())
-                args.json.write_text(json.dumps(report, indent=1))
+                save()
 
     print(f"\n{report['gpu']:34}geometric mean   worst   lowest TB/s")
     for name, family in families.items():

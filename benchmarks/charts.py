@@ -1,6 +1,7 @@
 """The docs' charts, as SVG."""
 
 import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 TOP, PITCH = 48, 24
@@ -25,6 +26,14 @@ def bar(start: int, end: int, y: int, colour: str) -> str:
     return f'<path d="M{start} {y}H{end}" stroke="{colour}" stroke-width="16"/>'
 
 
+def grid(x: Callable[[float], int], ticks: Iterable[float], top: int, bottom: int) -> list[str]:
+    shapes = []
+    for tick in ticks:
+        shapes.append(f'<path d="M{x(tick)} {top - 14}V{bottom - 8}" stroke="#ccc"/>')
+        shapes.append(f'<text x="{x(tick)}" y="{bottom + 8}" text-anchor="middle">{tick}x</text>')
+    return shapes
+
+
 def ratio_chart(families: dict[str, Any]) -> str:
     """On a logarithmic axis: a dot for each case, and a bar from 1 to the geometric mean."""
     bottom = TOP + PITCH * len(families)
@@ -32,10 +41,7 @@ def ratio_chart(families: dict[str, Any]) -> str:
     def x(ratio: float) -> int:
         return round(430 + 90 * math.log2(min(max(ratio, 0.25), 8)))
 
-    shapes = []
-    for tick in (0.25, 0.5, 1, 2, 4, 8):
-        shapes.append(f'<path d="M{x(tick)} {TOP - 14}V{bottom - 8}" stroke="#ccc"/>')
-        shapes.append(f'<text x="{x(tick)}" y="{bottom + 8}" text-anchor="middle">{tick}x</text>')
+    shapes = grid(x, (0.25, 0.5, 1, 2, 4, 8), TOP, bottom)
     for i, (label, family) in enumerate(families.items()):
         y, mean = TOP + PITCH * i, family["geometric_mean"]
         shapes += [text(8, y, label), bar(x(1), x(mean), y, BLUE if mean >= 1 else ORANGE)]
@@ -45,18 +51,26 @@ def ratio_chart(families: dict[str, Any]) -> str:
     return picture(title, shapes, bottom + 20)
 
 
-def step_chart(steps: dict[str, tuple[float, int, bool]]) -> str:
-    """For each label: microseconds, peak bytes, and whether it is ours."""
-    slowest, largest, _ = map(max, zip(*steps.values(), strict=True))
-    shapes = []
-    for i, (label, (time, peak, is_ours)) in enumerate(steps.items()):
-        y = TOP + PITCH * i
-        shapes.append(text(8, y, label))
-        for start, share, figure in [
-            (215, time / slowest, f"{time / 1000:.0f} ms"),
-            (470, peak / largest, f"{peak / 2**30:.1f} GiB"),
-        ]:
-            end = start + round(180 * share)
-            shapes += [bar(start, end, y, BLUE if is_ours else GREY), text(end + 6, y, figure)]
-    title = "A training step of Llama-3.2-1B on 8,192 tokens: time and peak memory"
-    return picture(title, shapes, TOP + PITCH * len(steps))
+def step_chart(jobs: dict[str, tuple[str, list[float | None]]], setting: str) -> str:
+    """For each job: its fastest peer, and the speed over it of PyTorch, one line and our best."""
+    top = TOP + PITCH
+    bottom = top + PITCH * len(jobs)
+
+    def x(ratio: float) -> int:
+        return round(440 + 140 * math.log2(min(max(ratio, 0.25), 2)))
+
+    def dot(centre: int, y: int, colour: str) -> str:
+        return f'<circle cx="{centre}" cy="{y}" r="5" fill="{colour}" stroke="#234"/>'
+
+    series = {"stock PyTorch": GREY, "our one line": ORANGE, "ours at best": BLUE}
+    shapes = [*grid(x, (0.25, 0.5, 0.75, 1, 1.5, 2), top, bottom), text(600, 40, "Fastest peer")]
+    for i, (name, colour) in enumerate(series.items()):
+        shapes += [dot(166 + 130 * i, 40, colour), text(176 + 130 * i, 40, name)]
+    for i, (job, (peer, ratios)) in enumerate(jobs.items()):
+        y = top + PITCH * i
+        shapes += [text(8, y, job), text(600, y, peer)]
+        shapes.append(f'<path d="M{x(0.25)} {y}H{x(2)}" stroke="#eee"/>')
+        # Staggered, so that equal ratios do not hide each other.
+        for shift, colour, ratio in zip((-3, 0, 3), series.values(), ratios, strict=True):
+            shapes += [dot(x(ratio), y + shift, colour)] if ratio else []
+    return picture(f"A training step's speed over the fastest peer: {setting}", shapes, bottom + 20)

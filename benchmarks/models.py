@@ -1,11 +1,11 @@
 """Whole training steps of Hugging Face models, and the host's cost of one small layer.
 
-Both are timed by the wall clock, against stock PyTorch.
+Both are timed by the wall clock, against stock eager PyTorch.
 """
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,18 +18,22 @@ from benchmarks.timing import OURS, Result, compare, peak_bytes_of
 STOCK = "stock"
 BATCH, CONTEXT = 8, 1024
 Step = Callable[[], object]
+TrainingStep = Callable[[], torch.Tensor]
 
 
-def wall_microseconds(steps: dict[str, Step], calls: int, rounds: int) -> dict[str, float]:
+def wall_microseconds(
+    steps: dict[str, Step], calls: int, rounds: int, device: str = "cuda"
+) -> dict[str, float]:
     """The median over interleaved rounds."""
+    synchronize = torch.get_device_module(device).synchronize
     times: dict[str, list[float]] = {name: [] for name in steps}
     for i in range(rounds):
         for name in list(steps)[:: 1 if i % 2 else -1]:
-            torch.cuda.synchronize()
+            synchronize()
             start = time.perf_counter()
             for _ in range(calls):
                 steps[name]()
-            torch.cuda.synchronize()
+            synchronize()
             times[name].append((time.perf_counter() - start) / calls * 1e6)
     return {name: statistics.median(values) for name, values in times.items()}
 
@@ -50,12 +54,15 @@ def make_model(name: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config).train()
 
 
-def training_step(model: Any, tokens: torch.Tensor, autocast: bool) -> Callable[[], torch.Tensor]:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+def training_step(
+    forward: TrainingStep, weights: Sequence[torch.Tensor], autocast: bool, rate: float = 1e-4
+) -> TrainingStep:
+    optimizer = torch.optim.AdamW(weights, lr=rate, fused=True)
+    device = weights[0].device.type
 
     def step() -> torch.Tensor:
-        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
-            loss: torch.Tensor = model(tokens, labels=tokens).loss
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = forward()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -64,17 +71,16 @@ def training_step(model: Any, tokens: torch.Tensor, autocast: bool) -> Callable[
     return step
 
 
-def make_step(name: str, kind: str, ours: bool) -> Callable[[], torch.Tensor]:
+def make_step(name: str, kind: str, ours: bool) -> TrainingStep:
     model = make_model(name)
     tokens = torch.randint(model.config.vocab_size, (BATCH, CONTEXT), device="cuda")
-    if kind == "compiled":
-        model = torch.compile(model, backend="torch_ext" if ours else "inductor")
-    elif ours:
+    if ours:
         tx.nn.convert(model)
-    return training_step(model, tokens, autocast=kind != "fp32")
+    weights = list(model.parameters())
+    return training_step(lambda: model(tokens, labels=tokens).loss, weights, kind != "fp32")
 
 
-def first_steps(make: Callable[[], Callable[[], torch.Tensor]]) -> tuple[Step, list[float], int]:
+def first_steps(make: Callable[[], TrainingStep]) -> tuple[TrainingStep, list[float], int]:
     """A new step, its first three losses, and its peak memory with the model and the optimizer."""
     before = torch.cuda.memory_allocated()
     step = make()
@@ -150,7 +156,6 @@ def race_override() -> Iterator[Result]:
 EAGER = [("gpt2", "bf16"), ("gpt2", "fp32"), ("llama", "bf16")]
 FAMILIES: dict[str, Callable[[], Iterator[Result]]] = {
     "models-converted": lambda: (race_model(*case) for case in EAGER),
-    "models-compiled": lambda: iter([race_model("gpt2", "compiled")]),
     "host": race_host,
     "host-override": race_override,
 }

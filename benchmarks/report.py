@@ -1,17 +1,21 @@
 """Writes figures into docs/benchmarks.md, the charts, and the README.
 
-Each family of blocks, graphs or FP8 has its own table. The others share one, and need a full run.
+The jobs, and each family of blocks, graphs or FP8, have a table of their own, which stays as it is
+unless they were run. The other families share one, and need a full run.
 """
 
 import argparse
 import json
-import re
 import statistics
 from pathlib import Path
 from typing import Any
 
 from benchmarks.charts import ratio_chart, step_chart
-from benchmarks.timing import OURS, REFERENCE
+from benchmarks.jobs import tables
+from benchmarks.jobs.catalog import JOBS
+from benchmarks.jobs.standings import Runs, standing_of
+from benchmarks.pages import fill, table
+from benchmarks.timing import OURS, REFERENCE, fastest_peer
 
 ROOT = Path(__file__).parents[1]
 Family = dict[str, Any]
@@ -51,8 +55,7 @@ DESCRIPTIONS = {
     "crowded": "bf16; three training shapes, while another kernel holds 16 SMs",
     "elsewhere": "a bf16 layer with a bias, on the path of other GPUs",
     "cpu-linear": "bf16 and fp32 layers on the CPU, forward and backward",
-    "models-converted": "training steps after `convert`",
-    "models-compiled": "a training step under our backend",
+    "models-converted": "training steps after `convert`, against eager PyTorch alone",
     "host": "the host's time for a 64 x 64 layer",
     "host-override": "the host's time for small Falcon and encoder steps under `override_matmul`",
 }
@@ -61,25 +64,17 @@ BLOCKS = {
     "mlp": "MLP",
     "grouped": "Grouped product",
     "moe": "Mixture of experts",
-    "llms": "Llama-3.2-1B step, converted",
-    "llms-compiled": "The same, compiled",
-    "llms-liger": "The same, with Liger's norms",
-    "llms-moe": "Qwen3-MoE step, converted",
-    "llms-moe-best": "The same, at our best",
 }
 GRAPHS = {"gather": "Sum of gathered rows", "graphs": "Graph network's step, converted"}
 FP8 = {
     "fp8": "FP8 product",
     "fp8_layer": "Layer in FP8, with its quantisation",
-    "llms-fp8": "Llama-3.2-1B step in FP8: eager, compiled, and with Liger's norms",
 }
 # The families of each of the README's tables, apart from the full run's.
 SECTIONS = {"blocks": BLOCKS, "graphs": GRAPHS, "fp8": FP8}
 # Families that have a mean for each last word of their cases' names.
 PARTS = {"gather": ["forward", "training"], "grouped": ["forward", "dgrad", "wgrad"]}
 HEADLINES = {
-    "models-converted": "GPT-2 and Llama steps, converted",
-    "models-compiled": "GPT-2 step, our compile backend",
     "train": "bf16, training shapes",
     "crowded": "bf16, with 16 SMs held as by NCCL",
     "decode": "bf16, a few rows",
@@ -92,23 +87,16 @@ HEADLINES = {
     "wide-tf32": "tf32, large",
     "segment": "Segment sum",
 }
-STEPS = {
-    "pytorch": "PyTorch",
-    "inductor": "Inductor",
+PEERS = {
+    "bf16": "PyTorch in bf16",
+    "compile": "Inductor",
+    "cub": "CUB",
+    "cublas": "cuBLAS",
+    "cublaslt": "cuBLASLt",
+    "cusparse": "cuSPARSE",
     "liger": "Liger",
-    "torchao": "torchao's FP8 under Inductor",
-    "converted": "torch_ext",
-    "compiled": "torch_ext, compiled",
-    "liger-norms": "torch_ext with Liger's norms",
-    "fp8": "torch_ext in FP8",
-    "fp8-compiled": "torch_ext in FP8, compiled",
-    "fp8-liger-norms": "torch_ext in FP8, Liger's norms",
+    **dict.fromkeys(["eager", "index_add", "stock", "torch", "torch_1d"], "PyTorch"),
 }
-
-
-def table(header: list[str], rows: list[list[str]], text_columns: int) -> str:
-    rule = ["---" if i < text_columns else "--:" for i in range(len(header))]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
 
 
 def ratios(family: Family) -> list[str]:
@@ -121,14 +109,24 @@ def parts(name: str, family: Family) -> dict[str, Family]:
         return {"": family}
     found = {}
     for word in PARTS[name]:
-        each = [case["ratio"] for case in family["cases"] if case["name"].endswith(word)]
-        found[f", {word}"] = {"geometric_mean": statistics.geometric_mean(each), "worst": min(each)}
+        cases = [case for case in family["cases"] if case["name"].endswith(word)]
+        each = [case["ratio"] for case in cases]
+        mean = statistics.geometric_mean(each)
+        found[f", {word}"] = {"geometric_mean": mean, "worst": min(each), "cases": cases}
     return found
 
 
 def peers(family: Family) -> str:
     names = {name for case in family["cases"] for name in case["microseconds"]}
     return ", ".join(sorted(names - {OURS, REFERENCE}))
+
+
+def fastest_peers(family: Family) -> str:
+    """Each that was the fastest in some case."""
+    times = (case["microseconds"] for case in family["cases"])
+    # A name in brackets is another setting, and no peer.
+    names = (fastest_peer({k: t for k, t in each.items() if k[0] != "("}) for each in times)
+    return " or ".join(sorted({PEERS.get(name, name) for name in names if name}, key=str.lower))
 
 
 def full_tables(families: dict[str, Family]) -> str:
@@ -140,8 +138,7 @@ def full_tables(families: dict[str, Family]) -> str:
     steps = [
         [case["name"], *(f"{case['microseconds'][side] / 1000:.1f}" for side in ("stock", "ours"))]
         + [f"{case[key]:.2f}" for key in ("ratio", "memory_ratio")]
-        for name in ("models-converted", "models-compiled")
-        for case in families[name]["cases"]
+        for case in families["models-converted"]["cases"]
     ]
     streams = [
         [f"`{name}`", DESCRIPTIONS[name], f"{family['lowest_terabytes_per_second']:.2f}"]
@@ -183,30 +180,31 @@ def block_table(family: Family) -> str:
     return table(header, rows, 1)
 
 
-def steps_of(families: dict[str, Family]) -> dict[str, tuple[float, int, bool]]:
-    """The microseconds and peak bytes of each charted variant, and whether it is ours."""
-    found = {}
-    names = [name for name in families if name.startswith("llms") and "moe" not in name]
-    for case in (case for name in names for case in families[name]["cases"]):
-        for side, time in case["microseconds"].items():
-            variant = case["name"].removeprefix("llama-1b-") if side == OURS else side
-            found[variant] = time, case["peak_bytes"][side], side == OURS
-    return {label: found[variant] for variant, label in STEPS.items() if variant in found}
-
-
-def fill(page: Path, text: str, part: str = "") -> None:
-    opening = f"<!-- generated {part}".rstrip()
-    pattern = re.compile(rf"(?<={opening} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page.write_text(pattern.sub(lambda _: f"\n{text}\n\n", page.read_text(), count=1))
-
-
 def headlines(families: dict[str, Family], labels: dict[str, str], setting: str) -> str:
     rows = [
-        [label + suffix, *ratios(part)]
+        [label + suffix, fastest_peers(part), *ratios(part)]
         for name, label in labels.items()
         for suffix, part in parts(name, families[name]).items()
     ]
-    return table([setting, "Geometric mean", "Worst"], rows, 1)
+    return table([setting, "Fastest peer", "Geometric mean", "Worst"], rows, 2)
+
+
+def merged_runs(reports: list[dict[str, Any]]) -> Runs:
+    """A later run replaces an earlier one, unless it failed and that did not."""
+    runs: Runs = {}
+    for report in reports:
+        for job, outcomes in report.get("runs", {}).items():
+            known = runs.setdefault(job, {})
+            known |= {k: v for k, v in outcomes.items() if "losses" in v or k not in known}
+    return runs
+
+
+def write_jobs(runs: Runs, setting: str) -> None:
+    standings = {name: standing_of(name, JOBS, runs) for name in JOBS}
+    fill(ROOT / "docs/benchmarks.md", tables.full_table(standings, setting), "jobs")
+    fill(ROOT / "README.md", tables.headline_table(standings, setting), "jobs")
+    fill(ROOT / "README.md", tables.score_table(standings), "score")
+    (ROOT / "docs/steps.svg").write_text(step_chart(tables.chart_rows(standings), setting))
 
 
 def main() -> None:
@@ -219,8 +217,9 @@ def main() -> None:
     families = {name: family for report in reports for name, family in report["families"].items()}
     blocks = [name for name in BLOCKS | GRAPHS | FP8 if families.get(name, {}).get("cases")]
     missing = DESCRIPTIONS.keys() - families.keys()
-    if missing and not blocks:
-        parser.error(f"expected blocks or a full run, got none of {', '.join(sorted(missing))}")
+    runs = merged_runs(reports)
+    if missing and not blocks and not runs:
+        parser.error(f"expected jobs, blocks or all of {', '.join(sorted(missing))}")
 
     page, readme = ROOT / "docs/benchmarks.md", ROOT / "README.md"
     for name in blocks:
@@ -234,15 +233,16 @@ def main() -> None:
     for section, labels in SECTIONS.items():
         if measured := {name: label for name, label in labels.items() if name in blocks}:
             fill(readme, headlines(families, measured, setting), section)
-    if {"llms", "llms-liger"} <= set(blocks):
-        (ROOT / "docs/steps.svg").write_text(step_chart(steps_of(families)))
+    if runs:
+        write_jobs(runs, setting)
     if not missing:
         (ROOT / "docs/benchmarks.svg").write_text(
             ratio_chart({label: families[name] for name, label in HEADLINES.items()})
         )
         fill(page, f"Measured on {setting}.\n\n{full_tables(families)}")
         fill(readme, headlines(families, HEADLINES, setting))
-    print("Wrote the figures of", ", ".join(blocks if missing else families))
+    written = blocks if missing else [name for name in families if name != "jobs"]
+    print("Wrote the figures of", ", ".join([*written, *runs]))
 
 
 if __name__ == "__main__":

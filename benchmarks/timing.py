@@ -75,7 +75,8 @@ def compare(name: str, times: dict[str, float], peak_bytes: dict[str, int]) -> R
 def peak_bytes_of(run: Callable[[], object], held_before: int | None = None) -> int:
     """The most that `run` holds, beyond what was held before it or at some earlier time."""
     held_before = torch.cuda.memory_allocated() if held_before is None else held_before
-    torch.cuda.reset_peak_memory_stats()
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
     run()
     return torch.cuda.max_memory_allocated() - held_before
 

@@ -1,0 +1,1 @@
+"""The family `jobs`: a training step of a language model, as people run it."""
