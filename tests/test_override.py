@@ -53,6 +53,45 @@ def test_a_call_a_context_and_a_decorator():
         tx.override_matmul(is_overridden)
 
 
+@pytest.mark.parametrize("decorated", [False, True])
+def test_the_blocks_of_two_threads_overlap(decorated):
+    entered, left, seen = threading.Event(), threading.Event(), []
+
+    def inside():
+        entered.set()
+        left.wait(60)
+        seen.append(is_overridden())
+
+    def block():
+        with tx.override_matmul():
+            inside()
+
+    thread = threading.Thread(target=tx.override_matmul()(inside) if decorated else block)
+    with tx.override_matmul():
+        thread.start()
+        entered.wait(60)
+    left.set()
+    thread.join()
+    assert [*seen, is_overridden()] == [True, False]
+
+
+def test_blocks_that_are_made_before_either_begins():
+    first, second = tx.override_matmul(), tx.override_matmul()
+    with first, second, first:
+        assert is_overridden()
+    assert not is_overridden()
+
+
+def test_a_call_inside_a_block_ends_with_it():
+    for outside in (True, False):
+        tx.override_matmul(outside)
+        with tx.override_matmul(outside):
+            for enabled in (not outside, outside, not outside):
+                tx.override_matmul(enabled)
+                assert is_overridden() == enabled
+        assert is_overridden() == outside
+
+
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
 @pytest.mark.parametrize("batch", [(), (3,)])
 @pytest.mark.parametrize("form", ["fresh", "out", "empty out", "in place"])
