@@ -14,6 +14,10 @@ from support import assert_as_accurate, no_synchronisation
 from torch import nn
 
 import torch_ext as tx
+from torch_ext import _fused_loss
+
+# test_convert_warnings.py has those.
+pytestmark = pytest.mark.filterwarnings("ignore:torch_ext. fuse_loss=True is not honoured")
 
 cohere = models.causal("Cohere", logit_scale=3.0)
 FAMILIES = [
@@ -81,6 +85,29 @@ def test_in_bf16(device, family, autocast):
     assert_as_accurate(step(ours), step(stock), exact, torch.bfloat16)
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("scale", "losses"), [(256.0, 0), (2.0**-20, 0), (0.0625, 1)])
+def test_a_scale_in_fp16(device, scale, losses, autocast):
+    """The hidden states would not survive the scale, though the logits do."""
+    stock = models.build(models.causal("Cohere", logit_scale=scale), device)
+    stock.model.norm.weight.data.fill_(300 if scale > 1 else 1)
+    stock.lm_head.weight = nn.Parameter(stock.lm_head.weight.detach() * (1e-3 if scale > 1 else 50))
+    stock, tokens = stock if autocast else stock.half(), models.tokens(device)
+    exact = models.loss_and_gradients(copy.deepcopy(stock).double(), tokens)
+    ours = tx.nn.convert(copy.deepcopy(stock), fuse_loss=True)
+
+    def step(model):
+        with torch.autocast(device, torch.float16, enabled=autocast):
+            loss = model(tokens, labels=tokens).loss
+        (grad,) = torch.autograd.grad(loss, model.model.norm.weight)
+        return {"loss": loss.detach(), "model.norm.weight": grad}
+
+    with count_products() as products:
+        actual = step(ours)
+    assert_as_accurate(actual, step(stock), {key: exact[key] for key in actual}, torch.float16)
+    assert products.losses == losses
+
+
 def test_the_arguments_of_the_loss(device):
     ours, stock, tokens = pair(models.llama, device)
     masked = tokens.masked_fill(tokens % 3 == 0, -100)
@@ -130,6 +157,12 @@ class CustomForCausalLM(transformers.LlamaForCausalLM):
         return transformers.modeling_outputs.CausalLMOutput(loss=loss, logits=logits)
 
 
+@pytest.fixture
+def trusted(monkeypatch):
+    """Lets that forward pass for one of Transformers, some of which do more with their logits."""
+    monkeypatch.setattr(_fused_loss, "_is_from_transformers", lambda _: True)
+
+
 def custom():
     model = CustomForCausalLM(transformers.LlamaConfig(**models.DECODER))
     model.lm_head = nn.Linear(32, models.VOCABULARY)
@@ -156,7 +189,7 @@ def banned(logits):
         ({"after": lambda z: z.logsumexp(-1).square().mean()}, "logsumexp", 1),
     ],
 )
-def test_whatever_else_is_done_with_the_logits(device, options, needed_by, losses):
+def test_whatever_else_is_done_with_the_logits(device, trusted, options, needed_by, losses):
     ours, stock, tokens = pair(custom, device)
     check(ours, stock, tokens, losses, **options)
     assert reasons(ours, tokens, tokens, **options) == [f"needs its logits for {needed_by}"] * bool(
@@ -182,7 +215,7 @@ def under_autocast(head, hidden):
         return head(hidden)
 
 
-def test_the_head_runs_in_the_modes_of_its_call(device):
+def test_the_head_runs_in_the_modes_of_its_call(device, trusted):
     ours, stock, tokens = pair(custom, device)
     check(ours, stock, tokens, losses=0, before=peeked)
     check(ours, stock, tokens, losses=0, call=checkpointed)
@@ -306,7 +339,7 @@ shallow_gemma2 = models.causal("Gemma2", head_dim=8, num_hidden_layers=1)
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-def test_it_compiles_whole(device):
+def test_it_compiles_whole(device, trusted):
     targets = []
 
     def backend(graph, inputs):

@@ -15,6 +15,9 @@ from torch import nn
 import torch_ext as tx
 from torch_ext import _precision
 
+# test_convert_warnings.py has those.
+pytestmark = pytest.mark.filterwarnings("ignore:torch_ext. .* is not honoured")
+
 TOO_SMALL, OUTPUT, ROUTER = "is too small to gain", "is the output layer", "is a router"
 
 

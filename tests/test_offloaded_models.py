@@ -62,7 +62,8 @@ def test_convert_and_revert(device, offload, convert_first, tmp_path):
         assert_as_accurate(actual, expected, exact, torch.float32)
 
     check(models.count_layers(stock))
-    head = tx.nn.coverage(model.train(), tokens, labels=tokens).unfused[0]
+    with pytest.warns(UserWarning, match="fuse_loss=True is not honoured"):
+        head = tx.nn.coverage(model.train(), tokens, labels=tokens).unfused[0]
     assert (head.block, head.reason) == ("loss", "lm_head has a wrapped or replaced forward")
     tx.nn.revert(model)
     check(0)

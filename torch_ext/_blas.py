@@ -6,6 +6,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from torch_ext._devices import has_kernels
 from torch_ext._products import gemm
 
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -20,14 +21,17 @@ _TYPES = {
 }
 
 
-def is_supported(tensor: Tensor) -> bool:
+def is_dense_floating(tensor: Tensor) -> bool:
     return (
         type(tensor).__name__ in _TYPES
         and tensor.dtype in _DTYPES
-        and (tensor.is_cuda or tensor.is_cpu or tensor.is_meta)
         and tensor.layout == torch.strided
         and not tensor.is_nested
     )
+
+
+def is_supported(tensor: Tensor) -> bool:
+    return is_dense_floating(tensor) and has_kernels(tensor.device)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -1,14 +1,17 @@
 """Changes a module's class, which leaves its parameters, hooks and identity as they are."""
 
+import contextlib
 import sys
-from collections.abc import Callable
-from types import MethodType
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from torch_ext._fused_mlp import RECIPES
+from torch_ext._obstacles import Obstacle
 
 # Instances keep these bound: accelerate the first, and PyTorch Geometric's explainers the second.
 _KEPT_METHODS = ("forward", "propagate")
@@ -38,16 +41,63 @@ def namesake(original: type, *bases: type, **namespace: Any) -> type:
     return type(original.__name__, bases, titles | namespace)
 
 
-def _holders(module: Module, method: str) -> list[str]:
-    """The attributes that hold the class's method."""
+def wrapped_by(function: Any) -> Iterator[Any]:
+    """The function, and then each that ``functools.wraps`` says it wraps."""
+    while function is not None:
+        yield getattr(function, "__func__", function)
+        function = getattr(function, "__wrapped__", None)
+
+
+def _cells(function: Any, seen: set[int]) -> Iterator[tuple[CellType, Any]]:
+    """Those of its closure with their contents, and those of the functions in them."""
+    if type(function) is FunctionType and id(function) not in seen:
+        seen.add(id(function))
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It is empty.
+                yield cell, (held := cell.cell_contents)
+                yield from _cells(held, seen)
+
+
+def _holders(module: Module, method: str) -> list[Callable[[MethodType], None]]:
+    """A setter for each place that holds the class's method, bound to the module.
+
+    Those are its attributes, and the closure of a wrapper: Transformers' tensor parallelism keeps
+    the method only there.
+    """
     if not callable(function := getattr(type(module), method, None)):
         return []
     own = MethodType(function, module)
-    return [k for k, value in vars(module).items() if type(value) is MethodType and value == own]
+    places: list[tuple[object, str, Any]] = [
+        (module, name, value) for name, value in vars(module).items()
+    ]
+    places += [(cell, "cell_contents", x) for cell, x in _cells(vars(module).get(method), set())]
+    return [
+        partial(setattr, owner, name)
+        for owner, name, value in places
+        if type(value) is MethodType and value == own
+    ]
 
 
 def has_foreign_forward(module: Module) -> bool:
     return "forward" in vars(module) and not _holders(module, "forward")
+
+
+def is_undecorated(module: Module, value: Any) -> bool:
+    """Whether it is the module's ``forward`` less its decorators.
+
+    accelerate's ``unwrap_model`` leaves that behind: it peels off every wrapper, not only its own.
+    """
+    is_bound = type(value) is MethodType and value.__self__ is module
+    return is_bound and any(value.__func__ is each for each in wrapped_by(type(module).forward))
+
+
+def bypass_of(module: Module) -> Obstacle | None:
+    """accelerate's wrapper for mixed precision calls the function that the class had back then."""
+    if type(vars(module).get("_original_forward")) is not MethodType:
+        return None
+    if any(each is type(module).forward for each in wrapped_by(module.forward)):
+        return None
+    return Obstacle("was prepared for mixed precision before convert", "convert, then prepare")
 
 
 def _is_fsdp_class(cls: type) -> bool:
@@ -72,7 +122,7 @@ def _rebased(cls: type, old: type, new: type) -> type:
 def swap_class(module: Module, new: type) -> None:
     if (old := own_class(module)) is new:
         return
-    kept = {name: method for method in _KEPT_METHODS for name in _holders(module, method)}
+    kept = [(method, hold) for method in _KEPT_METHODS for hold in _holders(module, method)]
     module.__class__ = _rebased(type(module), old, new)
-    for name, method in kept.items():
-        setattr(module, name, MethodType(getattr(type(module), method), module))
+    for method, hold in kept:
+        hold(MethodType(getattr(type(module), method), module))

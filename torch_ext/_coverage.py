@@ -12,18 +12,24 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules import module as hooks
 from torch.profiler import ProfilerActivity, profile, record_function
+from torch.utils._pytree import tree_leaves
 
+from torch_ext._classes import bypass_of
+from torch_ext._convert import check_model, head_of
+from torch_ext._devices import is_off_hopper
 from torch_ext._experts_choice import is_experts
 from torch_ext._fused_experts import why_not_ours
 from torch_ext._fused_loss import HEAD
-from torch_ext._obstacles import LISTENERS, Obstacle
+from torch_ext._fused_mlp import RECIPES
+from torch_ext._obstacles import LISTENERS, UNUSUAL_TENSOR, Obstacle, device_obstacle
 from torch_ext._override import is_overridden
-from torch_ext._precision import SPECIAL, VERDICT, wants_fp8
+from torch_ext._precision import OFF_HOPPER, SPECIAL, VERDICT, wants_fp8
 from torch_ext._products import expert_flops, grouped_flops, product_flops
-from torch_ext._swap import Standing, check_model, head_of, standing_of
+from torch_ext._swap import Standing, standing_of
 
 _SCOPE = "torch_ext.coverage:"
 # Compiled code calls the second of each pair directly.
@@ -165,13 +171,23 @@ def _unfused(model: Module, outcomes: _Outcomes, fused_a_loss: bool) -> Iterator
             if isinstance(head := head_of(module), Obstacle):
                 found.append(("loss", head))
             elif not fused_a_loss:
-                found.append(("loss", _SILENT))
+                found.append(("loss", bypass_of(module) or _SILENT))
+        elif RECIPES in vars(module) and not is_experts(module):
+            found.append(("MLP", bypass_of(module)))
         for block, obstacle in found:
             if obstacle is not None:
                 yield Unfused(name, type(module).__name__, block, *obstacle)
 
 
-def _precisions(model: Module, events: Any) -> tuple[tuple[str, ...], tuple[NotFp8, ...]]:
+def _operand_of(module: Module, inputs: list[Tensor]) -> Tensor:
+    """A tensor on the device where the module multiplies. Its weights may be offloaded."""
+    tensors = [*module.parameters(recurse=False), *inputs, torch.empty(0)]
+    return next((tensor for tensor in tensors if tensor.is_cuda), tensors[0])
+
+
+def _precisions(
+    model: Module, events: Any, inputs: list[Tensor]
+) -> tuple[tuple[str, ...], tuple[NotFp8, ...]]:
     # Some choices fall at each call, as when a weight turns out to be a DTensor.
     fell_back = {_module_of(event) for event in events if event.name in _OURS | _GROUPED} - {
         _module_of(event) for event in events if event.name in _SCALED
@@ -181,10 +197,13 @@ def _precisions(model: Module, events: Any) -> tuple[tuple[str, ...], tuple[NotF
         reason = vars(module).get(VERDICT)
         if wants_fp8(module) and (is_experts(module) or standing_of(module) is Standing.OURS):
             is_wide = any(x.dtype == torch.float64 for x in module.parameters(recurse=False))
-            if name not in fell_back and not is_wide:
+            if VERDICT in vars(module) and is_off_hopper(_operand_of(module, inputs).device):
+                reason = OFF_HOPPER
+            elif name in fell_back or is_wide:
+                reason = SPECIAL
+            else:
                 fp8.append(name)
                 continue
-            reason = SPECIAL
         if reason is not None:
             others.append(NotFp8(name, type(module).__name__, reason))
     return tuple(fp8), tuple(others)
@@ -237,14 +256,17 @@ def _products(event: Any, module: str) -> Iterator[tuple[str, str | None, int]]:
             yield module, op, _aten_flops(op, *event.input_shapes[first : first + 2])
 
 
-def _explain(model: Module, module: Module, op: str) -> tuple[str, str]:
+def _explain(model: Module, module: Module, op: str, inputs: list[Tensor]) -> tuple[str, str]:
+    operand = _operand_of(module, inputs)
+    if (obstacle := device_obstacle(operand)) is not None:
+        return obstacle
     if is_experts(module):
-        return why_not_ours(model, module)
+        return why_not_ours(model, module, operand.device)
     standing = standing_of(module)
     if standing is Standing.CONVERTIBLE:
         return "is not converted", "tx.nn.convert(model)"
     if standing is Standing.OURS:
-        return "got a tensor that our kernels do not take", "pass plain, dense floating tensors"
+        return bypass_of(module) or UNUSUAL_TENSOR
     if op == "_grouped_mm":
         return "calls aten._grouped_mm", "call tx.compat.grouped_mm there"
     if op not in _OVERRIDABLE:
@@ -266,15 +288,16 @@ def coverage(model: Module, /, *args: Any, **kwargs: Any) -> Coverage:
         model(*args, **kwargs)
     roots = [event for event in recorder.events() if event.cpu_parent is None]
     modules = dict(model.named_modules())
+    inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     total, missed = 0, Counter[tuple[str, str, str]]()
     for name, op, flops in (found for root in roots for found in _products(root, "")):
         total += flops
         if op is not None and flops > 0:
-            missed[(name, *_explain(model, modules[name], op))] += flops
+            missed[(name, *_explain(model, modules[name], op, inputs))] += flops
     misses = (
         Miss(name, type(modules[name]).__name__, flops, reason, cure)
         for (name, reason, cure), flops in missed.most_common()
     )
     fused_a_loss = any(event.name in _LOSSES for event in recorder.events())
     unfused = tuple(_unfused(model, outcomes, fused_a_loss))
-    return Coverage(total, tuple(misses), unfused, *_precisions(model, recorder.events()))
+    return Coverage(total, tuple(misses), unfused, *_precisions(model, recorder.events(), inputs))

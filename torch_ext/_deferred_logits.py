@@ -14,9 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ext._blocks import linear_cross_entropy
+from torch_ext._devices import product_dtype
 from torch_ext._obstacles import are_operands, has_hooks, operands_of
 
 _cross_entropy = F.cross_entropy
+# A scale moves to the hidden states, where a far one could overflow or flush what logits do not.
+_LARGEST_SCALE = 256
+_FAR_SCALE = "a scale that the hidden states cannot take"
 
 
 class _Form(NamedTuple):
@@ -42,6 +46,10 @@ class _Loss(NamedTuple):
     scale: float
     options: dict[str, Any]
 
+    def can_scale(self) -> bool:
+        largest = 1 if product_dtype(self.hidden) == torch.float16 else _LARGEST_SCALE
+        return 1 / _LARGEST_SCALE <= self.scale <= largest
+
     def given(self, weight: Tensor, bias: Tensor | None) -> Tensor:
         hidden = self.hidden.reshape(-1, self.hidden.shape[-1])
         if self.scale != 1:
@@ -51,7 +59,7 @@ class _Loss(NamedTuple):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Tensor:
         loss, weight, bias = args
-        if not are_operands(weight, bias):
+        if not (are_operands(weight, bias) and loss.can_scale()):
             return F.linear(loss.hidden, weight, bias)
         # Complex, or the unit would round it and its gradient to the type meant for logits.
         result: Tensor = loss.given(weight, bias).to(torch.complex64)
@@ -103,6 +111,9 @@ class HeadCall:
     def fuse(self, target: Tensor, scale: float, options: dict[str, Any]) -> Tensor | None:
         loss = _Loss(self.hidden, target, scale, options)
         with self._modes_of_the_call():
+            if not loss.can_scale():
+                self.run(_FAR_SCALE)
+                return None
             if has_hooks(self.head):
                 result = torch.compiler.disable(self._through_fsdp)(loss)
             else:

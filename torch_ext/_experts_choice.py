@@ -4,12 +4,18 @@ The choice is a name in a config, which may also belong to experts that were not
 else can be kept there, since ``save_pretrained`` would write it.
 """
 
+import contextlib
+import functools
 import inspect
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.nn import Module
+
+from torch_ext._devices import is_off_hopper
 
 NAME = "torch_ext"
 #: The attribute of converted experts, with the name that their config had. Pickles hold it.
@@ -46,12 +52,49 @@ def previous_of(experts: Any) -> str | None:
     return _PREVIOUS_OF_CONFIG.get(id(experts.config), getattr(experts, PREVIOUS, NAME))
 
 
+def yields_on(experts: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the previous implementation runs, since ours would be a loop that synchronises.
+
+    Not if the user chose ours by name. fp64 is such a loop in either, so it goes by the GPU.
+    """
+    dtype = torch.bfloat16 if dtype == torch.float64 else dtype
+    return is_off_hopper(device, dtype) and previous_of(experts) != NAME
+
+
+@functools.cache
+def _keep_the_switch_for_decoding(mixin: Any) -> None:
+    """Some versions of ``generate`` decode on batched products if a config names grouped ones.
+
+    They have no hook for that. So experts that yield show their previous name for that time.
+    """
+    stock = getattr(mixin, "_optimize_model_for_decode", None)
+    if stock is None:
+        return
+
+    @contextlib.contextmanager
+    @functools.wraps(stock)
+    def optimize(model: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for experts in (module for module in model.modules() if PREVIOUS in vars(module)):
+                config = experts.config
+                is_selected = config._experts_implementation == NAME
+                if is_selected and yields_on(experts, model.device, model.dtype):
+                    config._experts_implementation = {"": previous_of(experts)}
+                    stack.callback(setattr, config, "_experts_implementation", {"": NAME})
+            with stock(model, *args, **kwargs):
+                yield
+
+    mixin._optimize_model_for_decode = optimize
+
+
 def remember(experts: Any, previous: str | None) -> None:
     key = id(experts.config)
     if key not in _PREVIOUS_OF_CONFIG:
         weakref.finalize(experts.config, _PREVIOUS_OF_CONFIG.pop, key, None)
     vars(experts)[PREVIOUS] = _PREVIOUS_OF_CONFIG[key] = previous
     _CONVERTED.add(experts)
+    if generation := sys.modules.get("transformers.generation.utils"):
+        _keep_the_switch_for_decoding(generation.GenerationMixin)
 
 
 def _set(model: Module, config: Any, name: str | None) -> None:

@@ -1,6 +1,8 @@
 """One call of a Transformers language model whose loss is to be fused.
 
-The model's own ``forward`` runs, on a view of the model whose head defers its logits.
+The model's own ``forward`` runs, on a view of the model whose head defers its logits. Code
+can tell those from a tensor in many ways, so only a ``forward`` of Transformers itself gets them.
+The tests read each of those for what could tell.
 """
 
 import inspect
@@ -13,10 +15,12 @@ import torch.nn.functional as F
 from torch.nn import Module
 
 from torch_ext._blas import is_plain
+from torch_ext._classes import wrapped_by
 from torch_ext._deferred_logits import DeferredLogits, HeadCall, made_real
 from torch_ext._linear import Linear
 from torch_ext._obstacles import (
     Obstacle,
+    device_obstacle,
     global_obstacle,
     has_hooks,
     layer_obstacle,
@@ -25,6 +29,8 @@ from torch_ext._obstacles import (
     unusual_operands,
 )
 from torch_ext._precision import wants_fp8
+from torch_ext._recomputation import as_in_forward
+from torch_ext._unmet import warn_once
 
 #: The attribute of a model whose loss was asked for. It has the name of the head, or None.
 HEAD = "_torch_ext_head"
@@ -32,6 +38,18 @@ _BY_HAND = "call tx.linear_cross_entropy there"
 OWN_FORWARD = Obstacle(
     "has a forward that another tool replaced", "convert first, or drop the tool"
 )
+NO_LANGUAGE_MODEL = Obstacle("is no language model of Transformers", _BY_HAND)
+# Calls that are meant to return logits.
+_EVALUATES = Obstacle("is in evaluation mode", "model.train()")
+_NO_LABELS = Obstacle("got no labels", "pass labels")
+
+
+def warn_unfused(model: Module, obstacle: Obstacle) -> None:
+    warn_once(
+        model,
+        f"fuse_loss=True is not honoured for {type(model).__name__}. "
+        f"Reason: {obstacle.reason}. Cure: {obstacle.cure}.",
+    )
 
 
 def language_models(model: Module) -> list[Module]:
@@ -42,18 +60,36 @@ def language_models(model: Module) -> list[Module]:
     return [found for child in model.children() for found in language_models(child)]
 
 
+def _is_from_transformers(function: Any) -> bool:
+    """By the globals of each layer of wrapping, since a wrapper copies ``__module__``."""
+    homes = [getattr(each, "__globals__", {}).get("__name__", "") for each in wrapped_by(function)]
+    return all(home.startswith("transformers.") for home in homes)
+
+
+def distrust_of(cls: Any) -> Obstacle | None:
+    """Why the ``forward`` of ``cls`` cannot be trusted with a stand-in, if it cannot."""
+    author = next(base for base in cls.__mro__ if "forward" in vars(base))
+    if not _is_from_transformers(cls.forward):
+        if author.__module__.startswith("transformers."):
+            return OWN_FORWARD
+        return Obstacle("has a forward from outside Transformers", _BY_HAND)
+    names = set(inspect.unwrap(cls.forward).__code__.co_names)
+    # Other code may hand the logits to a kernel of its own, which takes only tensors.
+    if "loss_function" not in names or {"super", "__class__", "apply"} & names:
+        return Obstacle("has a forward that does not leave the loss to loss_function", _BY_HAND)
+    for name in sorted(names - {"loss_function", *dir(Module)}):
+        method = getattr(cls, name, None)
+        if inspect.isfunction(method) and not _is_from_transformers(inspect.unwrap(method)):
+            return Obstacle(f"has a {name} from outside Transformers", _BY_HAND)
+    return None
+
+
 def find_head(model: Any, cls: type) -> str | Obstacle:
     """The name of the head, if the ``forward`` of ``cls`` can be trusted with a stand-in."""
     if language_models(model) != [model] or (head := model.get_output_embeddings()) is None:
-        return Obstacle("is no language model of Transformers", _BY_HAND)
-    author = next(base for base in cls.__mro__ if "forward" in vars(base))
-    forward = inspect.unwrap(vars(author)["forward"])
-    if forward.__module__ != author.__module__ or not inspect.isfunction(forward):
-        return OWN_FORWARD
-    code = forward.__code__
-    # Other code may hand the logits to a kernel of its own, which takes only tensors.
-    if "loss_function" not in code.co_names or {"super", "__class__", "apply"} & set(code.co_names):
-        return Obstacle("has a forward that does not leave the loss to loss_function", _BY_HAND)
+        return NO_LANGUAGE_MODEL
+    if (obstacle := distrust_of(cls)) is not None:
+        return obstacle
     names = [name for name, child in model.named_children() if child is head]
     return names[0] if names else Obstacle("has its head inside another module", _BY_HAND)
 
@@ -91,10 +127,14 @@ class View:
 
 
 def _obstacle(model: Any, name: str, labels: Any) -> Obstacle | None:
-    if not model.training:
-        return Obstacle("is in evaluation mode", "model.train()")
+    if not as_in_forward(model, "training", model.training):
+        return _EVALUATES
     if labels is None:
-        return Obstacle("got no labels", "pass labels")
+        return _NO_LABELS
+    # A pickle may ask for what convert would refuse.
+    distrust: Obstacle | None = type(model)._distrust
+    if distrust is not None:
+        return distrust
     loss = model.loss_function
     is_causal = getattr(loss, "__name__", None) == "ForCausalLMLoss"
     if not (is_causal and loss.__module__ == "transformers.loss.loss_utils"):
@@ -107,7 +147,7 @@ def _obstacle(model: Any, name: str, labels: Any) -> Obstacle | None:
     obstacle = global_obstacle() or layer_obstacle(head, name, allow_fsdp=isinstance(head, Linear))
     # An FSDP unit shows its whole weight only while it is called.
     if obstacle is None and not has_hooks(head) and operands_of(head) is None:
-        return unusual_operands(name)
+        return device_obstacle(head.weight) or unusual_operands(name)
     return obstacle
 
 
@@ -134,6 +174,12 @@ def _outcome(name: str, calls: list[HeadCall]) -> Obstacle | None:
     return None
 
 
+def _report(model: Module, obstacle: Obstacle | None) -> None:
+    report(model, "loss", obstacle)
+    if obstacle is not None and obstacle is not _EVALUATES and obstacle is not _NO_LABELS:
+        warn_unfused(model, obstacle)
+
+
 def call_with_fused_loss(
     model: Module,
     forward: Callable[..., Any],
@@ -148,11 +194,11 @@ def call_with_fused_loss(
     is_positional = "labels" in names[: len(args)]
     labels = args[names.index("labels")] if is_positional else kwargs.get("labels")
     if (obstacle := _obstacle(model, name, labels)) is not None:
-        report(model, "loss", obstacle)
+        _report(model, obstacle)
         return forward(model, *args, **kwargs)
     head = _Head(getattr(model, name))
     view = type(model)._view(model, name, head)  # type: ignore[attr-defined]
     output = _without_stand_ins(forward(view, *args, **kwargs))
     head._is_open = False
-    report(model, "loss", _outcome(name, head._calls))
+    _report(model, _outcome(name, head._calls))
     return output

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
@@ -14,18 +13,20 @@ from torch_ext._mlp_recipe import GateRecipe, Projection, Recipe
 from torch_ext._obstacles import (
     Obstacle,
     call_obstacle,
+    device_obstacle,
     global_obstacle,
     layer_obstacle,
     operands_of,
     report,
     unusual_operands,
 )
-from torch_ext._precision import wants_fp8
+from torch_ext._precision import takes_fp8
 from torch_ext._products import Precision
 from torch_ext._watch import read_again
 
 #: The module's attribute with its recipes for evaluation and for training.
 RECIPES = "_torch_ext_recipes"
+_UNUSUAL_INPUT = Obstacle("got a tensor that mlp does not take", "pass a plain, dense floating one")
 _Operands = tuple[Tensor, Tensor | None]
 
 
@@ -63,7 +64,7 @@ def _layer_operands(
         if (pair := operands_of(layer)) is None:
             return unusual_operands(name)
         operands[index] = pair
-    in_fp8 = [wants_fp8(values[i]) and operands[i][0].dtype != torch.float64 for i in recipe.layers]
+    in_fp8 = [takes_fp8(values[i], operands[i][0]) for i in recipe.layers]
     if any(in_fp8) and not all(in_fp8):
         return Obstacle("has only some layers in FP8", "give them all one precision")
     return operands, "fp8" if all(in_fp8) else None
@@ -93,7 +94,7 @@ def _fused(module: Module, input: Any) -> Tensor | Obstacle:
     if (obstacle := global_obstacle()) is not None:
         return obstacle
     if not is_plain(input):
-        return Obstacle("got a tensor that mlp does not take", "pass a plain, dense floating one")
+        return device_obstacle(input) or _UNUSUAL_INPUT
     layers = _layer_operands(module, recipe)
     if isinstance(layers, Obstacle):
         return layers

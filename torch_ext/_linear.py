@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torch_ext._blas import is_supported
 from torch_ext._main_grad import linear_into_main_grad
-from torch_ext._precision import describe, runs_in_fp8, wants_fp8
+from torch_ext._precision import DEVICES, describe, runs_in_fp8, wants_fp8
 from torch_ext._products import Precision, check_precision, linear, plain_linear
 
 _ONE_OPTION = "Linear: expected precision='fp8' or fuse_wgrad_accumulation, got both"
@@ -64,7 +64,7 @@ class Linear(torch.nn.Linear):
             if fuses or self.split_k is not None:
                 raise RuntimeError(
                     f"Linear: {'fuse_wgrad_accumulation' if fuses else 'split_k'} expects plain, "
-                    "dense floating tensors on the CPU or CUDA, got "
+                    f"dense floating tensors {DEVICES}, got "
                     f"{describe('input', input)} and {describe('weight', weight)}"
                 )
             return torch.nn.functional.linear(input, weight, bias)

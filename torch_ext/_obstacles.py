@@ -13,13 +13,21 @@ from torch.nn import Module
 from torch.nn.modules import module as every_module
 
 from torch_ext._blas import is_plain
+from torch_ext._devices import has_kernels
 from torch_ext._linear import Linear
+from torch_ext._recomputation import as_in_forward
 
 
 class Obstacle(NamedTuple):
     reason: str
     cure: str
 
+
+UNUSUAL_TENSOR = Obstacle(
+    "got a tensor that our kernels do not take", "pass plain, dense floating tensors"
+)
+_OLD_GPU = Obstacle("is on a GPU older than Ampere", "none: PyTorch's kernels run there")
+_GLOBAL_HOOK = Obstacle("a global module hook is registered", "remove the hook")
 
 #: Each is told of the blocks that run: the module, the kind of block, and the obstacle if any.
 LISTENERS: list[Callable[[Module, str, Obstacle | None], None]] = []
@@ -47,12 +55,17 @@ def global_obstacle() -> Obstacle | None:
         every_module._global_backward_hooks,
     )
     # Those of coverage only name the profiler's scopes.
-    if _has_foreign(tables, "torch_ext."):
-        return Obstacle("a global module hook is registered", "remove the hook")
-    return None
+    return (
+        _GLOBAL_HOOK if as_in_forward(None, "hooks", _has_foreign(tables, "torch_ext.")) else None
+    )
 
 
-def has_hooks(module: Module) -> bool:
+def device_obstacle(tensor: Any) -> Obstacle | None:
+    is_old = isinstance(tensor, Tensor) and tensor.is_cuda and not has_kernels(tensor.device)
+    return _OLD_GPU if is_old else None
+
+
+def _has_hooks(module: Module) -> bool:
     return bool(
         module._forward_pre_hooks
         or module._forward_hooks
@@ -61,15 +74,25 @@ def has_hooks(module: Module) -> bool:
     )
 
 
+def has_hooks(module: Module) -> bool:
+    return as_in_forward(module, "hooks", _has_hooks(module))
+
+
 def call_obstacle(module: Module, name: str, *, allow_fsdp: bool = False) -> Obstacle | None:
     """Whether calling the module does more than its class's ``forward``."""
-    if has_hooks(module):
+    return as_in_forward(module, "call", _call_obstacle(module, name, allow_fsdp))
+
+
+def _call_obstacle(module: Module, name: str, allow_fsdp: bool) -> Obstacle | None:
+    if _has_hooks(module):
         tables = (
             module._forward_pre_hooks,
             module._forward_hooks,
             module._backward_pre_hooks,
             module._backward_hooks,
         )
+        if not _has_foreign(tables, "deepspeed."):
+            return Obstacle(f"{name} is partitioned by DeepSpeed's ZeRO-3", "use ZeRO-2")
         if _has_foreign(tables, "torch.distributed.fsdp."):
             return Obstacle(f"{name} has a hook", "remove the hook")
         if not allow_fsdp:
@@ -82,13 +105,26 @@ def call_obstacle(module: Module, name: str, *, allow_fsdp: bool = False) -> Obs
     return None
 
 
+def _not_ours(layer: Any, name: str) -> Obstacle:
+    """Converting is the cure only for a layer that convert would take."""
+    if hasattr(layer, "base_layer"):
+        return Obstacle(f"{name} has an adapter", "merge and unload it, or adapt other layers")
+    if hasattr(layer, "modules_to_save"):
+        return Obstacle(
+            f"{name} is in PEFT's modules_to_save", "leave it out, and unfreeze it yourself"
+        )
+    if hasattr(layer, "_fsdp_wrapped_module"):
+        return Obstacle(f"{name} is an FSDP unit", "shard the whole block as one")
+    is_stock = type(layer).forward is torch.nn.Linear.forward or type(layer).__name__ == "Conv1D"
+    cure = "let convert take it" if is_stock else "use a plain nn.Linear there"
+    return Obstacle(f"{name} is not a converted layer", cure)
+
+
 def layer_obstacle(layer: Any, name: str, *, allow_fsdp: bool = False) -> Obstacle | None:
     """Whether calling the layer does more than our product with its weight and bias."""
     cls: Any = type(layer)
     if not hasattr(cls, "_our_forward") or cls.forward is not cls._our_forward:
-        if hasattr(layer, "base_layer"):
-            return Obstacle(f"{name} has an adapter", "merge and unload it, or adapt other layers")
-        return Obstacle(f"{name} is not a converted layer", "let convert take it")
+        return _not_ours(layer, name)
     obstacle = call_obstacle(layer, name, allow_fsdp=allow_fsdp)
     if obstacle is not None:
         return obstacle

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torch_ext._blas import is_plain, is_supported
+from torch_ext._blas import is_dense_floating, is_plain
+from torch_ext._devices import is_off_hopper
+from torch_ext._unmet import warn_once
 
 #: The attribute of each layer that convert has decided on: None, or why it is not in FP8.
 VERDICT = "_torch_ext_not_fp8"
@@ -15,9 +17,13 @@ OUTPUT_LAYER = "is the output layer"
 ROUTER = "is a router"
 TOO_SMALL = "is too small to gain"
 SPECIAL = "has a type or an option that FP8 does not take"
+UNKNOWN_SIZE = "has partitioned weights of an unknown size"
+# FP8 is emulated in fp32 there, many times slower than 16 bits.
+OFF_HOPPER = "is not on a Hopper GPU"
 # The products take time by inputs * outputs, and quantising by inputs + outputs. This is the least
 # ratio of the two at which FP8 is faster; docs/benchmarks.md has the measurement.
 MIN_WIDTH = 800
+DEVICES = "on the CPU or a CUDA GPU of capability 8.0 or later"
 _HEADS = ("lm_head", "head", "output", "classifier", "score")
 
 
@@ -27,15 +33,36 @@ def wants_fp8(module: Module) -> bool:
     return isinstance(precision, str) and precision == "fp8"
 
 
+def warn_not_fp8(module: Module, reason: str) -> None:
+    warn_once(
+        module,
+        f"precision='fp8' is not honoured for each layer that {reason}. tx.nn.coverage lists them.",
+    )
+
+
+def takes_fp8(module: Module, weight: Tensor) -> bool:
+    """Whether the module runs in FP8 on plain tensors. What convert chose must also gain by it."""
+    if not wants_fp8(module):
+        return False
+    if hasattr(module, VERDICT) and is_off_hopper(weight.device):
+        warn_not_fp8(module, OFF_HOPPER)
+        return False
+    if weight.dtype == torch.float64:
+        warn_not_fp8(module, SPECIAL)
+        return False
+    return True
+
+
 def runs_in_fp8(layer: Module, input: Tensor, weight: Tensor) -> bool:
     """For a layer that wants to. One that convert chose falls back, and any other is refused."""
     if is_plain(input) and is_plain(weight) and weight.dtype != torch.float64:
-        return True
+        return takes_fp8(layer, weight)
     if hasattr(layer, VERDICT):
+        warn_not_fp8(layer, OFF_HOPPER if is_off_hopper(weight.device) else SPECIAL)
         return False
     raise RuntimeError(
         f"{type(layer).__name__}: precision='fp8' expects plain, dense tensors of 16 or 32 bits, "
-        f"got {describe('input', input)} and {describe('weight', weight)}"
+        f"{DEVICES}, got {describe('input', input)} and {describe('weight', weight)}"
     )
 
 
@@ -86,13 +113,12 @@ def is_router(model: Module, name: str) -> bool:
     )
 
 
-def why_not_weights(*weights: Tensor) -> str | None:
-    """Sharded ones count as plain, since FSDP gathers them for each call."""
-    if not all(is_supported(weight) and weight.dtype != torch.float64 for weight in weights):
+def why_not_weight(weight: Tensor, shape: tuple[int, ...]) -> str | None:
+    """A sharded one counts as plain, since FSDP gathers it. Its device counts only at the call."""
+    if not is_dense_floating(weight) or weight.dtype == torch.float64:
         return SPECIAL
-    sides = [weight.shape[-2:] for weight in weights]
-    gains = all(len(s) == 2 and s[0] * s[1] >= MIN_WIDTH * max(s[0] + s[1], 1) for s in sides)
-    return None if gains else TOO_SMALL
+    rows, columns = shape[-2:]
+    return None if rows * columns >= MIN_WIDTH * max(rows + columns, 1) else TOO_SMALL
 
 
 def decide(module: Module, why_not: str | None) -> None:

@@ -1,10 +1,18 @@
-"""Names the compile backend where the package is not installed, and so has no entry point."""
+"""Tells Dynamo of the functions that it must run and not trace, and names the compile backend."""
 
 from importlib.metadata import entry_points
 
+import torch
 from torch._dynamo.backends.registry import register_backend
 
 from torch_ext._compile import backend
+from torch_ext._devices import has_kernels, is_off_hopper
+from torch_ext._unmet import warn
 
+# Not as decorators, which would import Dynamo with the package.
+for _function in (has_kernels, is_off_hopper, warn):
+    torch.compiler.assume_constant_result(_function)
+
+# A package that is not installed has no entry point.
 if not entry_points(group="torch_dynamo_backends", name="torch_ext"):
     register_backend(backend, name="torch_ext")
