@@ -95,6 +95,12 @@ def build(family, device):
     return model.to(device)
 
 
+def reloaded(model, folder, **options):
+    """As `from_pretrained` gives it: in evaluation mode, and with its default implementations."""
+    model.save_pretrained(folder)
+    return type(model).from_pretrained(folder, **options)
+
+
 def tokens(device, rows=4):
     return torch.randint(3, VOCABULARY, (rows, 19), device=device)
 
