@@ -120,14 +120,15 @@ def test_a_subclass_that_inherits_the_forward_is_fused():
     assert model(tokens, labels=tokens).logits is None
 
 
+FORWARD = re.compile(r"^    def forward\(.*?(?=^    (?:def |@)|^[\w@]|\Z)", re.M | re.S)
+
+
 def forwards_of_transformers():
     """Of the language models that leave their loss to loss_function."""
     for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
         for cls in path.read_text(encoding="utf-8").split("\nclass ")[1:]:
             name = cls.partition("(")[0]
-            found = re.search(
-                r"^    def forward\(.*?(?=^    (?:def |@)|^[\w@]|\Z)", cls, re.M | re.S
-            )
+            found = FORWARD.search(cls)
             is_causal = re.search("CausalLM|LMHead|ConditionalGeneration", name)
             if is_causal and found and "self.loss_function(" in found[0]:
                 yield name, ast.parse("if True:\n" + found[0])

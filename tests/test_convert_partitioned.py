@@ -20,12 +20,17 @@ llama = models.causal("Llama", vocab_size=102, attention_bias=True)
 phi3 = models.causal("Phi3", vocab_size=102)
 # Transformers cannot zero a padding row of a partitioned table.
 mixture = models.causal(
-    "Mixtral", pad_token_id=None, num_local_experts=2, hidden_size=64, intermediate_size=64
+    "Mixtral",
+    vocab_size=102,
+    pad_token_id=None,
+    num_local_experts=2,
+    hidden_size=64,
+    intermediate_size=64,
 )
 
 
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+def local(tensors):
+    return {name: x.to_local() if isinstance(x, DTensor) else x for name, x in tensors.items()}
 
 
 def tensor_parallel(family, folder):
@@ -35,15 +40,16 @@ def tensor_parallel(family, folder):
     dist.barrier()
     options = {"distributed_config": DistributedConfig(tp_size=2)}
     ours, split = (type(stock).from_pretrained(folder, **options).train() for _ in range(2))
-    assert isinstance(ours.model.layers[0].mlp.down_proj.weight, DTensor)
+    assert isinstance(ours.model.layers[0].self_attn.o_proj.weight, DTensor)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with count_products() as products:
             actual = models.loss_and_gradients(tx.nn.convert(ours, fuse_loss=True), tokens)
     assert sum("lm_head has a wrapped" in str(each.message) for each in caught) == 1
     assert products.count == 3 * models.count_layers(stock)
+    assert products.mixtures == (2 if family is mixture else 0)
     expected = models.loss_and_gradients(split, tokens)
-    torch.testing.assert_close(*({k: whole(v) for k, v in x.items()} for x in (actual, expected)))
+    torch.testing.assert_close(local(actual), local(expected))
     for change, count in [(tx.nn.convert, models.count_layers(stock)), (tx.nn.revert, 0)]:
         with torch.no_grad(), count_products() as products:
             logits = change(ours)(tokens).logits
@@ -95,6 +101,7 @@ def worker(rank, folder):
     torch.set_num_threads(1)
     tensor_parallel(llama, folder / "llama")
     tensor_parallel(phi3, folder / "phi3")
+    tensor_parallel(mixture, folder / "mixture")
     fp8_goes_by_the_whole_weights(flattened)
     fp8_inside_a_flat_parameter()
     fp8_goes_by_the_whole_weights(under_zero_init)

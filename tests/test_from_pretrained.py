@@ -11,6 +11,7 @@ from support import assert_as_accurate
 
 import torch_ext as tx
 
+tied_llama = models.causal("Llama", tie_word_embeddings=True)
 # The MLPs, the sets of experts that run as moe, and the losses that are fused.
 FAMILIES = {
     models.llama: (2, 0, 1),
@@ -55,7 +56,7 @@ def test_a_training_step(device, family, tmp_path):
     assert not [miss for miss in misses if miss.kind.endswith(("Linear", "Conv1D", "Experts"))]
 
 
-@pytest.mark.parametrize("family", [models.gemma2, mixtures.qwen3])
+@pytest.mark.parametrize("family", [tied_llama, mixtures.qwen3])
 def test_generate_save_and_revert(device, family, tmp_path):
     ours, stock = load_twice(family, torch.float32, device, tmp_path)
     default, classes = ours.get_experts_implementation(), list(map(type, ours.modules()))
