@@ -81,7 +81,15 @@ def test_pickled_models(path, device):
 @each("*.pt2")
 def test_exported_programs(path, device):
     name, program = path.name.split(".")[0], move_to_device_pass(torch.export.load(path), device)
-    check_results(path, name, program.module(), results_beside(path, device)[name])
+    model, results = program.module(), results_beside(path, device)[name]
+    if name in programs_beside(path)["TRACED_FIRST"]:
+        # make_fx renames the tensors, and leaves out those that are not used.
+        stored = results["state"].values()
+        results["state"] = {
+            key: next(x for x in stored if torch.equal(x, value))
+            for key, value in model.state_dict().items()
+        }
+    check_results(path, name, model, results)
 
 
 def test_every_name_that_a_pickle_may_hold_is_in_one():
