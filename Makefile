@@ -10,9 +10,13 @@ SHELL := bash
 
 # PyTorch's builder makes ninja print each whole command. This leaves the count and the file.
 SHORTEN := sed -uE "s|^(\[[0-9]+/[0-9]+\]) .* -c .*/([^/]+/[^/']+)'? -o .*|\1 \2|"
+# Each worker has a thread for every core, and one that spins takes a core from the others.
+PYTEST = OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n auto --maxprocesses 12
+NEWEST := build/newest
+CONVERT_TESTS := tests/test_convert*.py
 NATIVE := $(shell find csrc -type f) $(wildcard benchmarks/*.cu examples/*/*.c[pu]*)
 
-.PHONY: build check-ptxas demo test benchmark test-long sanitize sanitize-cpu soak test-install lint format
+.PHONY: build check-ptxas demo test test-newest benchmark test-long sanitize sanitize-cpu soak test-install lint format
 
 build: $(SETUP)
 	@echo Building torch_ext. The first build takes some minutes.
@@ -26,9 +30,16 @@ check-ptxas: $(SETUP)
 demo: build
 	$(PYTHON) -m examples.train_gpt
 
-# Each worker has a thread for every core, and one that spins takes a core from the others.
 test: build
-	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n auto --maxprocesses 12
+	$(PYTEST)
+
+# What people install today, beside the pinned versions. Of PyTorch, only the headers are used.
+test-newest: build
+	rm -rf $(NEWEST)
+	$(PYTHON) -m pip install --quiet --no-compile --target $(NEWEST)/torch --no-deps torch
+	$(PYTHON) -m checks.other_torch $(NEWEST)/torch/torch
+	$(PYTHON) -m pip install --quiet --no-compile --target $(NEWEST)/transformers transformers
+	PYTHONPATH=$(abspath $(NEWEST))/transformers $(PYTEST) $(CONVERT_TESTS)
 
 benchmark: build
 	$(PYTHON) -m benchmarks

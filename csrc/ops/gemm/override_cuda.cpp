@@ -19,6 +19,12 @@ namespace {
 
 using at::Scalar;
 
+// From 2.13 on, PyTorch has no named tensors.
+bool has_names(const auto& tensor) {
+  if constexpr (requires { tensor.has_names(); }) return tensor.has_names();
+  return false;
+}
+
 // One of ATen's calls, on matrices (rank 2) or on batches of them (rank 3).
 struct AtenProduct {
   int64_t rank;
@@ -31,7 +37,7 @@ struct AtenProduct {
 
   bool is_served() const {
     if (a.dim() != rank || b.dim() != rank || !a.is_cuda() || !is_like_a(b) ||
-        !is_floating(a.scalar_type()) || a.has_names() || a.numel() == 0 || b.numel() == 0 ||
+        !is_floating(a.scalar_type()) || has_names(a) || a.numel() == 0 || b.numel() == 0 ||
         a.size(-1) != b.size(-2) || (rank == 3 && a.size(0) != b.size(0)) ||
         std::max(a.numel() / a.size(-1), std::max(b.size(-2), b.size(-1))) > gemm::kMaxDimension) {
       return false;
@@ -83,7 +89,7 @@ struct AtenProduct {
 
   bool is_like_a(const Tensor& other) const {
     return other.device() == a.device() && other.scalar_type() == a.scalar_type() &&
-           !other.has_names();
+           !has_names(other);
   }
 
   c10::DimVector shape() const {
