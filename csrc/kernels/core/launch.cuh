@@ -15,8 +15,8 @@
 
 namespace torch_ext {
 
-// Every kernel that is not cooperative calls this before it reads or writes global memory. Kernel
-// pointers are never `__restrict__`, as that lets the compiler move loads above the wait.
+// Every kernel calls this before it reads or writes global memory. Kernel pointers are never
+// `__restrict__`, as that lets the compiler move loads above the wait.
 TX_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -29,8 +29,6 @@ struct LaunchShape {
   int threads;
   int shared_bytes = 0;
   int cluster_size = 1;
-  // All blocks run at once, so that the grid can synchronise.
-  bool cooperative = false;
 };
 
 // Before the launch of a kernel that may take more than 48 KiB.
@@ -56,11 +54,7 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& para
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = context.stream();
   config.attrs = attributes;
-  if (shape.cooperative) {
-    cudaLaunchAttribute& together = attributes[config.numAttrs++];
-    together.id = cudaLaunchAttributeCooperative;
-    together.val.cooperative = 1;
-  } else if (context.target() >= Target::Clusters && !context.leaves_sms()) {
+  if (context.target() >= Target::Clusters && !context.leaves_sms()) {
     // A kernel that starts early would wait on the very SMs that are to stay free.
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;

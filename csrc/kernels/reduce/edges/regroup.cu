@@ -1,12 +1,15 @@
 // Checks a kept grouping against the edges, and sorts them again if they differ. Only the device
-// learns which, so this is one cooperative kernel around CUB's block primitives, not its device
-// sort. The sort is a stable one by digits, from the lowest.
-#include <cooperative_groups.h>
-
+// learns which, so this is one kernel around CUB's block primitives, not its device sort. The sort
+// is a stable one by digits, from the lowest.
+//
+// It goes in phases, each cut into as many runs as there are blocks. Blocks draw the runs in order,
+// and start one when all of the earlier phases' have ended. So they wait only for blocks that are
+// running, and any number of SMs will do.
 #include <bit>
 #include <cub/block/block_radix_rank.cuh>
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
+#include <cuda/atomic>
 
 #include "kernels/core/fragment.cuh"
 #include "kernels/core/launch.cuh"
@@ -25,15 +28,24 @@ constexpr int kDigits = 1 << kDigitBits;
 // An edge's group in the high half, and its number in the low one.
 using Entry = uint64_t;
 
+// Starts as zeros.
+struct Progress {
+  // Runs, of all phases.
+  int drawn, ended;
+  // Without the salt.
+  uint64_t fingerprint;
+};
+
 struct RegroupParams {
   Unsorted unsorted;
   GroupingArrays kept;
   int passes;
   // An entry for each edge. The passes alternate between these and the kept arrays, and end here.
   Entry* sorted;
-  // For each block: its part of the fingerprint, and its count of each digit.
-  uint64_t* parts;
+  // For each run, its count of each digit.
   int* counts;
+  // Null for a single block, which has its own.
+  Progress* progress;
 };
 
 using Rank = cub::BlockRadixRankMatch<kThreads, kDigitBits, false>;
@@ -47,9 +59,12 @@ struct Shared {
     Reduce::TempStorage reduce;
     Entry ranked[kTile];
   };
-  // For each digit: where the block's next entry goes, and where the tile's first one is ranked.
+  // For each digit: where the run's next entry goes, and where the tile's first one is ranked.
   int next[kDigits];
   int first_rank[kDigits + 1];
+  Progress own_progress;
+  // The number of the block's run among all, or -1 if there is no more to do.
+  int drawn;
 };
 
 struct DigitAt {
@@ -58,19 +73,21 @@ struct DigitAt {
   TX_DEVICE uint32_t Digit(Entry entry) const { return entry >> shift & (kDigits - 1); }
 };
 
-TX_DEVICE void sync_grid() { cooperative_groups::this_grid().sync(); }
+template <class T>
+TX_DEVICE auto atomic(T& value) {
+  return cuda::atomic_ref<T, cuda::thread_scope_device>(value);
+}
 
 template <class Visit>
-TX_DEVICE void for_each_in_grid(int64_t size, Visit visit) {
-  for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < size; i += gridDim.x * kThreads)
-    visit(i);
+TX_DEVICE void for_each_in_run(int run, int64_t size, Visit visit) {
+  for (int64_t i = run * kThreads + threadIdx.x; i < size; i += gridDim.x * kThreads) visit(i);
 }
 
 // This thread's part of the fingerprint.
-TX_DEVICE uint64_t sum_terms(const Indices& indices, int64_t size, int64_t first_place) {
+TX_DEVICE uint64_t sum_terms(int run, const Indices& indices, int64_t size, int64_t first_place) {
   const auto sum_as = [&](const auto* entries) {
     uint64_t sum = 0;
-    for (int64_t first = int64_t{blockIdx.x} * kTile + threadIdx.x; first < size;
+    for (int64_t first = int64_t{run} * kTile + threadIdx.x; first < size;
          first += gridDim.x * kTile) {
       const auto loaded = make_fragment<kItems>(
           [&](int i) { return entries[min(first + i * kThreads, size - 1)]; });
@@ -86,62 +103,68 @@ TX_DEVICE uint64_t sum_terms(const Indices& indices, int64_t size, int64_t first
                                        : sum_as(static_cast<const int32_t*>(indices.data));
 }
 
-// Valid in thread 0.
-TX_DEVICE uint64_t take_fingerprint(const RegroupParams& params, Shared& shared) {
-  const Unsorted& unsorted = params.unsorted;
+TX_DEVICE void add_to_fingerprint(int run, const Unsorted& unsorted, Progress& progress,
+                                  Shared& shared) {
   const uint64_t part =
       Reduce(shared.reduce)
-          .Sum(sum_terms(unsorted.keys, unsorted.edges, 0) +
-               sum_terms(unsorted.partners, unsorted.partner_entries(), unsorted.edges));
-  if (threadIdx.x == 0) params.parts[blockIdx.x] = part;
-  sync_grid();
-  uint64_t sum = 0;
-  for (int block = threadIdx.x; block < gridDim.x; block += kThreads) sum += params.parts[block];
-  return unsorted.salt + Reduce(shared.reduce).Sum(sum);
+          .Sum(sum_terms(run, unsorted.keys, unsorted.edges, 0) +
+               sum_terms(run, unsorted.partners, unsorted.partner_entries(), unsorted.edges));
+  if (threadIdx.x == 0) atomic(progress.fingerprint).fetch_add(part, cuda::memory_order_relaxed);
 }
 
-// Each block takes a run of whole tiles, in order.
-TX_DEVICE void sort_by_digit(const RegroupParams& params, DigitAt digit, const Entry* from,
-                             Entry* to, Shared& shared) {
-  const int64_t edges = params.unsorted.edges;
-  const int64_t run = round_up(ceil_div(edges, gridDim.x), kTile);
-  const int64_t begin = min(blockIdx.x * run, edges);
-  const int64_t end = min(begin + run, edges);
-  const bool has_digit = threadIdx.x < kDigits;
+// A run's whole tiles of entries, which follow those of the run before.
+struct Tiles {
+  const Entry* from;
+  int64_t begin, end;
+
+  TX_DEVICE Tiles(int run, const Entry* from, int64_t edges) : from(from) {
+    const int64_t length = round_up(ceil_div(edges, gridDim.x), kTile);
+    begin = min(run * length, edges);
+    end = min(begin + length, edges);
+  }
+
   // In the order that Rank keeps among equals. The padding is ranked last.
-  const auto load_tile = [&](int64_t tile) {
+  TX_DEVICE auto load(int64_t tile) const {
     const int64_t first = tile + threadIdx.x / kWarpSize * kWarpSize * kItems + lane_id();
     return make_fragment<kItems>([&](int i) {
       return first + i * kWarpSize < end ? from[first + i * kWarpSize] : ~Entry{0};
     });
-  };
+  }
+};
 
+TX_DEVICE void count_digits(int run, const Tiles& tiles, DigitAt digit, int* counts,
+                            Shared& shared) {
+  const bool has_digit = threadIdx.x < kDigits;
   if (has_digit) shared.next[threadIdx.x] = 0;
   __syncthreads();
-  for (int64_t tile = begin; tile < end; tile += kTile) {
-    const auto entries = load_tile(tile);
+  for (int64_t tile = tiles.begin; tile < tiles.end; tile += kTile) {
+    const auto entries = tiles.load(tile);
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
       if (entries[i] != ~Entry{0}) atomicAdd(&shared.next[digit.Digit(entries[i])], 1);
     }
   }
   __syncthreads();
-  if (has_digit) params.counts[blockIdx.x * kDigits + threadIdx.x] = shared.next[threadIdx.x];
-  sync_grid();
+  if (has_digit) counts[run * kDigits + threadIdx.x] = shared.next[threadIdx.x];
+}
 
+TX_DEVICE void move_by_digit(int run, const Tiles& tiles, DigitAt digit, const int* counts,
+                             Entry* to, Shared& shared) {
+  const bool has_digit = threadIdx.x < kDigits;
   int total = 0;
   int before = 0;
 #pragma unroll 16
-  for (int block = 0; block < (has_digit ? gridDim.x : 0); ++block) {
-    const int count = params.counts[block * kDigits + threadIdx.x];
+  for (int other = 0; other < (has_digit ? gridDim.x : 0); ++other) {
+    const int count = counts[other * kDigits + threadIdx.x];
     total += count;
-    before += block < blockIdx.x ? count : 0;
+    before += other < run ? count : 0;
   }
   Scan(shared.scan).ExclusiveSum(total, total);
   if (has_digit) shared.next[threadIdx.x] = total + before;
 
-  for (int64_t tile = begin; tile < end; tile += kTile) {
-    auto entries = load_tile(tile);
+  const int64_t end = tiles.end;
+  for (int64_t tile = tiles.begin; tile < end; tile += kTile) {
+    auto entries = tiles.load(tile);
     int ranks[kItems];
     int first_rank[1];
     __syncthreads();
@@ -162,56 +185,95 @@ TX_DEVICE void sort_by_digit(const RegroupParams& params, DigitAt digit, const E
     if (has_digit && tile + kTile < end)
       shared.next[threadIdx.x] += shared.first_rank[threadIdx.x + 1] - first_rank[0];
   }
-  sync_grid();
 }
 
-TX_DEVICE void write_grouping(const RegroupParams& params) {
-  const auto& [unsorted, kept, passes, sorted, parts, counts] = params;
-  const auto edge_at = [&](int64_t place) { return static_cast<int32_t>(sorted[place]); };
-  if (unsorted.kind != Partners::None) {
+// The phases after the fingerprint's: one makes the entries, two sort by each digit, two find the
+// partners if there are any, and one writes the rest.
+TX_DEVICE int sorting_phases(const RegroupParams& params) {
+  return 2 + 2 * params.passes + (params.unsorted.kind != Partners::None ? 2 : 0);
+}
+
+// Returns false if it met a key that is in no group.
+TX_DEVICE bool sort_run(const RegroupParams& params, int phase, int run, Shared& shared) {
+  const Unsorted& unsorted = params.unsorted;
+  const GroupingArrays& kept = params.kept;
+  const int64_t edges = unsorted.edges;
+  const auto entries_after = [&](int passes) {
+    return (params.passes - passes) % 2 == 0 ? params.sorted : reinterpret_cast<Entry*>(kept.edge);
+  };
+  const auto edge_at = [&](int64_t place) { return static_cast<int32_t>(params.sorted[place]); };
+  const int later_phases = sorting_phases(params) - 1 - phase;
+  bool is_valid = true;
+  if (phase == 0) {
+    for_each_in_run(run, edges, [&](int64_t edge) {
+      const int64_t group = unsorted.group_of(edge);
+      is_valid &= group < unsorted.groups;
+      entries_after(0)[edge] = static_cast<Entry>(group) << 32 | edge;
+    });
+  } else if (const int pass = (phase - 1) / 2; pass < params.passes) {
+    const Tiles tiles(run, entries_after(pass), edges);
+    const DigitAt digit{32 + pass * kDigitBits};
+    phase % 2 == 1
+        ? count_digits(run, tiles, digit, params.counts, shared)
+        : move_by_digit(run, tiles, digit, params.counts, entries_after(pass + 1), shared);
+  } else if (later_phases == 2) {
     // Found in the edges' own order, where neighbours search alike, and only then permuted.
-    for_each_in_grid(unsorted.edges, [&](int64_t e) { kept.edge[e] = unsorted.partner_of(e); });
-    sync_grid();
-    for_each_in_grid(unsorted.edges, [&](int64_t i) { kept.partner[i] = kept.edge[edge_at(i)]; });
-    sync_grid();
+    for_each_in_run(run, edges, [&](int64_t e) { kept.edge[e] = unsorted.partner_of(e); });
+  } else if (later_phases == 1) {
+    for_each_in_run(run, edges, [&](int64_t i) { kept.partner[i] = kept.edge[edge_at(i)]; });
+  } else {
+    for_each_in_run(run, edges, [&](int64_t i) { kept.edge[i] = edge_at(i); });
+    for_each_in_run(run, unsorted.groups + 1, [&](int64_t group) {
+      kept.offsets[group] =
+          count_leading(edges, [&](int64_t i) { return params.sorted[i] >> 32 < group; });
+    });
   }
-  for_each_in_grid(unsorted.edges, [&](int64_t i) { kept.edge[i] = edge_at(i); });
-  for_each_in_grid(unsorted.groups + 1, [&](int64_t group) {
-    kept.offsets[group] =
-        count_leading(unsorted.edges, [&](int64_t i) { return sorted[i] >> 32 < group; });
-  });
+  return is_valid;
 }
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     regroup_kernel(const __grid_constant__ RegroupParams params) {
   __shared__ Shared shared;
-  const Unsorted& unsorted = params.unsorted;
-  GroupingHeader header{};
-  if (params.kept.header != nullptr) {
-    const GroupingHeader before = *params.kept.header;
-    header = {take_fingerprint(params, shared), before.sorts + 1};
-    if (__syncthreads_or(threadIdx.x == 0 && header.fingerprint == before.fingerprint)) return;
-  }
+  GroupingHeader* const header = params.kept.header;
+  Progress& progress = params.progress != nullptr ? *params.progress : shared.own_progress;
+  const int runs = gridDim.x;
+  const int checking_runs = header != nullptr ? runs : 0;
+  const int all_runs = checking_runs + sorting_phases(params) * runs;
+  const auto fingerprint = [&] {
+    return params.unsorted.salt + atomic(progress.fingerprint).load(cuda::memory_order_relaxed);
+  };
+  const auto draw = [&] {
+    const int drawn = atomic(progress.drawn).fetch_add(1, cuda::memory_order_relaxed);
+    if (drawn >= all_runs) return -1;
+    while (atomic(progress.ended).load(cuda::memory_order_acquire) < drawn - drawn % runs) {
+    }
+    const bool is_checked = header != nullptr && drawn >= checking_runs;
+    return is_checked && header->fingerprint == fingerprint() ? -1 : drawn;
+  };
+  const auto end_run = [&] {
+    const int ended = atomic(progress.ended).fetch_add(1, cuda::memory_order_acq_rel) + 1;
+    // Only now, when no run is left that would take the new fingerprint for a match.
+    if (ended == all_runs && header != nullptr) *header = {fingerprint(), header->sorts + 1};
+  };
+  if (threadIdx.x == 0) shared.own_progress = {};
+  wait_for_previous_kernel();
 
-  Entry* const borrowed = reinterpret_cast<Entry*>(params.kept.edge);
-  const auto before_last = [&](int passes) { return passes % 2 == 0 ? params.sorted : borrowed; };
   bool is_valid = true;
-  for_each_in_grid(unsorted.edges, [&](int64_t edge) {
-    const int64_t group = unsorted.group_of(edge);
-    is_valid &= group < unsorted.groups;
-    before_last(params.passes)[edge] = static_cast<Entry>(group) << 32 | edge;
-  });
-  sync_grid();
-#pragma unroll 1
-  for (int left = params.passes; left > 0; --left) {
-    sort_by_digit(params, {32 + (params.passes - left) * kDigitBits}, before_last(left),
-                  before_last(left - 1), shared);
+  for (;;) {
+    if (threadIdx.x == 0) shared.drawn = draw();
+    __syncthreads();
+    const int drawn = shared.drawn;
+    if (drawn < 0) break;
+    if (drawn < checking_runs) {
+      add_to_fingerprint(drawn, params.unsorted, progress, shared);
+    } else {
+      is_valid &= sort_run(params, (drawn - checking_runs) / runs, drawn % runs, shared);
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) end_run();
   }
-  write_grouping(params);
-  if (params.kept.header != nullptr && blockIdx.x == 0 && threadIdx.x == 0)
-    *params.kept.header = header;
-  // After the last barrier, which the other threads would wait at.
-  TX_DEVICE_CHECK(is_valid || !unsorted.checks_keys,
+  // After the last run, which other blocks would wait for.
+  TX_DEVICE_CHECK(is_valid || !params.unsorted.checks_keys,
                   "the index of a scatter must lie within the rows of its result");
 }
 
@@ -222,9 +284,14 @@ void regroup(const Unsorted& unsorted, const GroupingArrays& kept, Context& cont
       ceil_div(std::max({unsorted.edges, unsorted.groups + 1, unsorted.partner_entries()}), kTile),
       context.sm_count() * kBlocksPerSm);
   const int bits = std::bit_width(static_cast<uint64_t>(unsorted.groups));
-  launch(regroup_kernel, {.blocks = blocks, .threads = kThreads, .cooperative = true},
+  Progress* progress = nullptr;
+  if (blocks > 1) {
+    progress = context.allocate_array<Progress>(1);
+    check_cuda(cudaMemsetAsync(progress, 0, sizeof(Progress), context.stream()));
+  }
+  launch(regroup_kernel, {blocks, kThreads},
          {unsorted, kept, ceil_div(bits, kDigitBits), context.allocate_array<Entry>(unsorted.edges),
-          context.allocate_array<uint64_t>(blocks), context.allocate_array<int>(blocks * kDigits)},
+          context.allocate_array<int>(blocks * kDigits), progress},
          context);
 }
 
