@@ -118,7 +118,7 @@ def hold_sms(stop: threading.Event) -> None:
 def memory() -> tuple[int, int]:
     """Bytes in use on the device, and resident on the host."""
     # How many sorts are kept, and so what the allocator reserves, depends on the threads' timing.
-    torch.ops.torch_ext._forget_edges()
+    tx.empty_cache()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return torch.cuda.memory_stats()["requested_bytes.all.current"], pages * os.sysconf(
         "SC_PAGE_SIZE"

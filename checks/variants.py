@@ -354,6 +354,10 @@ def gathered_reductions() -> None:
             for way in ways[:3] if op == "sum" else [next(in_turn)]:
                 both_passes(partial(way, op=op), x=tamed(x, op), weights=tamed(weights, op))
         both_passes(partial(take_rows, index=index), x=x[:, 0])
+        # Few edges, which gather from short strands or from wide rows, and have sliced gradients.
+        few = partial(scatter_reduce, targets=index[:9] % 4, count=5, index=index[9:18] % 6, dim=1)
+        for op, shape in itertools.product(("sum", "max"), [(33, 6, 1), (2, 6, 257 * width)]):
+            both_passes(partial(few, op=op), x=values(*shape, dtype=dtype), weights=weights[:9, 0])
         ungathered = partial(tx.segment_reduce, offsets=offsets)
         both_passes(ungathered, x=values(edges, width, dtype=dtype), weights=weights[:, 0])
     # A sort of three passes by several blocks is made, found to be right, and made again.

@@ -23,7 +23,7 @@ CHANGES = {
 
 @pytest.fixture(autouse=True)
 def _empty_cache():
-    ops._forget_edges()
+    tx.empty_cache()
 
 
 def whole(*shape, device):
@@ -224,3 +224,19 @@ def test_what_is_kept_and_when_it_is_freed(cuda):
     for _ in range(70):
         assert_scattered(*random_edges(cuda))
     assert torch.cuda.memory_allocated() - before < 2 << 20
+
+
+def test_of_large_sorts_whose_tensors_are_gone_only_the_latest_stays(device):
+    def scatter(edges):
+        targets = torch.randint(9, (edges,), device=device)
+        scatter_reduce(torch.ones(edges, device=device), "sum", targets, 9)
+
+    scatter(100)
+    before = torch.cuda.memory_allocated()
+    for edges in range(2_200_000, 2_200_004):
+        scatter(edges)
+    assert ops._edge_sorts() == 1
+    assert torch.cuda.memory_allocated() - before < 8 * edges + (2 << 20)
+    tx.empty_cache()
+    assert ops._edge_sorts() == 0
+    assert torch.cuda.memory_allocated() <= before

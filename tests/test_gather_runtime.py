@@ -146,7 +146,7 @@ def test_bits_depend_on_neither_the_cache_nor_the_threads(device):
     names, threads, results = ["sum", "logsumexp"], torch.get_num_threads(), []
     for count in (1, 3):
         torch.set_num_threads(count)
-        ops._forget_edges()
+        tx.empty_cache()
         results += [both_passes(layers, *inputs, names) for _ in range(2)]
     torch.set_num_threads(threads)
     assert_same_bits(results[1:], results[:-1])
@@ -186,14 +186,14 @@ def test_a_cuda_graph_follows_changed_edges(cuda):
         graph.replay()
         assert_same_bits(results, both_passes(every_layer, *inputs))
         # The replay must need nothing that the cache holds.
-        ops._forget_edges()
+        tx.empty_cache()
         torch.cuda.empty_cache()
 
 
 def test_streams_do_not_use_a_sort_that_another_has_yet_to_make(cuda):
     inputs = make_inputs(3000, 500, 300_000, cuda)
     expected = both_passes(layers, *inputs)
-    ops._forget_edges()
+    tx.empty_cache()
     torch.cuda.synchronize()
     results = []
     for delay in (200_000_000, 0, 0):
@@ -210,7 +210,7 @@ def test_the_gathered_rows_are_never_written(cuda, op, way):
     edges, width = 1_000_000, 512
     graph = Graph(skewed_lengths(500, edges), 500, way, cuda)
     inputs = [t.requires_grad_() for t in graph.inputs(op, torch.float32, [width])]
-    ops._forget_edges()
+    tx.empty_cache()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     torch.autograd.grad(graph.reduce(inputs[0], op, inputs[1]).sum(), inputs)

@@ -3,6 +3,7 @@
 from torch_ext import _integrations, compat, nn  # noqa: F401
 from torch_ext._blas import addmm, baddbmm, matmul
 from torch_ext._blocks import linear_cross_entropy, mlp, moe
+from torch_ext._edges import empty_cache
 from torch_ext._override import override_matmul
 from torch_ext._plan import gemm_plan
 from torch_ext._products import MATMUL_OPS, gemm, grouped_gemm, linear, splitk_reduce
@@ -15,6 +16,7 @@ __all__ = [
     "addmm",
     "baddbmm",
     "compat",
+    "empty_cache",
     "gemm",
     "gemm_plan",
     "grouped_gemm",

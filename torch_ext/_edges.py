@@ -34,3 +34,11 @@ def take_rows(x: Tensor, index: Tensor, dim: int = 0) -> Tensor:
     """``x.index_select(dim, index)``, with a deterministic gradient."""
     result: Tensor = ops._take_rows.default(x, index, dim)
     return result
+
+
+def empty_cache() -> None:
+    """Frees the sorts that scatters and gathered reductions keep for their next call.
+
+    Those of a CUDA graph stay for as long as it does.
+    """
+    ops._forget_edges()

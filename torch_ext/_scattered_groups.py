@@ -56,6 +56,9 @@ class ScatteredGroups(Groups):
         return origins.view(*self._outer, 1, *self._inner).add(index, alpha=inner).flatten()
 
     def _unflatten(self, x: Tensor, dim: int, size: int) -> Tensor:
+        # A view costs the host as much as a small reduction, forward and backward.
+        if self._first == self._last:
+            return x
         return torch.unflatten(x, dim, (*self._outer, size, *self._inner))
 
     def _reduce_span(self, x: Tensor, op: str, dim: int, **options: Any) -> Tensor:

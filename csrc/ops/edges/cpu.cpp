@@ -163,34 +163,42 @@ class CpuEdges final : public EdgeBackend {
     visit_wide_slopes(dtype, slopes.kind, [&]<class V, class Transform>(Type<V>, Type<Transform>) {
       const V* rows = x.defined() ? x.const_data_ptr<V>() : nullptr;
       const auto* prepared = static_cast<const Prepared<Transform>*>(wide_slopes.const_data_ptr());
-      const auto write_heads = [&](V* results, int64_t begin, int64_t end) {
-        std::vector<V> sums(cols);
-        for (int64_t item = begin; item < end; ++item) {
-          const int64_t edge = item / gather.heads;
-          const int64_t head = item % gather.heads;
-          const V weight = gather.weight<V>(edge, head);
-          const int64_t source = gather.source(edge);
-          double dot = 0;
-          for (int64_t outer = 0; outer < sizes.outer && reduce::is_within(source, gather.sources);
-               ++outer) {
-            const int64_t at = (outer * gather.sources + source) * sizes.width + head * cols;
-            const bool is_read = sum_slopes<V, Transform>(
-                slopes, edge, weight, rows != nullptr ? rows + at : rows,
-                prepared + outer * slopes.count * sizes.width + head * cols, sizes.width, cols,
-                sums.data());
-            if (!of_weights) {
-              for (int64_t col = 0; col < cols; ++col)
-                results[at + col] = is_read ? weight * sums[col] : 0;
-            } else if (is_read) {
-              dot += std::transform_reduce(sums.begin(), sums.end(), rows + at, V{0});
-            }
-          }
-          if (of_weights) results[item] = static_cast<V>(dot);
-        }
+      const int64_t items = sizes.edges * gather.heads;
+      // Writes the item's gradient of x, or else returns its part of the weight's.
+      const auto visit_item = [&](int64_t outer, int64_t item, std::vector<V>& sums, V* results) {
+        const int64_t edge = item / gather.heads;
+        const int64_t head = item % gather.heads;
+        const int64_t source = gather.source(edge);
+        if (!reduce::is_within(source, gather.sources)) return V{0};
+        const V weight = gather.weight<V>(edge, head);
+        const int64_t at = (outer * gather.sources + source) * sizes.width + head * cols;
+        const bool is_read =
+            sum_slopes<V, Transform>(slopes, edge, weight, rows != nullptr ? rows + at : rows,
+                                     prepared + outer * slopes.count * sizes.width + head * cols,
+                                     sizes.width, cols, sums.data());
+        if (of_weights)
+          return is_read ? std::transform_reduce(sums.begin(), sums.end(), rows + at, V{0}) : V{0};
+        for (int64_t col = 0; col < cols; ++col)
+          results[at + col] = is_read ? weight * sums[col] : 0;
+        return V{0};
       };
+      // Each thread goes through memory in order.
       write_as<V>(out, [&](V* results) {
-        at::parallel_for(0, sizes.edges * gather.heads, ceil_div(kGrain, sizes.outer * cols),
-                         [&](int64_t begin, int64_t end) { write_heads(results, begin, end); });
+        const auto write_dots = [&](int64_t begin, int64_t end) {
+          std::vector<V> sums(cols);
+          std::vector<double> dots(end - begin);
+          for (int64_t outer = 0; outer < sizes.outer; ++outer) {
+            for (int64_t item = begin; item < end; ++item)
+              dots[item - begin] += visit_item(outer, item, sums, nullptr);
+          }
+          std::ranges::copy(dots, results + begin);
+        };
+        const auto write_rows = [&](int64_t begin, int64_t end) {
+          std::vector<V> sums(cols);
+          for (int64_t i = begin; i < end; ++i) visit_item(i / items, i % items, sums, results);
+        };
+        of_weights ? at::parallel_for(0, items, ceil_div(kGrain, sizes.outer * cols), write_dots)
+                   : at::parallel_for(0, sizes.outer * items, ceil_div(kGrain, cols), write_rows);
       });
     });
   }

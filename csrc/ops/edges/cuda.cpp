@@ -102,9 +102,10 @@ class CudaEdges final : public EdgeBackend {
 
   void edge_gradient(const EdgeSizes& sizes, const Gathered& gathered, const EdgeSlopes& slopes,
                      bool of_weights, const Tensor& out) const override {
+    CudaContext context(out);
     reduce::edge_gradient({gathered.view(sizes.width), slopes.view(), sizes.outer, sizes.edges,
                            of_weights, to_buffer(out)},
-                          CudaContext(out));
+                          context);
   }
 
   void copy_rows(const reduce::TakenRows& taken, const Tensor& out) const override {
@@ -113,6 +114,8 @@ class CudaEdges final : public EdgeBackend {
 };
 
 }  // namespace
+
+void free_groupings_of_destroyed_graphs() { GraphMemory::instance().free_retired(); }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   EdgeBackend::implement<CudaEdges>(library, c10::DispatchKey::CUDA);

@@ -16,6 +16,8 @@ constexpr int kMaxRivals = 4;
 // Layers that add self-loops build the same index anew at each call, so an entry outlives its
 // tensors by this many lookups.
 constexpr uint64_t kGraceLookups = 64;
+// But no more than this outlives a lookup that none of the dead could serve.
+constexpr size_t kMaxDeadBytes = 16 << 20;
 
 // A tensor's memory, which this does not keep alive.
 class WeakMemory {
@@ -99,6 +101,10 @@ Grouping Grouping::find(const GroupingRequest& request, const Timeline& timeline
       return entry.role == role && (entry.is_dead() || entry.memory[0].shares_storage(memory[0])) &&
              ++rivals > kMaxRivals;
     });
+    size_t dead_bytes = 0;
+    entries.remove_if([&](const Entry& entry) {
+      return entry.is_dead() && (dead_bytes += entry.words.nbytes()) > kMaxDeadBytes;
+    });
     if (entries.size() == kMaxEntries) entries.pop_back();
     const int64_t words = reduce::GroupingArrays::words(keys.numel(), request.groups);
     entries.push_front({role, sizes, memory, allocate(words), now, now});
@@ -142,6 +148,9 @@ int64_t count_sorts() {
 }
 
 void forget_groupings() {
+#ifdef TORCH_EXT_CUDA
+  free_groupings_of_destroyed_graphs();
+#endif
   const std::lock_guard lock(cache().mutex);
   cache().entries.clear();
 }

@@ -65,5 +65,7 @@ Tensor new_grouping_words(int64_t words, c10::Device device);
 // How often the entries in the cache have been sorted. Synchronises.
 int64_t count_sorts();
 void forget_groupings();
+// Only a build with CUDA defines it.
+void free_groupings_of_destroyed_graphs();
 
 }  // namespace torch_ext::ops

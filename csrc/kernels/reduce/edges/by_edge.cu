@@ -3,16 +3,55 @@
 
 #include "kernels/reduce/edges/kernels.h"
 #include "kernels/reduce/segmented/cover.cuh"
+#include "kernels/reduce/splitk.h"
 
 namespace torch_ext::reduce {
 namespace {
 
 TX_DEVICE int64_t thread_index() { return int64_t{blockIdx.x} * kReduceThreads + threadIdx.x; }
 
+// An item is one head of one edge, or of a few. Where there are too few to fill the GPU, they are
+// cut into slices, along `outer` and along the columns. Each slice then has its own dot products.
 struct GradientParams {
   EdgeGradient gradient;
-  // The lanes that share one head of one edge.
+  int64_t items;
+  int outer_slices, col_slices;
+  // The lanes that share one slice of an item.
   int lanes_log2;
+};
+
+// What a lane takes, kSize columns at a time.
+template <int kSize>
+struct Slice {
+  bool is_inside;
+  int lane, number;
+  // The item's edge, or group of edges.
+  int64_t group, head;
+  int64_t first_outer, first_col, col_end, col_step;
+
+  TX_DEVICE explicit Slice(const GradientParams& params) {
+    const Gather& gather = params.gradient.gather;
+    const int slices = params.outer_slices * params.col_slices;
+    int64_t item = thread_index() >> params.lanes_log2;
+    is_inside = item < params.items * slices;
+    lane = threadIdx.x & ((1 << params.lanes_log2) - 1);
+    number = slices == 1 ? 0 : item / params.items;
+    item -= number * params.items;
+    group = item / gather.heads;
+    head = item - group * gather.heads;
+    first_outer = slices == 1 ? 0 : number / params.col_slices;
+    const int64_t col_slice = number - first_outer * params.col_slices;
+    first_col = head * gather.head_width + ((col_slice << params.lanes_log2) + lane) * kSize;
+    col_end = (head + 1) * gather.head_width;
+    col_step = int64_t{params.col_slices} * kSize << params.lanes_log2;
+  }
+
+  template <class V>
+  TX_DEVICE void store_dot(const EdgeGradient& gradient, int64_t edge, V dot) const {
+    if (!is_inside || edge >= gradient.edges || lane != 0) return;
+    store_results(gradient.out, (number * gradient.edges + edge) * gradient.gather.heads + head,
+                  Fragment<V, 1>{dot});
+  }
 };
 
 // Vectors are for slopes that are given as T.
@@ -33,21 +72,18 @@ __global__ void __launch_bounds__(kReduceThreads)
     edge_gradient_kernel(const __grid_constant__ GradientParams params) {
   using V = ComputeType<T>;
   const auto& [gather, slopes, outers, edges, of_weights, out] = params.gradient;
-  const int64_t item = thread_index() >> params.lanes_log2;
-  const int lane = threadIdx.x & ((1 << params.lanes_log2) - 1);
-  const int64_t edge = item / gather.heads;
-  const int64_t head = item - edge * gather.heads;
+  const Slice<kSize> slice(params);
+  const int64_t edge = slice.group;
   const int64_t width = gather.heads * gather.head_width;
   wait_for_previous_kernel();
 
   Fragment<V, 1> dot{0};
-  const int64_t source = edge < edges ? gather.source(edge) : -1;
+  const int64_t source = slice.is_inside ? gather.source(edge) : -1;
   // The forward pass has refused an edge that is in a segment and has no source.
   if (is_within(source, gather.sources)) {
-    const V weight = gather.weight<V>(edge, head);
-    for (int64_t outer = 0; outer < outers; ++outer) {
-      for (int64_t col = head * gather.head_width + lane * kSize;
-           col < (head + 1) * gather.head_width; col += kSize << params.lanes_log2) {
+    const V weight = gather.weight<V>(edge, slice.head);
+    for (int64_t outer = slice.first_outer; outer < outers; outer += params.outer_slices) {
+      for (int64_t col = slice.first_col; col < slice.col_end; col += slice.col_step) {
         const int64_t at = (outer * gather.sources + source) * width + col;
         Vector<T, kSize> row{};
         if (gather.x) row = Vector<T, kSize>::at(static_cast<const T*>(gather.x.data) + at);
@@ -70,7 +106,7 @@ __global__ void __launch_bounds__(kReduceThreads)
   }
   if (!of_weights) return;
   combine_lanes<Sum<V>>(dot, 0, params.lanes_log2);
-  if (edge < edges && lane == 0) store_results(out, item, dot);
+  slice.store_dot(params.gradient, edge, dot[0]);
 }
 
 constexpr int kDotEdges = 4;
@@ -82,11 +118,8 @@ __global__ void __launch_bounds__(kReduceThreads)
     edge_dot_kernel(const __grid_constant__ GradientParams params) {
   using V = ComputeType<T>;
   const auto& [gather, slopes, outers, edges, of_weights, out] = params.gradient;
-  const int64_t item = thread_index() >> params.lanes_log2;
-  const int lane = threadIdx.x & ((1 << params.lanes_log2) - 1);
-  const int64_t group = item / gather.heads;
-  const int64_t head = item - group * gather.heads;
-  const int64_t first = group * kDotEdges;
+  const Slice<kSize> slice(params);
+  const int64_t first = slice.group * kDotEdges;
   const uint32_t width = gather.heads * gather.head_width;
   wait_for_previous_kernel();
 
@@ -96,42 +129,66 @@ __global__ void __launch_bounds__(kReduceThreads)
   });
   Fragment<V, kDotEdges> dots{};
 #pragma unroll 1
-  for (int64_t col = head * gather.head_width + lane * kSize; col < (head + 1) * gather.head_width;
-       col += kSize << params.lanes_log2) {
-    const auto rows = make_fragment<kDotEdges>([&](int i) {
-      const auto [source, owner] = ends[i];
-      const auto row_of = [&](const Buffer& rows, uint32_t row) {
-        return Vector<T, kSize>::at(static_cast<const T*>(rows.data) + col + uint64_t{row} * width);
-      };
-      Fragment<Vector<T, kSize>, 2> pair{};
-      if (is_within(source, gather.sources) && is_within(owner, slopes.count))
-        pair = {row_of(gather.x, source), row_of(slopes.prepared, owner)};
-      return pair;
-    });
+  for (int64_t outer = slice.first_outer; outer < outers; outer += params.outer_slices) {
+    const T* const x_rows = static_cast<const T*>(gather.x.data) + outer * gather.sources * width;
+    const T* const slope_rows =
+        static_cast<const T*>(slopes.prepared.data) + outer * slopes.count * width;
+#pragma unroll 1
+    for (int64_t col = slice.first_col; col < slice.col_end; col += slice.col_step) {
+      const auto rows = make_fragment<kDotEdges>([&](int i) {
+        const auto [source, owner] = ends[i];
+        const auto row_of = [&](const T* rows, uint32_t row) {
+          return Vector<T, kSize>::at(rows + col + uint64_t{row} * width);
+        };
+        Fragment<Vector<T, kSize>, 2> pair{};
+        if (is_within(source, gather.sources) && is_within(owner, slopes.count))
+          pair = {row_of(x_rows, source), row_of(slope_rows, owner)};
+        return pair;
+      });
 #pragma unroll
-    for (int i = 0; i < kDotEdges; ++i) {
-      const auto x = convert_each<V>(rows[i][0].unpack());
-      const auto slope = convert_each<V>(rows[i][1].unpack());
+      for (int i = 0; i < kDotEdges; ++i) {
+        const auto x = convert_each<V>(rows[i][0].unpack());
+        const auto slope = convert_each<V>(rows[i][1].unpack());
 #pragma unroll
-      for (int j = 0; j < kSize; ++j) dots[i] += slope[j] * x[j];
+        for (int j = 0; j < kSize; ++j) dots[i] += slope[j] * x[j];
+      }
     }
   }
   combine_lanes<Sum<V>>(dots, 0, params.lanes_log2);
 #pragma unroll
-  for (int i = 0; i < kDotEdges; ++i) {
-    if (first + i < edges && lane == 0)
-      store_results(out, (first + i) * gather.heads + head, Fragment<V, 1>{dots[i]});
-  }
+  for (int i = 0; i < kDotEdges; ++i) slice.store_dot(params.gradient, first + i, dots[i]);
 }
 
 // A lane of the kernel takes `size` columns of `edges` edges.
-void run(void (*kernel)(GradientParams), int size, int edges, const EdgeGradient& gradient,
-         const Context& context) {
-  const auto lanes = std::clamp<uint64_t>(gradient.gather.head_width / size, 1, kWarpSize);
+void run(void (*kernel)(GradientParams), int size, int edges, EdgeGradient gradient,
+         Context& context) {
+  // Twice as many as can be resident, and enough steps for each to pay for finding its place.
+  constexpr int64_t kThreadsPerSm = 4096;
+  constexpr int64_t kFewestSteps = 4;
+  const Gather& gather = gradient.gather;
+  const auto lanes = std::clamp<uint64_t>(gather.head_width / size, 1, kWarpSize);
   const int lanes_log2 = std::bit_width(lanes - 1);
-  const int64_t threads = ceil_div(gradient.edges, edges) * gradient.gather.heads << lanes_log2;
-  launch(kernel, {ceil_div(threads, kReduceThreads), kReduceThreads}, {gradient, lanes_log2},
-         context);
+  const int64_t items = ceil_div(gradient.edges, edges) * gather.heads;
+  const int64_t col_steps = ceil_div(gather.head_width, size << lanes_log2);
+  const int64_t most_slices =
+      std::max<int64_t>(std::min(context.sm_count() * kThreadsPerSm / (items << lanes_log2),
+                                 gradient.outer * col_steps / kFewestSteps),
+                        1);
+  const int outer_slices = static_cast<int>(std::min(most_slices, gradient.outer));
+  const int col_slices = static_cast<int>(most_slices / outer_slices);
+  const int64_t slices = outer_slices * col_slices;
+
+  const Buffer out = gradient.out;
+  const int64_t dots = gradient.edges * gather.heads;
+  const bool has_partials = gradient.of_weights && slices > 1;
+  const DType wide = gather.x.dtype == DType::Double ? DType::Double : DType::Float;
+  if (has_partials) gradient.out = {context.allocate(slices * dots * size_of(wide)), wide};
+  launch(kernel, {ceil_div(items * slices << lanes_log2, kReduceThreads), kReduceThreads},
+         {gradient, items, outer_slices, col_slices, lanes_log2}, context);
+  if (has_partials) {
+    splitk_reduce({1, 1, 1, dots}, {{gradient.out.data, wide, {.col = 1}}, slices, dots},
+                  {.out = {out.data, out.dtype, {.col = 1}}}, context);
+  }
 }
 
 // For each thread, so that their loads are in flight together.
@@ -163,7 +220,7 @@ __global__ void __launch_bounds__(kReduceThreads) take_rows_kernel(const TakenRo
 
 }  // namespace
 
-void edge_gradient(const EdgeGradient& gradient, const Context& context) {
+void edge_gradient(const EdgeGradient& gradient, Context& context) {
   const Gather& gather = gradient.gather;
   const Slopes& slopes = gradient.slopes;
   const DType dtype = gradient.of_weights ? gather.x.dtype : gradient.out.dtype;
@@ -171,7 +228,7 @@ void edge_gradient(const EdgeGradient& gradient, const Context& context) {
     constexpr int kSize = kVectorSize<T>;
     const bool has_vectors = gather.head_width % kSize == 0;
     if (slopes.kind == TransformKind::Expand && slopes.prepared.dtype == dtype) {
-      if (gradient.of_weights && !slopes.overlap() && gradient.outer == 1) {
+      if (gradient.of_weights && !slopes.overlap()) {
         return run(has_vectors ? edge_dot_kernel<T, kSize> : edge_dot_kernel<T, 1>,
                    has_vectors ? kSize : 1, kDotEdges, gradient, context);
       }

@@ -19,7 +19,7 @@ void prepare_slopes(const Segments& segments, const Gather& gather, const Reduct
 void source_gradient(const Segments& segments, const Gather& gather, const Slopes& slopes,
                      const Buffer& out, Context& context);
 
-void edge_gradient(const EdgeGradient& gradient, const Context& context);
+void edge_gradient(const EdgeGradient& gradient, Context& context);
 
 // Sorts the edges into `kept`, unless it already holds just these.
 void regroup(const Unsorted& unsorted, const GroupingArrays& kept, Context& context);

@@ -21,6 +21,8 @@ struct StrandParams {
   Segments segments;
   // Of a reduction, only the reduction, x and out.
   TransformArgs args;
+  // If it has an x, the segments run along its edges.
+  Gather gather;
   DType dtype;
   int strands_per_block, lanes_log2;
   Divisor strand, width, count;
@@ -77,6 +79,8 @@ struct Item {
   int index;
   // Of its first row in the tile.
   int first;
+  // The number of that row.
+  int start;
   int rows, lane;
   bool is_inside;
 };
@@ -109,6 +113,7 @@ class Strands {
       visit(Item{index,
                  line / params_.count * params_.strand.value() +
                      static_cast<int>(start) * params_.width.value() + index % params_.width,
+                 static_cast<int>(start),
                  is_valid && index < items ? static_cast<int>(end - begin) : 0,
                  static_cast<int>(threadIdx.x) & (lanes() - 1), index < items});
     }
@@ -124,12 +129,12 @@ class Strands {
     }
   }
 
-  // Of term(index in the tile), in all of the item's lanes.
+  // Of term(index in the tile, row of the item), in all of the item's lanes.
   template <class Operator, class Term>
   TX_DEVICE auto total(const Item& item, Term term) const {
     const Operator op(params_.args.reduction);
     Fragment<typename Operator::Local, 1> state{Operator::identity()};
-    for_each_row(item, [&](int i, int row) { state[0] = op.fold(state[0], term(i), row); });
+    for_each_row(item, [&](int i, int row) { state[0] = op.fold(state[0], term(i, row), row); });
     combine_lanes<Operator>(state, 0, params_.lanes_log2);
     return Operator::widen(state[0], 0);
   }
@@ -143,22 +148,44 @@ class Strands {
   int count_;
 };
 
+// Weights have the type that x is stored in, or fp32 beside 16 bits.
+template <class V>
+TX_DEVICE V weight_of(const Gather& gather, int edge, int head) {
+  if (std::is_integral_v<V> && gather.x.dtype == DType::Int32)
+    return gather.weight<int32_t>(edge, head);
+  return gather.weight<V>(edge, head);
+}
+
 template <class Operator>
 __global__ void __launch_bounds__(kReduceThreads, kBlocksPerSm)
     reduce_strands_kernel(const __grid_constant__ StrandParams params) {
-  __shared__ Tile<typename Operator::Value> x;
+  using V = typename Operator::Value;
+  __shared__ Tile<V> x;
   const TransformArgs& args = params.args;
+  const Gather& gather = params.gather;
+  bool is_valid = true;
   const Strands strands(params);
   wait_for_previous_kernel();
   x.load(args.x, params.dtype, strands.first_value(), strands.values());
   __syncthreads();
   strands.for_each_item([&](const Item& item) {
-    const auto total = strands.total<Operator>(item, [&](int i) { return x[i]; });
+    const int head = gather.x ? item.index % params.width / static_cast<int>(gather.head_width) : 0;
+    const auto gathered = [&](int i, int row) {
+      const int edge = item.start + row;
+      const int64_t source = gather.source(edge);
+      is_valid &= is_within(source, gather.sources);
+      if (!is_valid) return V{};
+      const V value = x[i + (static_cast<int>(source) - edge) * params.width.value()];
+      return weighted(weight_of<V>(gather, edge, head), value);
+    };
+    const auto total = gather.x ? strands.total<Operator>(item, gathered)
+                                : strands.total<Operator>(item, [&](int i, int) { return x[i]; });
     if (!item.is_inside || item.lane != 0) return;
     store_results(args.out, strands.first_result() + item.index, make_fragment<1>([&](int) {
                     return result_of<Operator>(args.reduction, total, item.rows);
                   }));
   });
+  TX_DEVICE_CHECK(is_valid, "index must lie within the rows of x");
 }
 
 // Each result takes the place of its x.
@@ -185,7 +212,8 @@ __global__ void __launch_bounds__(kReduceThreads, kBlocksPerSm)
                     : 0;
     auto total = total_identity<Operator>();
     if constexpr (Transform::kInputs > 0) {
-      total = strands.total<Operator>(item, [&](int i) { return Transform::term(x[i], w[i]); });
+      total =
+          strands.total<Operator>(item, [&](int i, int) { return Transform::term(x[i], w[i]); });
     }
     const auto prepared = Transform::prepare(args.reduction, total, y, item.rows);
     strands.for_each_row(item, [&](int i, int) { x[i] = Transform::apply(prepared, x[i], w[i]); });
@@ -203,14 +231,16 @@ __global__ void __launch_bounds__(kReduceThreads, kBlocksPerSm)
 }
 
 void launch_strands(void (*kernel)(StrandParams), const Segments& segments,
-                    const TransformArgs& args, DType dtype, const Context& context) {
+                    const TransformArgs& args, const Gather& gather, DType dtype,
+                    const Context& context) {
   const int64_t count = segments.count;
   const int64_t outer = segments.outer;
   const int64_t rows = segments.rows;
+  const int64_t stored_rows = gather.x ? gather.sources : rows;
   const int64_t width = segments.width;
   // In whole waves, since a block's time is mostly latency.
   const int64_t fewest_blocks =
-      ceil_div(outer, tile_values(dtype) / (std::max(rows, count) * width));
+      ceil_div(outer, tile_values(dtype) / (std::max({rows, stored_rows, count}) * width));
   const int64_t per_sm = std::min<int64_t>(
       ceil_div(outer * rows * width, int64_t{kFewValues} * context.sm_count()), kBlocksPerSm);
   const int64_t per_block = ceil_div(outer, round_up(fewest_blocks, per_sm * context.sm_count()));
@@ -219,10 +249,20 @@ void launch_strands(void (*kernel)(StrandParams), const Segments& segments,
       std::min(kReduceThreads / (per_block * count * width), rows / count), 1, kWarpSize);
   const auto divisor = [](int64_t value) { return Divisor(static_cast<int>(value)); };
   launch(kernel, {ceil_div(outer, per_block), kReduceThreads},
-         StrandParams{segments, args, dtype, static_cast<int>(per_block),
-                      static_cast<int>(std::bit_width(lanes)) - 1, divisor(rows * width),
+         StrandParams{segments, args, gather, dtype, static_cast<int>(per_block),
+                      static_cast<int>(std::bit_width(lanes)) - 1, divisor(stored_rows * width),
                       divisor(width), divisor(count)},
          context);
+}
+
+void launch_reduction(const Segments& segments, const Buffer& values, const Gather& gather,
+                      const Reduction& reduction, const Buffer& out, const Context& context) {
+  visit_reduction(values.dtype, reduction.op,
+                  [&]<class T, class Operator>(Type<T>, Type<Operator>) {
+                    launch_strands(reduce_strands_kernel<Operator>, segments,
+                                   {.reduction = reduction, .x = values.data, .out = out}, gather,
+                                   values.dtype, context);
+                  });
 }
 
 }  // namespace
@@ -235,21 +275,30 @@ bool has_short_strands(const Segments& segments, DType values) {
          std::max(segments.rows, segments.count) <= tile_values(values) / segments.width;
 }
 
+bool has_short_strands(const Segments& segments, const Gather& gather) {
+  // The walk reads wider rows in whole sectors.
+  constexpr int64_t kWidestRow = 32;
+  return has_short_strands(segments, gather.x.dtype) && gather.sources > 0 &&
+         segments.width * size_of(gather.x.dtype) <= kWidestRow &&
+         gather.sources <= tile_values(gather.x.dtype) / segments.width;
+}
+
 void reduce_strands(const Segments& segments, const Buffer& values, const Reduction& reduction,
                     const Buffer& out, const Context& context) {
-  visit_reduction(values.dtype, reduction.op,
-                  [&]<class T, class Operator>(Type<T>, Type<Operator>) {
-                    launch_strands(reduce_strands_kernel<Operator>, segments,
-                                   {.reduction = reduction, .x = values.data, .out = out},
-                                   values.dtype, context);
-                  });
+  launch_reduction(segments, values, {}, reduction, out, context);
+}
+
+void reduce_strands(const Segments& segments, const Gather& gather, const Reduction& reduction,
+                    const Buffer& out, const Context& context) {
+  launch_reduction(segments, gather.x, gather, reduction, out, context);
 }
 
 void transform_strands(const Segments& segments, const TransformArgs& args,
                        const Context& context) {
   visit_floating(args.out.dtype, [&]<class T>(Type<T>) {
     visit_transform<T>(args.kind, [&]<class Transform>(Type<Transform>) {
-      launch_strands(transform_strands_kernel<Transform>, segments, args, args.out.dtype, context);
+      launch_strands(transform_strands_kernel<Transform>, segments, args, {}, args.out.dtype,
+                     context);
     });
   });
 }
