@@ -1,6 +1,7 @@
 """gemm and grouped_gemm of FP8 operands."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -236,6 +237,26 @@ def test_groups_take_pytorchs_scales_of_rows(device):
     short = {name: scale.squeeze(1) for name, scale in scales.items()}
     expected = tx.grouped_gemm(a, b, offsets=offsets, **scales)
     assert torch.equal(torch.ops.torch_ext.grouped_gemm(a, b, offsets=offsets, **short), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "cuts_rows"),
+    [
+        ("a_scale", [2], True),
+        ("a_scale", [2, 1], True),
+        ("b_scale", [2, 2], True),
+        ("a_scale", [2], False),
+        ("a_scale", [1, 2], False),
+        ("b_scale", [2], False),
+        ("b_scale", [2, 1], False),
+    ],
+)
+def test_a_scale_for_each_group_does_not_pass_for_one_of_blocks(device, name, shape, cuts_rows):
+    """There are two groups, and two blocks along every side."""
+    a, b = operands(256, 256, 256, device)
+    options = {"offsets": torch.tensor([0, 10, 256]).to(device), name: torch.ones(shape).to(device)}
+    with pytest.raises(RuntimeError, match=rf"expected {name} .* got {re.escape(str(shape))}"):
+        tx.grouped_gemm(a, b.expand(2, -1, -1) if cuts_rows else b, **options)
 
 
 def test_scales_are_read_on_the_device_by_our_kernel(hopper):

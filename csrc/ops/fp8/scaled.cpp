@@ -34,11 +34,22 @@ struct ScaledOperand {
     const Tensor& x = values.tensor;
     const Tensor full = full_rank_scale(is_grouped);
     bool fits = full.dim() == x.dim();
-    for (int64_t d = -x.dim(); fits && d < 0; ++d) {
-      const c10::SymInt size = full.sym_size(d);
-      c10::SymBool holds = size.sym_eq(1);
-      if (d != k_dim) holds = holds | size.sym_eq(x.sym_size(d));
-      if (d >= -2) holds = holds | size.sym_eq(count_blocks(x.sym_size(d)));
+    for (int64_t d = -x.dim(); fits && d < -2; ++d) {
+      fits = (full.sym_size(d).sym_eq(1) | full.sym_size(d).sym_eq(x.sym_size(d)))
+                 .expect_true(__FILE__, __LINE__);
+    }
+    const c10::SymInt rows = x.sym_size(-3 - k_dim);
+    const c10::SymInt k_blocks = count_blocks(x.sym_size(k_dim));
+    if (fits) {
+      // Blocks come only in squares, and in the operand's rank. Any other count of them may as well
+      // be one scale for each group.
+      const c10::SymInt of_rows = full.sym_size(-3 - k_dim);
+      const c10::SymInt of_k = full.sym_size(k_dim);
+      c10::SymBool holds = (of_rows.sym_eq(1) | of_rows.sym_eq(rows)) & of_k.sym_eq(1);
+      if (scale->dim() == x.dim()) {
+        holds = holds | ((of_rows.sym_eq(rows) | of_rows.sym_eq(count_blocks(rows))) &
+                         of_k.sym_eq(k_blocks));
+      }
       fits = holds.expect_true(__FILE__, __LINE__);
     }
     const auto shape = [&](const c10::SymInt& of_rows, const c10::SymInt& of_k) {
@@ -47,10 +58,8 @@ struct ScaledOperand {
       sizes.end()[-3 - k_dim] = of_rows;
       return c10::str(c10::SymIntArrayRef(sizes));
     };
-    const c10::SymInt rows = x.sym_size(-3 - k_dim);
     TORCH_CHECK(fits, op, ": expected ", scale_name, " to have one element, or the shape ",
-                shape(rows, 1), " or ",
-                shape(k_dim == -1 ? rows : count_blocks(rows), count_blocks(x.sym_size(k_dim))),
+                shape(rows, 1), " or ", shape(k_dim == -1 ? rows : count_blocks(rows), k_blocks),
                 " for ", values.name, " of shape ", x.sym_sizes(), ", got ", scale->sym_sizes());
   }
 };
