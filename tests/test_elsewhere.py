@@ -38,10 +38,12 @@ def test_cublas_does_the_scaling_c_and_bias_itself(cublas, dtype):
     check_gemm(a, b, c, alpha=0.5, beta=-3, bias=bias)
 
 
-def test_a_ragged_layer_needs_no_kernel_of_ours(cublas):
-    layer = tx.nn.Linear(50, 33, device=cublas, dtype=torch.bfloat16)
-    x = torch.randn(70, 50, device=cublas, dtype=torch.bfloat16)
-    assert not own_kernels(lambda: layer(x))
+@pytest.mark.parametrize(("bias", "rows", "kernels"), [(False, 70, 0), (True, 1, 0), (True, 70, 1)])
+def test_a_ragged_layer_needs_a_kernel_of_ours_only_to_repeat_its_bias(cublas, bias, rows, kernels):
+    """cuBLAS would round before it adds a bias, and takes no c with a row stride of 0."""
+    layer = tx.nn.Linear(50, 33, bias, device=cublas, dtype=torch.bfloat16)
+    x = torch.randn(rows, 50, device=cublas, dtype=torch.bfloat16)
+    assert len(own_kernels(lambda: layer(x))) == kernels
 
 
 def test_a_layer_under_autocast_needs_no_kernel_of_ours(cublas):

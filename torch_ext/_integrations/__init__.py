@@ -21,6 +21,7 @@ from torch_ext._library import BUILD
 _PENDING = {
     "torch.func": "functorch",
     "torch._dynamo": "dynamo",
+    "torch._inductor.lowering": "inductor",
     "torch._functorch.partitioners": "partitioner",
     "torch.distributed.tensor": "sharding",
     "torch.utils.flop_counter": "flops",

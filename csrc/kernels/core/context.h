@@ -23,6 +23,9 @@ enum class Target : uint8_t {
   Wgmma,     // sm_90a alone
 };
 
+// The major version of the first GPUs that the kernels run on.
+inline constexpr int kOldestCapability = 8;
+
 // Whether a device's name has this model, and not a longer number that begins with it.
 constexpr bool is_model(std::string_view name, std::string_view model) {
   const size_t at = name.find(model);
@@ -87,6 +90,15 @@ inline void check_cuda(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Clears the error, so that it is not blamed on the next caller.
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
+    int device = 0;
+    int major = kOldestCapability;
+    cudaGetDevice(&device);
+    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+    if (major < kOldestCapability) {
+      throw std::runtime_error("torch_ext: expected a GPU of compute capability " +
+                               std::to_string(kOldestCapability) + " or later, got " +
+                               std::to_string(major) + ". Use PyTorch's operators on this one.");
+    }
     throw std::runtime_error(
         "torch_ext was not built for this GPU. Rebuild it from its source folder, for the compute "
         "capability that `python -m torch_ext` shows:\n"

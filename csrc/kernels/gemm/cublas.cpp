@@ -77,6 +77,8 @@ bool run_with_cublas_epilogue(Problem problem, Alignments alignments, Context& c
   alignments.out = alignment_for(problem, wanted.out, size);
   const bool bias_goes_as_c = output.bias && rounds_before_bias(problem, alignments);
   if (bias_goes_as_c && output.c) return false;
+  // cuBLAS takes no rows that overlap, so this c is copied out to the result's size below.
+  if (bias_goes_as_c) output = {.out = output.out, .c = output.bias, .alpha = output.alpha};
   const bool is_staged = !is_usable(wanted.out, size, alignments.out);
   if (is_staged) output.out = allocate_matrix(size, dtype, kVectorBytes, context);
 
@@ -90,7 +92,6 @@ bool run_with_cublas_epilogue(Problem problem, Alignments alignments, Context& c
   if (output.bias && (output.bias.dtype != dtype || !is_usable(output.bias, row, kVectorBytes))) {
     output.bias = copy_of(output.bias, row, dtype, context);
   }
-  if (bias_goes_as_c) output = {.out = output.out, .c = output.bias, .alpha = output.alpha};
   if (!multiply_by_cublas(problem, alignments, context)) return false;
   // cuBLAS's own ReLU would turn a NaN into 0.
   if (is_staged || wanted.activation != Activation::None) {

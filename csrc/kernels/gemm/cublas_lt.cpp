@@ -34,6 +34,8 @@ cudaDataType_t data_type(DType dtype) {
 cublasLtMatrixLayoutOpaque_t describe_matrix(const MatrixView& matrix, const Coord& size,
                                              int64_t batch) {
   const int64_t pitch = size.row > 1 ? matrix.stride.row : round_up(size.col, kVectorBytes);
+  // cuBLAS forbids it, and does not check.
+  if (pitch < size.col) throw std::logic_error("torch_ext: cuBLAS was given rows that overlap");
   cublasLtMatrixLayoutOpaque_t layout;
   check_cublas(
       cublasLtMatrixLayoutInit(&layout, data_type(matrix.dtype), size.col, size.row, pitch));
