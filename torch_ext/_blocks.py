@@ -62,7 +62,7 @@ def mlp(
     """Computes ``down(activation(gate(input)) * up(input)) + residual``.
 
     Without ``gate`` it is ``down(activation(up(input))) + residual``. For the backward pass it
-    keeps the input and the pre-activations, and nothing else.
+    keeps the pre-activations, and the input if ``up`` or ``gate`` learns.
 
     Args:
         input: ``[..., H]``.
@@ -106,8 +106,8 @@ def moe(
 ) -> Tensor:
     """Computes, for each token, the weighted sum of the gated MLPs of its experts.
 
-    No token is dropped. For the backward pass it keeps the input, the routing and the
-    pre-activations, and nothing else.
+    No token is dropped. For the backward pass it keeps the routing, the pre-activations, and the
+    input if ``up`` learns.
 
     Args:
         input: ``[..., H]``.

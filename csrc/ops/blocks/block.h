@@ -54,8 +54,10 @@ variable_list gradients_by_formula(variable_list saved, const SavedInputs& input
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   variable_list wanted;
   for (size_t i = 0; i < saved.size(); ++i) {
+    if (!inputs.needs_grad(i)) continue;
+    if (!saved[i].requires_grad()) saved[i] = saved[i].detach().requires_grad_();
     // A view, so that no gradient flows on from one input to another that it was made from.
-    if (inputs.needs_grad(i)) wanted.push_back(saved[i] = saved[i].view_as(saved[i]));
+    wanted.push_back(saved[i] = saved[i].view_as(saved[i]));
   }
   variable_list grads(saved.size());
   if (wanted.empty()) return grads;

@@ -86,10 +86,21 @@ Tensor rows_scaled(const Tensor& x, const Tensor& factors, Tensor out) {
 // Of the weight, [V, H], and of the bias, [V, 1]. Either may be undefined.
 using ParameterSums = std::array<Tensor, 2>;
 
-// to = scale * (the chunk's products + before).
-void add_chunk(const Chunk& chunk, const Tensor& logit_grads, const Tensor& factors,
-               const Factor& scale, const ParameterSums& before, const ParameterSums& to) {
+// Whether the tokens' factors go into their logit gradients, as in PyTorch, and not into the
+// narrower input. Upstream gradients may lie further apart than fp16 leaves room for there.
+bool scales_logit_grads(const LossArgs& args) {
+  return args.reduction == LossReduction::None && args.input.scalar_type() == at::kHalf;
+}
+
+// to = scale * (the chunk's products + before). It may overwrite `scratch`, which is as large as a
+// chunk's logit gradients if those are scaled.
+void add_chunk(const Chunk& chunk, Tensor logit_grads, Tensor factors, const Factor& scale,
+               const ParameterSums& before, const ParameterSums& to, const Tensor& scratch = {}) {
   const Tensor& input = chunk.args.input;
+  if (scales_logit_grads(chunk.args)) {
+    logit_grads = rows_scaled(logit_grads, factors, chunk.logit_grads_in(scratch));
+    factors = factors.ne(0);
+  }
   for (const size_t i : {0, 1}) {
     if (!to[i].defined()) continue;
     const Tensor b = i == 0 ? rows_scaled(input, factors, input.new_empty(input.sizes()))
@@ -197,25 +208,28 @@ void loss_backward(ChunkKernel kernel, const LossArgs& args, int64_t chunk_token
   if (args.reduction == LossReduction::None && tokens > 0) upstream.normalise();
 
   const std::vector<Chunk> chunks = chunks_of(args, chunk_tokens);
+  const bool computes_again = chunks.size() > 1 && args.reduction == LossReduction::None;
+  const Tensor buffer = computes_again || scales_logit_grads(args)
+                            ? state[kLastChunk].new_empty(state[kLastChunk].sizes())
+                            : Tensor();
   ParameterSums before;
-  if (chunks.size() > 1 && args.reduction != LossReduction::None) {
+  if (chunks.size() > 1 && !computes_again) {
     before = sums_in(args, state[kWeightSums], state[kBiasSums], wanted);
-  } else if (chunks.size() > 1) {
+  } else if (computes_again) {
     const auto flat = [&](const Tensor& like) {
       return grad.new_empty({like.defined() ? like.numel() : 0});
     };
     const ParameterSums sums = sums_in(args, flat(weight_grad), flat(bias_grad), wanted);
-    const Tensor buffer = state[kLastChunk].new_empty(state[kLastChunk].sizes());
     for (const Chunk& chunk : c10::ArrayRef(chunks).slice(0, chunks.size() - 1)) {
       const Tensor unused = grad.new_empty({2, chunk.end - chunk.begin});
       kernel(chunk.args, {unused[0], chunk.logit_grads_in(buffer), unused[1]});
-      add_chunk(chunk, chunk.logit_grads_in(buffer), chunk.of(factors), {}, before, sums);
+      add_chunk(chunk, chunk.logit_grads_in(buffer), chunk.of(factors), {}, before, sums, buffer);
       before = sums;
     }
   }
   const Chunk& last = chunks.back();
   add_chunk(last, last.logit_grads_in(state[kLastChunk]), last.of(factors), {scale}, before,
-            {weight_grad, wanted[2] ? bias_grad.unsqueeze(1) : Tensor()});
+            {weight_grad, wanted[2] ? bias_grad.unsqueeze(1) : Tensor()}, buffer);
 }
 
 // The kernel of an operator that takes the loss's arguments, and then Rest.

@@ -25,10 +25,13 @@ struct LossFunction : torch::autograd::Function<LossFunction> {
     const std::array wanted{input.requires_grad(), weight.requires_grad(), requires_grad(bias)};
     const c10::SymInt chunk_tokens = chunk_tokens_for(args);
     const variable_list results = run_loss_forward(args, chunk_tokens, wanted);
-    variable_list saved{args.input, args.weight, target, args.bias.value_or(Tensor())};
+    // PyTorch keeps no bias, nor the input of a frozen weight, so a program may change those.
+    const Tensor bias_values = args.bias.value_or(Tensor());
+    variable_list saved{wanted[kWeight] ? args.input : args.input.clone(), args.weight, target,
+                        given(args.bias) ? bias_values.clone() : bias_values};
     saved.insert(saved.end(), results.begin() + 1, results.end());
     SavedInputs::save(context, {input, weight, target, bias});
-    context->save_for_backward(std::move(saved));
+    SavedInputs::save_tensors(context, std::move(saved), {kWeight});
     auto& data = context->saved_data;
     data["chunk_tokens"] = chunk_tokens;
     data["reduction"] = static_cast<int64_t>(args.reduction);
@@ -40,7 +43,7 @@ struct LossFunction : torch::autograd::Function<LossFunction> {
 
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
     const SavedInputs inputs(context);
-    const variable_list saved = context->get_saved_variables();
+    variable_list saved = inputs.tensors();
     auto& data = context->saved_data;
     const auto number = [&](const char* name) {
       return data[name].toSymFloat().guard_float(__FILE__, __LINE__);
@@ -57,6 +60,9 @@ struct LossFunction : torch::autograd::Function<LossFunction> {
     };
     const Tensor& grad = grad_outputs[0];
     if (needs_formula(grad)) {
+      for (const Input input : {kInput, kBias}) {
+        if (saved[input].defined()) saved[input] = inputs.in_place_of(input, saved[input]);
+      }
       variable_list grads =
           gradients_by_formula({saved.begin(), saved.begin() + kState}, inputs, grad,
                                [&](const variable_list& x) { return Loss::unfused(args_of(x)); });

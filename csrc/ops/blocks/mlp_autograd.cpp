@@ -1,6 +1,10 @@
-// The backward pass of mlp.
+// The backward pass of mlp. As in PyTorch, it keeps no bias, and the input only for a weight's
+// sake.
+#include <ATen/OpMathType.h>
+
 #include "ops/blocks/mlp_node.h"
 #include "ops/fp8/layers.h"
+#include "ops/gemm/layer_checks.h"
 #include "ops/gemm/operator.h"
 
 namespace torch_ext::ops {
@@ -11,6 +15,28 @@ class MlpBackward final : public MlpNode {
   using MlpNode::MlpNode;
 
  private:
+  Tensor input() const override {
+    return saved_[kInput].defined() ? saved_[kInput]
+                                    : inputs_.zeros_for(kInput, saved_[kUp].options());
+  }
+
+  // The kept pre-activations give the values, and their layers only the derivatives.
+  Tensor formula(const MlpArgs& args) const override {
+    const auto first = [&](int64_t index, const Tensor& weight, const OptionalTensor& bias) {
+      const Tensor layer = run_gemm({.a = as_rows(args.input),
+                                     .b = weight.t(),
+                                     .bias = bias,
+                                     .out_dtype = at::toOpMathType(weight.scalar_type())});
+      const Tensor kept = unpadded(saved_[kPreActivations])[index];
+      return layer.sub(layer.detach()).add(kept).to(kept.scalar_type());
+    };
+    const Tensor hidden =
+        hidden_of(activation_, first(0, args.up, args.up_bias),
+                  given(args.gate) ? first(1, *args.gate, args.gate_bias) : Tensor());
+    return run_gemm({.a = hidden, .b = args.down.t()})
+        .view_symint(layer_shape(args.input, args.down));
+  }
+
   void through_layers(const Tensor& wide_grad) override {
     const Tensor& pre_activations = saved_[kPreActivations];
     const OptionalDtype weight_dtype = dtype_for(kUp, kGate);
@@ -68,9 +94,11 @@ class MlpBackward final : public MlpNode {
 struct MlpPasses {
   using Backward = MlpBackward;
 
-  static MlpForwardResults forward(const MlpArgs& args) {
+  static MlpForwardResults forward(const MlpArgs& args, bool first_layers_learn) {
     const auto [result, pre_activations] = run_mlp_forward(args);
-    return {result, args.input, {pre_activations}};
+    return {.result = result,
+            .input = first_layers_learn ? args.input : Tensor(),
+            .kept = {pre_activations}};
   }
 };
 

@@ -4,13 +4,17 @@ namespace torch_ext::ops {
 
 MlpNode::MlpNode(AutogradContext* context)
     : inputs_(context),
-      saved_(context->get_saved_variables()),
+      saved_(inputs_.tensors()),
       activation_(static_cast<Activation>(context->saved_data["activation"].toInt())) {}
 
 variable_list MlpNode::run(const Tensor& grad) {
   if (needs_formula(grad)) {
     variable_list leading(saved_.begin(), saved_.begin() + kDownBias);
     leading[kInput] = input();
+    for (const Input bias : {kUpBias, kGateBias}) {
+      if (leading[bias].defined() || !inputs_.needs_grad(bias)) continue;
+      leading[bias] = inputs_.zeros_for(bias, grad.options().dtype(inputs_.dtype(bias)));
+    }
     grads_ = gradients_by_formula(leading, inputs_, grad, [&](const variable_list& x) {
       return formula({x[kInput],
                       x[kUp],

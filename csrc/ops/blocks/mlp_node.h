@@ -13,15 +13,17 @@ class MlpNode {
 
   variable_list run(const Tensor& grad);
 
- protected:
   enum Input : uint8_t { kInput, kUp, kDown, kGate, kUpBias, kGateBias, kDownBias, kResidual };
+
+ protected:
   // The inputs before kDownBias are saved, and then what else the forward pass keeps.
   static constexpr size_t kPreActivations = kDownBias;
   static constexpr size_t kInputs = kResidual + 2;
 
-  // These two serve where the pass must be differentiable.
-  virtual Tensor input() const { return saved_[kInput]; }
-  virtual Tensor formula(const MlpArgs& args) const { return Mlp::unfused(args); }
+  // These two serve where the pass must be differentiable. A bias that was not saved comes as
+  // zeros.
+  virtual Tensor input() const = 0;
+  virtual Tensor formula(const MlpArgs& args) const = 0;
 
   // Sets the gradients of the inputs before kDownBias.
   virtual void through_layers(const Tensor& grad) = 0;
@@ -37,13 +39,13 @@ class MlpNode {
 
 struct MlpForwardResults {
   Tensor result;
-  // What is saved in its place.
-  Tensor input;
+  // What is saved in the place of each, if anything.
+  OptionalTensor input, up_bias, gate_bias;
   // The pre-activations first.
   variable_list kept;
 };
 
-// Passes has forward(args), and an MlpNode as Backward.
+// Passes has forward(args, first_layers_learn), and an MlpNode as Backward.
 template <class Passes>
 struct MlpFunction : torch::autograd::Function<MlpFunction<Passes>> {
   static constexpr bool is_traceable = true;
@@ -59,17 +61,19 @@ struct MlpFunction : torch::autograd::Function<MlpFunction<Passes>> {
                         const OptionalTensor& down_bias, const OptionalTensor& residual,
                         const MlpArgs& args) {
     const at::AutoDispatchBelowADInplaceOrView below;
-    const MlpForwardResults results = Passes::forward(args);
+    const MlpForwardResults results =
+        Passes::forward(args, up.requires_grad() || requires_grad(gate));
     SavedInputs::save(context, {input, up, down, gate, up_bias, gate_bias, down_bias, residual});
     const Tensor none;
-    variable_list saved{results.input,
+    variable_list saved{results.input.value_or(none),
                         args.up,
                         args.down,
                         args.gate.value_or(none),
-                        args.up_bias.value_or(none),
-                        args.gate_bias.value_or(none)};
+                        results.up_bias.value_or(none),
+                        results.gate_bias.value_or(none)};
     saved.insert(saved.end(), results.kept.begin(), results.kept.end());
-    context->save_for_backward(std::move(saved));
+    SavedInputs::save_tensors(context, std::move(saved),
+                              {MlpNode::kUp, MlpNode::kDown, MlpNode::kGate});
     context->saved_data["activation"] = static_cast<int64_t>(args.activation);
     return results.result;
   }

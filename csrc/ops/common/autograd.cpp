@@ -1,10 +1,23 @@
 #include "ops/common/autograd.h"
 
 #include <ATen/OpMathType.h>
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/zeros.h>
 
 #include "ops/splitk/operator.h"
 
 namespace torch_ext::ops {
+namespace {
+
+bool is_view_of_leaf(const Tensor& x) {
+  if (!x.defined() || !x.is_view() || x.key_set().has_any(at::kTensorSubclassLike)) return false;
+  const at::TensorBase& base = x._base();
+  return base.is_leaf() && base.requires_grad() == x.requires_grad() && base.dim() == x.dim() &&
+         base.dtype() == x.dtype() && base.is_contiguous() && base.is_alias_of(x);
+}
+
+}  // namespace
 
 // Plain values, which compiled autograd can trace: a list of the sizes, and a string, which costs
 // the host less, of each rank plus 1 (0 if absent) and dtype.
@@ -22,7 +35,7 @@ void SavedInputs::save(AutogradContext* context, std::initializer_list<OptionalT
   context->saved_data["sizes"] = c10::SymIntArrayRef(sizes);
 }
 
-SavedInputs::SavedInputs(AutogradContext* context) {
+SavedInputs::SavedInputs(AutogradContext* context) : context_(context) {
   const std::string kinds = context->saved_data["kinds"].toStringRef();
   const auto sizes = context->saved_data["sizes"].toSymIntVector();
   auto size = sizes.begin();
@@ -32,10 +45,58 @@ SavedInputs::SavedInputs(AutogradContext* context) {
     Input& input = inputs_.emplace_back();
     const int64_t rank = static_cast<unsigned char>(*kind++) - 1;
     if (rank < 0) continue;
-    input = {context->needs_input_grad(edge++), static_cast<at::ScalarType>(*kind++),
-             c10::SymDimVector(size, size + rank)};
+    input = {context->needs_input_grad(edge), static_cast<at::ScalarType>(*kind++),
+             c10::SymDimVector(size, size + rank), edge};
     size += rank;
+    ++edge;
   }
+}
+
+// "views" has, for each: its position, its rank, its offset in the leaf, its sizes and its strides.
+void SavedInputs::save_tensors(AutogradContext* context, variable_list tensors,
+                               std::initializer_list<size_t> weights) {
+  c10::SmallVector<int64_t, 24> views;
+  for (const size_t i : weights) {
+    // A hook decides for itself what stays, and that of a checkpoint must get the same shapes
+    // twice.
+    if (!is_view_of_leaf(tensors[i]) || at::SavedTensorDefaultHooks::get_hooks()) continue;
+    const Tensor view = std::exchange(tensors[i], Tensor(tensors[i]._base()));
+    views.append(
+        {static_cast<int64_t>(i), view.dim(), view.storage_offset() - tensors[i].storage_offset()});
+    views.append(view.sizes().begin(), view.sizes().end());
+    views.append(view.strides().begin(), view.strides().end());
+  }
+  if (!views.empty()) context->saved_data["views"] = c10::IntArrayRef(views);
+  context->save_for_backward(std::move(tensors));
+}
+
+variable_list SavedInputs::tensors() const {
+  variable_list tensors = context_->get_saved_variables();
+  const auto entry = context_->saved_data.find("views");
+  if (entry == context_->saved_data.end()) return tensors;
+  const auto views = entry->second.toSymIntVector();
+  for (c10::SymIntArrayRef rest = views; !rest.empty();) {
+    const int64_t i = rest[0].guard_int(__FILE__, __LINE__);
+    const int64_t rank = rest[1].guard_int(__FILE__, __LINE__);
+    const Tensor leaf = tensors[i].contiguous();
+    tensors[i] =
+        in_place_of(i, leaf.as_strided_symint(rest.slice(3, rank), rest.slice(3 + rank, rank),
+                                              leaf.sym_storage_offset() + rest[2]));
+    rest = rest.slice(3 + 2 * rank);
+  }
+  return tensors;
+}
+
+Tensor SavedInputs::in_place_of(size_t input, const Tensor& values) const {
+  if (!c10::GradMode::is_enabled()) return values;
+  Tensor linked = values.detach();
+  const auto& edge = torch::autograd::get_current_node()->next_edge(inputs_[input].edge);
+  if (edge.is_valid()) torch::autograd::impl::set_gradient_edge(linked, edge);
+  return linked;
+}
+
+Tensor SavedInputs::zeros_for(size_t input, const at::TensorOptions& options) const {
+  return in_place_of(input, at::zeros({}, options).expand_symint(shape(input)));
 }
 
 BroadcastDims::BroadcastDims(c10::SymIntArrayRef full, c10::SymIntArrayRef shape, int64_t rank) {

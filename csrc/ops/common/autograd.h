@@ -64,6 +64,17 @@ class SavedInputs {
   static void save(AutogradContext* context, std::initializer_list<OptionalTensor> inputs);
   explicit SavedInputs(AutogradContext* context);
 
+  // save_for_backward, where `weights` are positions both of `tensors` and of the inputs. For a
+  // view of a leaf it keeps the leaf, whose memory ZeRO-3 frees by replacing its data.
+  static void save_tensors(AutogradContext* context, variable_list tensors,
+                           std::initializer_list<size_t> weights);
+  variable_list tensors() const;
+
+  // `values` in the place of an input that was not kept itself. Second derivatives flow on to that.
+  Tensor in_place_of(size_t input, const Tensor& values) const;
+  // The same, for one in which the result is linear.
+  Tensor zeros_for(size_t input, const at::TensorOptions& options) const;
+
   bool needs_grad(size_t input) const { return inputs_[input].needs_grad; }
   c10::SymIntArrayRef shape(size_t input) const { return inputs_[input].shape; }
   at::ScalarType dtype(size_t input) const { return inputs_[input].dtype; }
@@ -76,7 +87,9 @@ class SavedInputs {
     bool needs_grad = false;
     at::ScalarType dtype = at::kFloat;
     c10::SymDimVector shape;
+    size_t edge = 0;
   };
+  AutogradContext* context_;
   c10::SmallVector<Input, 6> inputs_;
 };
 

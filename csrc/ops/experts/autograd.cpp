@@ -14,9 +14,9 @@ struct MoeCall {
   Routing routing;
 
   // The routing comes last.
-  void save(AutogradContext* context, variable_list tensors) const {
+  void save(AutogradContext* context, variable_list tensors, size_t weight) const {
     tensors.insert(tensors.end(), {routing.offsets, routing.slots, routing.tokens, routing.places});
-    context->save_for_backward(std::move(tensors));
+    SavedInputs::save_tensors(context, std::move(tensors), {weight});
   }
 };
 
@@ -27,16 +27,21 @@ struct MoeUpFunction : torch::autograd::Function<MoeUpFunction> {
   static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& up,
                         const OptionalTensor& bias, const MoeCall& call) {
     SavedInputs::save(context, {input, up, bias});
-    call.save(context, {call.args.input, call.args.up, bias.value_or(Tensor())});
+    // The layer is linear, so only the weight's gradient needs the input, and nothing the bias.
+    call.save(context, {up.requires_grad() ? call.args.input : Tensor(), call.args.up, Tensor()},
+              kUp);
     return call.pre_activations;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
     const Tensor& grad = grad_outputs[0];
     const SavedInputs inputs(context);
-    const variable_list saved = context->get_saved_variables();
+    variable_list saved = inputs.tensors();
     const at::TensorList routing = at::TensorList(saved).slice(kRouting);
+    if (!saved[kInput].defined()) saved[kInput] = inputs.zeros_for(kInput, saved[kUp].options());
     if (needs_formula(grad)) {
+      if (inputs.needs_grad(kBias))
+        saved[kBias] = inputs.zeros_for(kBias, grad.options().dtype(inputs.dtype(kBias)));
       variable_list grads = gradients_by_formula(
           {saved.begin(), saved.begin() + kRouting}, inputs, grad, [&](const variable_list& x) {
             return moe_up_formula(x[kInput], routing_of(routing), x[kUp], as_optional(x[kBias]));
@@ -67,8 +72,10 @@ struct MoeDownFunction : torch::autograd::Function<MoeDownFunction> {
                         const Tensor& weights, const Tensor& down, const OptionalTensor& bias,
                         const MoeCall& call) {
     SavedInputs::save(context, {pre_activations, weights, down, bias});
-    call.save(context, {pre_activations, weights, call.args.down, bias.value_or(Tensor()),
-                        call.args.expert_ids});
+    call.save(
+        context,
+        {pre_activations, weights, call.args.down, bias.value_or(Tensor()), call.args.expert_ids},
+        kDown);
     context->saved_data["activation"] = static_cast<int64_t>(call.args.activation);
     return call.result;
   }
@@ -76,7 +83,7 @@ struct MoeDownFunction : torch::autograd::Function<MoeDownFunction> {
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
     const Tensor& grad = grad_outputs[0];
     const SavedInputs inputs(context);
-    const variable_list saved = context->get_saved_variables();
+    const variable_list saved = inputs.tensors();
     const at::TensorList routing = at::TensorList(saved).slice(kRouting);
     const auto activation = static_cast<Activation>(context->saved_data["activation"].toInt());
     if (needs_formula(grad)) {

@@ -1,5 +1,6 @@
 // The kernels of moe and of its private operators. Each temporary goes as early as it can.
 #include <ATen/ops/arange.h>
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros.h>
 
 #include "ops/edges/operators.h"
@@ -133,37 +134,61 @@ MoeDownBackward::Results down_pass(const MoeKernels* kernels, const MoeDownBackw
   const Tensor pre_activations = dense_matrix(args.pre_activations);
   const Tensor scores = kTakeRows(
       own_weights(weights, args.expert_ids, experts, down.scalar_type()), routing.slots, 0);
+  const int64_t places = scores.size(0);
   // An expert's bias meets the gradients of its tokens along these.
   const Edges edges{routing.tokens, scores, routing.offsets};
-  Tensor pre_activation_grads, weights_grad, down_grad, bias_grad, scaled_hidden;
-  if (args.down_dtype) scaled_hidden = at::empty({scores.size(0), down.size(2)}, down.options());
-  if (args.wants_pre_activations || args.wants_weights) {
+  // For each place, the dot product of its token's gradient with the row of its segment.
+  const auto dots_with = [&](const Tensor& rows, const Edges& along) {
+    return EdgeGradientArgs{rows,
+                            grad,
+                            along,
+                            grad.size(0),
+                            "sum",
+                            {},
+                            grad.scalar_type(),
+                            /*of_weights=*/true}
+        .call();
+  };
+
+  // A score multiplies the narrower hidden values, and their gradient once that is rounded. fp16
+  // has no range for either, so there it multiplies the result's gradient first, as in PyTorch.
+  const bool scores_first = down.scalar_type() == at::kHalf;
+  Tensor rows = grad, factors = scores;
+  Routing of_rows = routing;
+  Edges by_place{};
+  if (scores_first) {
+    const Tensor numbers = at::arange(places + 1, routing.tokens.options());
+    // A place in no group gets an empty segment, so that not even an inf reaches it.
+    by_place = {routing.tokens, scores, numbers.minimum(routing.offsets[-1])};
+    rows = EdgeReduceArgs{grad, by_place, places, "sum"}.call();
+    factors = at::ones_like(scores);
+    of_rows.tokens = numbers.narrow(0, 0, places);
+  }
+
+  Tensor pre_activation_grads, weights_grad, down_grad, bias_grad, scaled_hidden, score_grads;
+  if (args.down_dtype || (scores_first && args.wants_weights))
+    scaled_hidden = at::empty({places, down.size(2)}, down.options());
+  if (args.wants_pre_activations || (args.wants_weights && !scores_first)) {
     pre_activation_grads = empty_pre_activation_grads();
-    const Tensor score_grads = at::empty(scores.sizes(), scores.options());
-    steps.hidden_backward(grad, routing, scores, down, args.activation, pre_activations,
+    score_grads = at::empty(scores.sizes(), scores.options());
+    steps.hidden_backward(rows, of_rows, factors, down, args.activation, pre_activations,
                           pre_activation_grads, scaled_hidden, score_grads);
     if (!args.wants_pre_activations) pre_activation_grads.reset();
-    if (args.wants_weights) {
-      if (given(args.down_bias)) {
-        score_grads.add_(EdgeGradientArgs{*args.down_bias,
-                                          grad,
-                                          edges,
-                                          grad.size(0),
-                                          "sum",
-                                          {},
-                                          grad.scalar_type(),
-                                          /*of_weights=*/true}
-                             .call());
-      }
-      weights_grad =
-          kTakeRows(score_grads, routing.places, 0).to(weights.scalar_type()).view(weights.sizes());
+  } else if (scaled_hidden.defined()) {
+    scale_hidden(pre_activations, factors, args.activation, scaled_hidden);
+  }
+  if (args.wants_weights) {
+    if (scores_first) {
+      score_grads = dots_with(
+          run_grouped_gemm({{.a = scaled_hidden, .b = down.mT()}, routing.offsets}), by_place);
     }
-  } else if (args.down_dtype) {
-    scale_hidden(pre_activations, scores, args.activation, scaled_hidden);
+    if (given(args.down_bias)) score_grads.add_(dots_with(*args.down_bias, edges));
+    weights_grad =
+        kTakeRows(score_grads, routing.places, 0).to(weights.scalar_type()).view(weights.sizes());
   }
   if (args.down_dtype) {
     down_grad = empty_weight_gradient(down, args.down_dtype, args.by_columns);
-    steps.weight_gradient(scaled_hidden, grad, routing, /*is_peak=*/false, down_grad.mT());
+    steps.weight_gradient(scaled_hidden, rows, of_rows, /*is_peak=*/false, down_grad.mT());
   }
   if (args.bias_dtype) {
     bias_grad = EdgeReduceArgs{grad, edges, experts, "sum", {}, {}, args.bias_dtype}.call();

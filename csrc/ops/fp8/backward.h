@@ -6,17 +6,12 @@
 
 namespace torch_ext::ops {
 
-// The running node's first input, from its transposed copy. Second derivatives flow on to the
-// input itself, which was not kept.
-inline Tensor restored_input(const Quantized& transposed, c10::SymIntArrayRef shape,
+// The running node's first input, from its transposed copy.
+inline Tensor restored_input(const Quantized& transposed, const SavedInputs& inputs,
                              at::ScalarType dtype) {
+  const c10::SymIntArrayRef shape = inputs.shape(0);
   const c10::SymInt rows = c10::multiply_integers(shape.slice(0, shape.size() - 1));
-  Tensor input = transposed.dequantized(rows).t().reshape_symint(shape).to(dtype, false, true);
-  if (c10::GradMode::is_enabled()) {
-    const torch::autograd::Edge& edge = torch::autograd::get_current_node()->next_edge(0);
-    if (edge.is_valid()) torch::autograd::impl::set_gradient_edge(input, edge);
-  }
-  return input;
+  return inputs.in_place_of(0, transposed.dequantized(rows).t().reshape_symint(shape).to(dtype));
 }
 
 // grad.T @ input, from their transposed layouts. It lies as the weight does, so that autograd keeps

@@ -56,7 +56,7 @@ class Fp8Backward final : public ProductBackward {
 
   Tensor used_part(Input operand) const override {
     if (operand == kB) return saved_[kB];
-    return restored_input(input(), inputs_.shape(kA), options_.operand_dtype);
+    return restored_input(input(), inputs_, options_.operand_dtype);
   }
 
   // Once for both products. alpha's gradient may take either.

@@ -55,7 +55,7 @@ class Fp8MlpBackward : public MlpNode {
   Quantized transposed_input() const { return {saved_[kInput], saved_[kInputScales]}; }
 
   Tensor input() const override {
-    return restored_input(transposed_input(), inputs_.shape(kInput), saved_[kUp].scalar_type());
+    return restored_input(transposed_input(), inputs_, saved_[kUp].scalar_type());
   }
 
   Tensor formula(const MlpArgs& args) const override { return fp8_mlp_formula(args); }
@@ -84,10 +84,14 @@ class Fp8MlpBackward : public MlpNode {
 struct Fp8MlpPasses {
   using Backward = Fp8MlpBackward;
 
-  static MlpForwardResults forward(const MlpArgs& args) {
+  static MlpForwardResults forward(const MlpArgs& args, bool /*first_layers_learn*/) {
     const Layouts input = quantize(as_rows(args.input), {Grain::Row, kTransposedInputGrain});
     const auto [result, pre_activations] = run_layers(args, input.plain);
-    return {result, input.transposed.values, {pre_activations, input.transposed.scales}};
+    return {result,
+            input.transposed.values,
+            args.up_bias,
+            args.gate_bias,
+            {pre_activations, input.transposed.scales}};
   }
 };
 

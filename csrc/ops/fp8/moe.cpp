@@ -109,10 +109,13 @@ struct Fp8MoeFunction : torch::autograd::Function<Fp8MoeFunction> {
     const at::AutoDispatchBelowADInplaceOrView below;
     const Fp8MoeCall call(args);
     SavedInputs::save(context, {input, weights, up, down, up_bias});
-    context->save_for_backward({args.input, weights, args.up, args.down,
-                                args.up_bias.value_or(Tensor()), args.expert_ids,
-                                call.layers.offsets, call.layers.tokens, call.layers.scores,
-                                call.places, call.pre_activations});
+    // PyTorch keeps no input for frozen weights, so a program may change it.
+    SavedInputs::save_tensors(
+        context,
+        {up.requires_grad() ? args.input : args.input.clone(), weights, args.up, args.down,
+         args.up_bias.value_or(Tensor()), args.expert_ids, call.layers.offsets, call.layers.tokens,
+         call.layers.scores, call.places, call.pre_activations},
+        {kUp, kDown});
     context->saved_data["activation"] = static_cast<int64_t>(args.activation);
     return call.result;
   }
@@ -120,9 +123,10 @@ struct Fp8MoeFunction : torch::autograd::Function<Fp8MoeFunction> {
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
     const Tensor& grad = grad_outputs[0];
     const SavedInputs inputs(context);
-    const variable_list saved = context->get_saved_variables();
+    variable_list saved = inputs.tensors();
     const auto activation = static_cast<Activation>(context->saved_data["activation"].toInt());
     if (needs_formula(grad)) {
+      saved[kInput] = inputs.in_place_of(kInput, saved[kInput]);
       variable_list grads = gradients_by_formula(
           {saved.begin(), saved.begin() + kIds}, inputs, grad, [&](const variable_list& x) {
             return fp8_moe_formula({x[kInput], saved[kIds], x[kWeights], x[kUp], x[kDown],

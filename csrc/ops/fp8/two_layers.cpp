@@ -35,15 +35,18 @@ TwoLayers::Gradients TwoLayers::backward(const Tensor& grad, const Tensor& pre_a
                                          c10::function_ref<Quantized()> transposed_input) const {
   if (!wanted.input && !wanted.first && !wanted.down && !wanted.bias && !wanted.scores) return {};
   const auto through = [&](const Quantized& from, const Tensor& weight, const Tensor& rest,
-                           at::ScalarType dtype) {
+                           at::ScalarType result) {
     const Layouts transposed = quantize(weight, {.transposed = kWeightGrain}, {}, rest);
-    return run_scaled_gemm(product_of(from, transposed.transposed, {.out_dtype = dtype}, offsets));
+    return run_scaled_gemm(product_of(from, transposed.transposed, {.out_dtype = result}, offsets));
   };
   Layouts outer =
       quantize(grad, {Grain::Row, only_if(wanted.down.has_value(), Grain::Row)}, tokens);
+  // The hidden values' gradient is rounded before it meets its score, where fp16 could overflow.
+  const bool widens = scores.defined() && pre_activations.scalar_type() == at::kHalf;
+  const at::ScalarType dtype = widens ? at::kBFloat16 : pre_activations.scalar_type();
   HiddenGradients inner = quantize_hidden_backward(
-      {pre_activations, is_gated, activation, scores},
-      through(std::exchange(outer.plain, {}), down, {}, pre_activations.scalar_type()),
+      {pre_activations.to(dtype), is_gated, activation, scores},
+      through(std::exchange(outer.plain, {}), down, {}, dtype),
       {only_if(wanted.input.has_value(), Grain::Row),
        only_if(wanted.first || wanted.bias, Grain::Row), wanted.bias.has_value()},
       only_if(wanted.down.has_value(), kTransposedInputGrain));

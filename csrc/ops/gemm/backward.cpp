@@ -27,11 +27,13 @@ void ProductBackward::save(AutogradContext* context, const Tensor& a, const Tens
   const auto& [c, alpha, beta] = args.scaling;
   SavedInputs::save(context, {a, b, c, args.bias, alpha.tensor, beta.tensor});
   const Tensor none;
-  context->save_for_backward({b.requires_grad() || requires_grad(alpha.tensor) ? args.a : none,
-                              a.requires_grad() || requires_grad(alpha.tensor) ? args.b : none,
-                              requires_grad(beta.tensor) ? c.value_or(none) : none, none,
-                              alpha.tensor.value_or(none), beta.tensor.value_or(none),
-                              args.activation != Activation::None ? activated : none, extra});
+  SavedInputs::save_tensors(
+      context,
+      {b.requires_grad() || requires_grad(alpha.tensor) ? args.a : none,
+       a.requires_grad() || requires_grad(alpha.tensor) ? args.b : none,
+       requires_grad(beta.tensor) ? c.value_or(none) : none, none, alpha.tensor.value_or(none),
+       beta.tensor.value_or(none), args.activation != Activation::None ? activated : none, extra},
+      {kB});
   save_numbers(context, args.scaling);
   const Options options{
       args.activation, args.b.scalar_type(), {is_by_columns(a), is_by_columns(b)}};
@@ -41,7 +43,7 @@ void ProductBackward::save(AutogradContext* context, const Tensor& a, const Tens
 
 ProductBackward::ProductBackward(AutogradContext* context)
     : inputs_(context),
-      saved_(context->get_saved_variables()),
+      saved_(inputs_.tensors()),
       factors_(saved_factors(context, saved_[kAlpha], saved_[kBeta])),
       options_(
           std::bit_cast<Options>(static_cast<int32_t>(context->saved_data["options"].toInt()))) {}
