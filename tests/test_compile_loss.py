@@ -96,7 +96,8 @@ OTHERS = {
     "scale of 0": (lambda z, t: flat(z * 0, t), NO_STEP),
     "tensor scale": (lambda z, t: flat(z * t.max(), t), NO_STEP),
     "negative cap": (lambda z, t: flat(-2 * (z / 2).tanh(), t), "out of range"),
-    "scale that fp16 may not hold": (lambda z, t: flat(z.float() * 20, t), "out of range"),
+    "far scale": (lambda z, t: flat(z.float() / 300, t), "out of range"),
+    "scale that fp16 may not hold": (lambda z, t: flat(z.float() * 20, t), "out of fp16's range"),
     "fp64": (lambda z, t: flat(z.double(), t), "changes its precision"),
     "dropout": (lambda z, t: flat(F.dropout(z, 0.5), t), NO_STEP),
     "z-loss": (lambda z, t: flat(z, t) + z.logsumexp(-1).mean(), "also read by logsumexp"),
@@ -107,7 +108,9 @@ OTHERS = {
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings(device, name):
     loss, features = SPELLINGS[name]
-    check_fused(after_linear(loss), inputs(device), [f"loss [bias, {features}]"])
+    dtype = torch.bfloat16 if "scale" in features else torch.float16
+    arguments = inputs(device, dtype=dtype)
+    check_fused(after_linear(loss), arguments, [f"loss [bias, {features}]"], dtype=dtype)
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -123,6 +126,18 @@ def test_other_layers_and_a_scale_above_one(device, linear):
 
     arguments = inputs(device, dtype=torch.bfloat16)
     check_fused(function, arguments, ["loss [scale, mean]"], dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(("hidden", "weight", "loss_scale"), [(6e-6, 3e4, 1), (0.1, 8, 32768)])
+def test_a_small_scale_does_not_flush_or_overflow_in_fp16(device, hidden, weight, loss_scale):
+    def function(x, w, t):
+        return loss_scale * F.cross_entropy(F.linear(x, w).float() / 256, t)
+
+    x, w = halves([(1, 8), (2, 8)], device)
+    x.data.fill_(hidden), w.data.fill_(weight)[1].neg_()
+    arguments = x, w, torch.tensor([1], device=device)
+    results = [f(*arguments) for f in (rewritten(function), function)]
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y, (x, w))] for y in results))
 
 
 def test_the_loss_takes_the_last_layer_of_an_mlp(device):

@@ -22,7 +22,7 @@ from torch_ext._compile.messages import (
     others,
     spans_rows,
 )
-from torch_ext._compile.steps import Steps, in_place_of
+from torch_ext._compile.steps import Steps, hand_over, in_place_of
 from torch_ext._library import ops
 
 logger = logging.getLogger("torch_ext")
@@ -118,12 +118,7 @@ def _insert_operands(found: Aggregation) -> list[Any]:
         weights = insert(torch.squeeze, weights, messages.spare_dims)
         if value(weights).dtype not in (torch.float16, torch.bfloat16, torch.float32):
             weights = _insert_cast(weights, arithmetic(last))
-    # The backward pass reads them, where the program's own may have read the gathered rows.
-    end = last.graph.output_node()
-    return [
-        insert(torch.clone, node) if node and first_writer(last.prev, end, [node]) else node
-        for node in (x, index, weights, _insert_line(found.targets, dim))
-    ]
+    return [x, index, weights, _insert_line(found.targets, dim)]
 
 
 def _is_only_the_sum(found: Aggregation) -> bool:
@@ -166,7 +161,7 @@ def fuse_aggregations(graph: Graph, objection: str | None) -> None:
         names = ", ".join(name for name, present in features.items() if present)
         logger.info("fused %s with [%s]", _describe(found), names)
         with in_place_of(node):
-            node.replace_all_uses_with(_insert_result(found))
+            hand_over(node, _insert_result(found))
         for step in sorted(found.nodes, reverse=True):
             if not step.users:
                 graph.erase_node(step)

@@ -14,7 +14,7 @@ from torch_ext._compile.calls import call_of, constant
 from torch_ext._compile.constants import Constants, NotConstantError
 from torch_ext._compile.effects import first_writer, is_plain, tensors_of
 from torch_ext._compile.graph import aten, insert, same_shape, value
-from torch_ext._compile.steps import in_place_of
+from torch_ext._compile.steps import change_of_state, hand_over, in_place_of
 
 logger = logging.getLogger("torch_ext")
 
@@ -50,10 +50,12 @@ def _before_repeat(repeated: Node, reader: Node) -> Node | None:
     if len(shape) != 4:
         return None
     if call.name == "repeat_interleave":
-        source, count = call.input, constant(call.arguments.get("repeats"))
+        first, count = repeated, constant(call.arguments.get("repeats"))
+        source = call.input
         fits = count and constant(call.arguments.get("dim")) in (1, -3)
     elif call.name == "reshape" and call_of(call.input).name == "expand":
-        source, wide = call_of(call.input).input, value(call.input).shape
+        first, wide = call.input, value(call.input).shape
+        source = call_of(first).input
         fits = (
             len(wide) == 5
             and same_shape(value(source).shape, (*wide[:2], 1, *wide[3:]))
@@ -62,7 +64,9 @@ def _before_repeat(repeated: Node, reader: Node) -> Node | None:
         )
     else:
         return None
-    return source if fits and not first_writer(repeated, reader, [source, repeated]) else None
+    if not fits or change_of_state({first, repeated, reader}):
+        return None
+    return None if first_writer(repeated, reader, [source, repeated]) else source
 
 
 @torch.enable_grad()
@@ -105,7 +109,7 @@ def _drop_mask(node: Node, may_group: bool) -> None:
         # Another kernel may lay its result out otherwise, where a later view would fail.
         result = insert(aten.contiguous.default, insert(torch.permute, result, order))
         result = insert(torch.permute, result, [*map(order.index, range(len(order)))])
-    node.replace_all_uses_with(result)
+    hand_over(node, result)
     graph.erase_node(node)
     logger.info("dropped the causal mask of %s with [%s]", node, "enable_gqa" * bool(grouped))
 

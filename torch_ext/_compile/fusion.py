@@ -201,7 +201,9 @@ def _grow(fusion: Fusion) -> Fusion | None:
         return None
     # Inductor numbers the stretches between mutations, and a product must not move across one.
     regions = {node.meta.get("mutation_region_id") for node in (grown.product, grown.last)}
-    return grown if len(regions) == 1 else None
+    # Nor may it move to another stream, which is among the annotations.
+    is_alike = grown.product.meta.get("custom") == grown.last.meta.get("custom")
+    return grown if len(regions) == 1 and is_alike else None
 
 
 def _pays(fusion: Fusion, best: Fusion) -> bool:

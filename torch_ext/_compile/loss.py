@@ -79,10 +79,12 @@ class Loss(Block):
         is_constant = None not in options.values() and 0 <= options["label_smoothing"] <= 1
         if not is_constant or options["reduction"] not in ("mean", "sum", "none"):
             return "its options are not constants that the operator takes"
-        largest = 1 if self.layers[0].dtype == torch.float16 else _LARGEST_FACTOR
-        cap_fits = self.cap is None or 1 / _LARGEST_FACTOR <= self.cap <= _LARGEST_FACTOR
-        if not (cap_fits and 1 / _LARGEST_FACTOR <= abs(self.input_scale) <= largest):
+        factors = (abs(self.input_scale), 1 if self.cap is None else self.cap)
+        if not all(1 / _LARGEST_FACTOR <= factor <= _LARGEST_FACTOR for factor in factors):
             return "its scale or softcap is out of range"
+        # Below 1 it flushes small inputs, and their gradient is rounded before it shrinks.
+        if self.input_scale != 1 and self.layers[0].dtype == torch.float16:
+            return "its scale could take the input or its gradient out of fp16's range"
         return None
 
     def insert_arguments(self, sizes: Sizes) -> tuple[list[Node], dict[str, Any]]:

@@ -22,6 +22,7 @@ from torch_ext._compile.graph import (
 )
 from torch_ext._compile.layers import Layer, backwards, layer_at, layer_ending_in, onwards
 from torch_ext._compile.sizes import Sizes
+from torch_ext._compile.steps import change_of_state
 from torch_ext._library import ops
 
 _BLOCK_OPS = (ops.mlp.default, ops.linear_cross_entropy.default)
@@ -91,10 +92,10 @@ def _halves(joined: Node) -> list[Node]:
 
 
 def _same_input(x: Node, y: Node) -> bool:
-    """Each Conv1D takes a view of its own."""
+    """Each Conv1D takes a view of its own. One from ``no_grad`` passes no gradient on."""
     are_views = spelling(x) == spelling(y) == "view" and x.args[0] is y.args[0]
     is_alike = value(x).dtype == value(y).dtype and same_shape(value(x).shape, value(y).shape)
-    return x is y or (are_views and is_alike)
+    return x is y or (are_views and is_alike and not change_of_state({x, y}))
 
 
 def _gated(mlp: Mlp, activated: Node, up_half: Node | None) -> tuple[Mlp, Node] | None:

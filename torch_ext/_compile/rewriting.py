@@ -20,8 +20,9 @@ from torch_ext._compile.effects import subgraph_of
 from torch_ext._compile.graph import aten, insert, is_tensor, recorded, value
 from torch_ext._compile.loss import find_losses
 from torch_ext._compile.mlp import find_mlps
+from torch_ext._compile.saved import protect_saved_tensors
 from torch_ext._compile.sizes import Sizes
-from torch_ext._compile.steps import AUTOCAST_SWITCHES, in_place_of
+from torch_ext._compile.steps import AUTOCAST_SWITCHES, hand_over, in_place_of
 
 logger = logging.getLogger("torch_ext")
 
@@ -72,7 +73,7 @@ def _replace(block: Block) -> None:
     last, sizes = block.last, Sizes(block.first)
     _detach_metadata_readers(block, sizes)
     with in_place_of(last):
-        last.replace_all_uses_with(_insert_operator(block, sizes))
+        hand_over(last, _insert_operator(block, sizes))
     for node in sorted(block.nodes, reverse=True):
         node.graph.erase_node(node)
 
@@ -127,4 +128,5 @@ def fuse_blocks(root: GraphModule) -> None:
                 if not node._erased:
                     _fuse_first(list(find(node)), objection)
         fuse_aggregations(module.graph, objection)
+        protect_saved_tensors(module.graph)
         module.recompile()

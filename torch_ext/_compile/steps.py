@@ -2,7 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -10,11 +10,13 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Node
 
 from torch_ext._compile.calls import value_readers
-from torch_ext._compile.graph import aten, recorded
+from torch_ext._compile.graph import aten, recorded, value
 
 AUTOCAST_SWITCHES = (_enter_autocast, _exit_autocast)
 # The last comes from a module that is built on the spot, as in CrossEntropyLoss()(logits, targets).
 _HARMLESS_EFFECTS = (*AUTOCAST_SWITCHES, aten._assert_scalar.default, torch._C._log_api_usage_once)
+# In the meta of an inserted node, whose own recorded tensor does not tell.
+NEEDS_GRADIENT = "torch_ext_needs_gradient"
 
 
 def _may_change_state(node: Node) -> bool:
@@ -23,6 +25,23 @@ def _may_change_state(node: Node) -> bool:
         return False
     is_operator = getattr(node.target, "__module__", None) == operator.add.__module__
     return node.op == "call_module" or (recorded(node) is None and not is_operator)
+
+
+def nodes_between(first: Node, last: Node) -> Iterator[Node]:
+    node = first
+    while node is not last and (node := node.next) is not last:
+        yield node
+
+
+def change_of_state(steps: Collection[Node]) -> str | None:
+    """Why the steps may not have run alike, if that is so."""
+    last = max(steps)
+    strangers = (node for node in nodes_between(min(steps), last) if node not in steps)
+    if node := next(filter(_may_change_state, strangers), None):
+        return f"{node} comes between its steps"
+    if any(node.meta.get("custom") != last.meta.get("custom") for node in steps):
+        return "its steps have different streams or annotations"
+    return None
 
 
 class Steps(ABC):
@@ -44,10 +63,7 @@ class Steps(ABC):
 
     def strangers(self) -> Iterator[Node]:
         """The other nodes that run between its first and its last."""
-        node, last = self.first, self.last
-        while (node := node.next) is not last:
-            if node not in self.nodes:
-                yield node
+        return (node for node in nodes_between(self.first, self.last) if node not in self.nodes)
 
     def readers_of(self, node: Node) -> list[Node]:
         return value_readers(node)
@@ -62,11 +78,7 @@ class Steps(ABC):
         return None
 
     def change_of_state(self) -> str | None:
-        if node := next(filter(_may_change_state, self.strangers()), None):
-            return f"{node} comes between its steps"
-        if any(node.meta.get("custom") != self.last.meta.get("custom") for node in self.nodes):
-            return "its steps have different streams or annotations"
-        return None
+        return change_of_state(self.nodes)
 
 
 @contextmanager
@@ -77,3 +89,10 @@ def in_place_of(last: Node) -> Iterator[None]:
         yield
     while (node := node.next) is not last:
         node.meta = {k: v for k, v in last.meta.items() if k != "example_value"} | node.meta
+        node.meta[NEEDS_GRADIENT] = value(last).requires_grad
+
+
+def hand_over(old: Node, new: Node) -> None:
+    """The recorded tensor goes along, since its storage tells which later nodes are its views."""
+    old.replace_all_uses_with(new)
+    new.meta["example_value"] = recorded(old)
