@@ -11,7 +11,7 @@ from segments import poison_free_memory
 from support import FLOATS, INF, NAN, assert_rounded, guarded
 
 from torch_ext import compat
-from torch_ext._embedding_bag import EmbeddingBag, why_not
+from torch_ext._embedding_bag import EmbeddingBag
 
 MODES = ["sum", "mean", "max", "weighted"]
 INPUT = [3, 1, 1, 4, 2, 2, 2, 0, 5, 2, 3, 1]
@@ -206,8 +206,8 @@ def test_second_derivatives(mode):
 
 T = torch.tensor
 REFUSED = [
-    ({"sparse": True}, NotImplementedError, "sparse=True is not supported"),
-    ({"scale_grad_by_freq": True}, NotImplementedError, "scale_grad_by_freq=True is not"),
+    ({"sparse": True, "mode": "max"}, ValueError, "expected mode 'sum' or 'mean' with sparse"),
+    ({"scale_grad_by_freq": True, "mode": "max"}, ValueError, "with scale_grad_by_freq, got 'max'"),
     ({"mode": "min"}, ValueError, "expected mode to be one of sum, mean, max, got 'min'"),
     ({"weight": torch.ones(3)}, ValueError, "expected weight to be floating with 2 dimensions"),
     ({"weight": T([[1], [2], [3]])}, ValueError, "expected weight to be floating"),
@@ -260,7 +260,6 @@ def runs_our_operator(function):
         {"mode": "max", "padding_idx": -4},
         {"mode": "sum", "include_last_offset": True, "max_norm": 1.0, "norm_type": 1.0},
         {"sparse": True},
-        {"scale_grad_by_freq": True},
     ],
     ids=str,
 )
@@ -271,11 +270,9 @@ def test_the_layer_needs_only_a_change_of_class(device, options):
     if layer.mode == "sum":
         inputs.append(torch.randn(12, device=device))
     results = [(y := m(*inputs), *torch.autograd.grad(y.sum(), m.weight)) for m in (ours, layer)]
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*([y, g.coalesce() if g.is_sparse else g] for y, g in results))
     assert vars(ours).keys() == vars(layer).keys()
-    refused = [name for name in ("sparse", "scale_grad_by_freq") if name in options]
-    assert refused[0] in why_not(layer) if refused else why_not(layer) is None
-    assert runs_our_operator(lambda: ours(*inputs)) == (not refused)
+    assert runs_our_operator(lambda: ours(*inputs)) != (layer.sparse and device == "cpu")
 
 
 def test_the_layer_leaves_tensor_subclasses_to_torch():

@@ -1,5 +1,6 @@
-"""scatter and embedding_bag: copies, repeatable bits, synchronisation, compilation and export."""
+"""scatter and embedding_bag: copies, repeatable bits, synchronisation, compilation and records."""
 
+import io
 from functools import partial
 
 import pytest
@@ -36,7 +37,7 @@ def weighted_bags(weight, input):
 CALLS = {
     **{
         form: partial(scatter, form)
-        for form in ("sum", "mul", "mean", "max", "softmax", "logsumexp")
+        for form in ("sum", "mul", "mean", "max", "softmax", "logsumexp", "log_softmax", "std")
     },
     "elementwise mean": partial(elementwise, "mean"),
     "elementwise min": partial(elementwise, "min"),
@@ -45,6 +46,7 @@ CALLS = {
     "mean bags": partial(bags, "mean"),
     "max bags": partial(bags, "max", padding_idx=1),
     "weighted bags": weighted_bags,
+    "bags by frequency": partial(bags, "mean", padding_idx=1, scale_grad_by_freq=True),
 }
 
 
@@ -132,7 +134,11 @@ def test_a_cuda_graph_follows_its_index(cuda, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["softmax", "logsumexp", "elementwise min", "out", "max bags", "weighted bags"]
+    "name",
+    [
+        *("softmax", "logsumexp", "log_softmax", "std", "elementwise min", "out"),
+        *("max bags", "weighted bags", "bags by frequency"),
+    ],
 )
 @pytest.mark.usefixtures("fresh_compiler")
 def test_one_compiled_graph_serves_every_size(device, name):
@@ -179,7 +185,8 @@ def test_export(device):
             self.bags = EmbeddingBag(GROUPS, 4, mode="max", padding_idx=0, device=device)
 
         def forward(self, src, index):
-            return scatter("max", src, index), self.bags(index)
+            forms = ("max", "std", "log_softmax", "logsumexp")
+            return *(scatter(form, src, index) for form in forms), self.bags(index)
 
     model, (src, index) = Model(), make_inputs(30, 4, device)
     rows = {0: torch.export.Dim("rows")}
@@ -189,3 +196,30 @@ def test_export(device):
     # Unlike the example's, this index differs from column to column.
     inputs = torch.randn(11, 4, device=device), torch.randint(GROUPS, (11, 4), device=device)
     torch.testing.assert_close(program.module()(*inputs), model(*inputs))
+
+
+# Each takes what those of CALLS take. The number of groups follows the rows, or the index.
+SIZED = {
+    "dim_size": lambda src, index: compat.scatter_std(src, index, 0, dim_size=src.size(0)),
+    "no dim_size": lambda src, index: compat.scatter(src, index, 0, reduce="max"),
+    "segment_coo": lambda src, index: compat.segment_coo(src, index.sort().values),
+    "batched coo": lambda src, index: compat.segment_coo(
+        src.T, index.sort().values.repeat(src.size(1), 1), None, src.size(0), "mean"
+    ),
+    "gather_csr": lambda src, index: compat.gather_csr(src[1:], index.cumsum(0) - index[0]),
+    "batched csr": lambda src, index: compat.segment_csr(
+        src.T, index.sort().values.repeat(src.size(1), 1)
+    ),
+    "lengths": lambda src, index: compat.segment_reduce(src, "max", lengths=index * 0 + 1),
+    "square bags": lambda src, index: compat.embedding_bag(index.repeat(src.size(1), 1), src),
+}
+
+
+@pytest.mark.parametrize("name", CALLS | SIZED)
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
+def test_a_trace_serves_other_sizes(device, name):
+    function, stored = (CALLS | SIZED)[name], io.BytesIO()
+    values, index = make_inputs(9, 4, device)
+    torch.jit.save(torch.jit.trace(lambda *args: function(*args), (values, index % 3)), stored)
+    traced, inputs = torch.jit.load(io.BytesIO(stored.getvalue())), make_inputs(41, 6, device)
+    torch.testing.assert_close(step(traced, *inputs), step(function, *inputs))

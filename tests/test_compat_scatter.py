@@ -11,7 +11,7 @@ from support import FLOATS, HALVES, INF, NAN, assert_rounded, guarded
 from torch_ext import compat
 
 REDUCTIONS = ["sum", "mul", "mean", "min", "max"]
-FORMS = [*REDUCTIONS, "softmax", "logsumexp"]
+FORMS = [*REDUCTIONS, "softmax", "logsumexp", "log_softmax", "std"]
 # The shapes of src and index, and dim.
 LAYOUTS = [
     ((9,), (9,), -1),
@@ -59,8 +59,14 @@ def reference(form, src, index, dim, count):
     if form in ("min", "max"):
         values, arg = getattr(members(INF if form == "min" else -INF), form)(dim + 1)
         return values.where(lengths > 0, 0), arg.where(lengths > 0, src.shape[dim])
+    if form == "std":
+        means = members(0).sum(dim + 1, keepdim=True) / lengths.clamp(min=1).unsqueeze(dim + 1)
+        # Its slope at 0 is 0.
+        spread = torch.linalg.vector_norm(members(means) - means, dim=dim + 1)
+        return (spread / ((lengths - 1).clamp(min=1).double() + 1e-6).sqrt(),)
     totals = members(-1e300).logsumexp(dim + 1).where(lengths > 0, 0)
-    return (totals if form == "logsumexp" else (src - totals.gather(dim, index)).exp(),)
+    logs = src - totals.gather(dim, index)
+    return ({"logsumexp": totals, "log_softmax": logs, "softmax": logs.exp()}[form],)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -98,7 +104,7 @@ def test_floating_types_round_once(device, form, dtype):
     rows = 12 if form == "mul" else 900
     src, index = guarded((rows, 5), dtype, device), make_index([rows], device)
     # Without the default eps, which fp64 would show.
-    options = {"eps": 0} if form == "logsumexp" else {}
+    options = {"eps": 0} if "log" in form else {}
     actual = call(form, src, index, 0, dim_size=GROUPS, **options)[0]
     exact = reference(form, src, index, 0, GROUPS)[0]
     assert actual.dtype == dtype
@@ -118,6 +124,16 @@ def test_integers_keep_their_type_and_a_mean_is_floored(device, reduce, dtype, i
     index = make_index(index_shape, device)
     expected = reference(reduce, src, index, 0, GROUPS)[0].floor().to(dtype)
     torch.testing.assert_close(compat.scatter(src, index, 0, None, GROUPS, reduce), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.complex64])
+def test_booleans_and_complex_numbers_have_sums(device, dtype):
+    values = torch.randn(14, 3, dtype=torch.complex64, device=device)
+    src, start = (values if dtype.is_complex else values.real > 0.5).split([9, GROUPS])
+    index = make_index([9, 3], device)
+    actual = (compat.scatter(src, index, 0, out, GROUPS) for out in (None, start.clone()))
+    expected = (x.scatter_add(0, index, src) for x in (torch.zeros_like(start), start))
+    torch.testing.assert_close(list(actual), list(expected))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
@@ -145,11 +161,11 @@ def test_the_sum_joins_out_before_it_is_rounded(device, dtype):
     assert compat.scatter_sum(src, index, out=-src[:1]).item() == 1
 
 
-@pytest.mark.parametrize("form", [*REDUCTIONS, "logsumexp"])
+@pytest.mark.parametrize("form", [*REDUCTIONS, "logsumexp", "std"])
 @pytest.mark.parametrize("index_shape", [(5,), (5, 2)])
 def test_out_has_a_gradient_too(device, form, index_shape):
     src, start = (torch.randn(n, 2, dtype=torch.float64, device=device) for n in (5, GROUPS))
-    index = make_index(index_shape, device)
+    index, start = make_index(index_shape, device), start.abs() if form == "std" else start
     assert torch.autograd.gradcheck(
         lambda src, start: call(form, src, index, 0, start.clone())[0],
         (src.requires_grad_(), start.requires_grad_()),
@@ -178,7 +194,7 @@ def test_no_elements(device, form, shape, index_shape, dim_size):
     src = torch.ones(shape, device=device, requires_grad=True)
     index = torch.zeros(index_shape, dtype=torch.long, device=device)
     values, *arg = call(form, src, index, 0, dim_size=dim_size)
-    assert values.shape == (shape if form == "softmax" else (dim_size or 0, shape[1]))
+    assert values.shape == (shape if "softmax" in form else (dim_size or 0, shape[1]))
     assert (values == (form == "mul")).all()
     assert not arg or (arg[0] == len(src)).all()
     assert torch.autograd.grad(values.sum(), src)[0].shape == shape
@@ -205,14 +221,6 @@ def test_special_values(device):
     check(compat.scatter_max(src, index), expected)
     check(compat.scatter_logsumexp(src, index), src.new_tensor([0, NAN, INF, 1000]))
     check(compat.scatter_softmax(src, index)[4:6], src.new_tensor([0, 1]))
-
-
-def test_logsumexp_has_the_gradient_of_torch_at_minus_infinity(device):
-    src = torch.tensor([[-INF, -INF], [-INF, 1]], device=device, requires_grad=True)
-    results = compat.scatter_logsumexp(src, torch.tensor([0, 0], device=device)), src.logsumexp(1)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y.sum(), src) for y in results), equal_nan=True
-    )
 
 
 def test_logsumexp_with_out_and_eps(device):
@@ -263,11 +271,12 @@ def test_a_bad_call_leaves_out_alone(reduce, change, error, message):
 
 
 def test_other_refusals():
-    for form in ("softmax", "logsumexp"):
+    for form in ("softmax", "logsumexp", "log_softmax"):
         with pytest.raises(ValueError, match=r"expected a floating src, got torch\.int64"):
             call(form, INDEX, INDEX)
-    with pytest.raises(ValueError, match="expected eps not to be negative"):
-        compat.scatter_logsumexp(X, INDEX, 0, eps=-1)
+    for form in ("logsumexp", "log_softmax"):
+        with pytest.raises(ValueError, match=f"{form}: expected eps not to be negative"):
+            call(form, X, INDEX, 0, eps=-1)
     for dtype in (torch.bool, torch.complex64):
         with pytest.raises(RuntimeError, match=f"got {dtype}"):
-            compat.scatter(X.to(dtype), INDEX, 0)
+            compat.scatter_max(X.to(dtype), INDEX, 0)

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from graphs import check, operators
+from graphs import Operators, check, operators
 from torch import nn
 
 import torch_ext as tx
@@ -41,8 +41,16 @@ def test_the_filter_is_not_asked_and_blocks_decides():
     assert type(model[0]) is not nn.EmbeddingBag and model[0].weight is weight
 
 
-def test_bags_that_are_left_alone():
-    options = [{"sparse": True}, {"scale_grad_by_freq": True}]
-    model = nn.ModuleList([OwnForward(9, 4), *(nn.EmbeddingBag(9, 4, **each) for each in options)])
-    classes = list(map(type, model))
-    assert list(map(type, tx.nn.convert(model))) == classes
+def test_a_bag_with_a_forward_of_its_own_is_left_alone():
+    assert type(tx.nn.convert(OwnForward(9, 4))) is OwnForward
+
+
+@pytest.mark.parametrize("option", ["sparse", "scale_grad_by_freq"])
+def test_the_options_of_the_gradient_are_kept(device, option):
+    bag = tx.nn.convert(nn.EmbeddingBag(3, 1, mode="sum", device=device, **{option: True}))
+    with Operators() as seen:
+        bag(torch.tensor([[2, 0, 2]], device=device)).backward()
+    assert type(bag) is not nn.EmbeddingBag
+    assert ("_edge_reduce" in seen.names) != (bag.sparse and device == "cpu")
+    assert bag.weight.grad.is_sparse == bag.sparse
+    assert bag.weight.grad.to_dense().tolist() == [[1], [0], [2 if bag.sparse else 1]]

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch_ext._groups import Groups
 from torch_ext._library import ops
 from torch_ext._reductions import segment_expand, segment_reduce
+from torch_ext._tracing import keeping_sizes
 
 
 def check_fits(name: str, indices: Tensor, values: Tensor) -> None:
@@ -19,6 +20,12 @@ def check_fits(name: str, indices: Tensor, values: Tensor) -> None:
             f"expected {name} with 1 to {values.dim()} dimensions, all but the last broadcasting "
             f"to the values' shape {list(values.shape)}, got shape {list(indices.shape)}"
         )
+
+
+@keeping_sizes
+def _offsets_of_ids(ids: Tensor, count: int, name: str) -> Tensor:
+    offsets: Tensor = ops._segment_offsets.default(ids, False, count, ids.shape[0], False, name)
+    return offsets
 
 
 class BatchedSegments(Groups):
@@ -39,7 +46,7 @@ class BatchedSegments(Groups):
         check_fits(name, indices, values)
         self._indices, self._are_lengths, self._cover_rows = indices, are_lengths, cover_rows
         self.dim = indices.dim() - 1
-        self.count = indices.shape[-1] - (not are_lengths)
+        self.count = indices.shape[-1] - int(not are_lengths)
         self.batch_shape = values.shape[: self.dim]
         self.is_shared = math.prod(indices.shape[:-1]) == 1
         self._trailing = (..., *[None] * (values.dim() - indices.dim()))
@@ -55,9 +62,7 @@ class BatchedSegments(Groups):
             batch = torch.arange(batches, device=ids.device).unsqueeze(1)
             # An id past the last would pass as one of the next batch. -1 is refused.
             flat = (flat + batch * count).masked_fill(flat.clamp(0, count - 1) != flat, -1)
-        offsets = ops._segment_offsets.default(
-            flat.flatten(), False, batches * count, flat.numel(), False, name
-        )
+        offsets = _offsets_of_ids(flat.flatten(), batches * count, name)
         if batches != 1:
             offsets = offsets.as_strided((batches, count + 1), (count, 1)) - batch * rows
         return cls(offsets.reshape(*shape, count + 1), values, name)

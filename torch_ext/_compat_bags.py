@@ -4,20 +4,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torch_ext._bag_gradients import reduce_bags
 from torch_ext._edges import take_rows
 from torch_ext._groups import NARROW_INTEGERS
 from torch_ext._reductions import segment_reduce
+from torch_ext._tracing import may_need_gradient
 
 _INTEGERS = (*NARROW_INTEGERS, torch.int32, torch.int64)
 
 
-def refusal(sparse: bool, scale_grad_by_freq: bool) -> str | None:
-    """Why our kernels cannot serve these options, if they cannot."""
-    if sparse:
-        return "sparse=True is not supported: the gradient is dense"
-    if scale_grad_by_freq:
-        return "scale_grad_by_freq=True is not supported"
-    return None
+def _check_mode(mode: str, **options: bool) -> None:
+    if mode not in ("sum", "mean", "max"):
+        raise ValueError(f"embedding_bag: expected mode to be one of sum, mean, max, got {mode!r}")
+    for name, is_set in options.items():
+        if is_set and mode == "max":
+            raise ValueError(f"embedding_bag: expected mode 'sum' or 'mean' with {name}, got 'max'")
 
 
 def _check_tensors(input: Tensor, weight: Tensor, offsets: Tensor | None) -> None:
@@ -158,15 +159,17 @@ def embedding_bag(
 ) -> Tensor:
     """``torch.nn.functional.embedding_bag``, with deterministic gradients.
 
-    ``sparse`` and ``scale_grad_by_freq`` are refused. Only ``max_norm`` synchronises.
+    Only ``max_norm`` synchronises.
     """
-    if reason := refusal(sparse, scale_grad_by_freq):
-        raise NotImplementedError(f"embedding_bag: {reason}")
-    if mode not in ("sum", "mean", "max"):
-        raise ValueError(f"embedding_bag: expected mode to be one of sum, mean, max, got {mode!r}")
+    _check_mode(mode, sparse=sparse, scale_grad_by_freq=scale_grad_by_freq)
     _check_tensors(input, weight, offsets)
     if per_sample_weights is not None:
         _check_factors(per_sample_weights, input, weight, mode)
+    if sparse and scale_grad_by_freq and weight.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "embedding_bag: expected sparse or scale_grad_by_freq for a weight that needs a "
+            "gradient, got both"
+        )
     rows = weight.shape[0]
     if padding_idx is not None and not -rows <= padding_idx < rows:
         raise RuntimeError(
@@ -179,7 +182,9 @@ def embedding_bag(
         _renormalise(weight, index, bounds, max_norm, norm_type)
     if padding_idx is not None:
         index, factors, bounds = _without_padding(index, factors, bounds, padding_idx % rows)
-    needs_gradient = weight.requires_grad and torch.is_grad_enabled()
-    if mode == "max" and needs_gradient and index.shape[0] > 0 and rows > 0:
-        return _first_maxima(weight, index, bounds)
+    if may_need_gradient(weight):
+        if sparse or scale_grad_by_freq:
+            return reduce_bags(weight, index, factors, bounds, mode, sparse)
+        if mode == "max" and index.shape[0] > 0 and rows > 0:
+            return _first_maxima(weight, index, bounds)
     return segment_reduce(weight, mode, offsets=bounds, index=index, weights=factors, empty_value=0)

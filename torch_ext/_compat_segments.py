@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_ext._batched_segments import BatchedSegments, check_fits
 from torch_ext._groups import check_choice, check_out, deliver, without_arg
 from torch_ext._scattered_groups import ScatteredGroups
+from torch_ext._tracing import as_size
 
 
 def segment_reduce(
@@ -48,7 +49,7 @@ def segment_reduce(
         return segments.reduce(data, op, initial=initial)
     wide = torch.promote_types(data.dtype, torch.float32)
     sums = segments.reduce(data, "sum", initial=initial, out_dtype=wide)
-    return (sums / segments.lengths.clamp(min=1)).to(data.dtype)
+    return (sums / segments.divisors()).to(data.dtype)
 
 
 def _csr(src: Tensor, indptr: Tensor) -> BatchedSegments:
@@ -69,7 +70,7 @@ def _coo(src: Tensor, index: Tensor, out: Tensor | None, dim_size: int | None) -
     if out is not None:
         dim_size = out.shape[dim]
     elif dim_size is None:
-        dim_size = int(index.max()) + 1 if index.numel() else 0
+        dim_size = as_size(index.max()) + 1 if index.numel() else 0
     return BatchedSegments.from_ids(index, dim_size, src, "index")
 
 
@@ -169,7 +170,7 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
     """Repeats each entry of ``src`` over its range. Without ``out`` it synchronises once."""
     segments = _csr(src, indptr)
     if out is None:
-        return segments.expand(src, int(indptr.max()) if indptr.numel() else 0)
+        return segments.expand(src, as_size(indptr.max()) if indptr.numel() else 0)
     rows = out.shape[segments.dim]
     result = segments.expand(src, rows)
     check_out(out, result)

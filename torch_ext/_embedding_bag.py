@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from torch_ext._blas import is_supported
-from torch_ext._compat_bags import embedding_bag, refusal
+from torch_ext._compat_bags import embedding_bag
 
 # Other subclasses, such as a sharded table, know only PyTorch's own operator.
 _TYPES = {"NoneType", "Tensor", "Parameter", "FakeTensor", "FunctionalTensor", "NestedTensor"}
 
 
 def why_not(layer: torch.nn.EmbeddingBag) -> str | None:
-    """The reason why our kernels cannot serve the layer's options, if they cannot."""
-    return refusal(layer.sparse, layer.scale_grad_by_freq)
+    """Our kernels serve all of the layer's options."""
+    return None
 
 
 class EmbeddingBag(torch.nn.EmbeddingBag):
@@ -25,11 +25,12 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         is_served = (
             # Another tool's wrapper may hold on to this method after the layer was reverted.
             isinstance(self, EmbeddingBag)
-            and why_not(self) is None
             and all(
                 type(x).__name__ in _TYPES for x in (input, weight, offsets, per_sample_weights)
             )
             and is_supported(weight)
+            # There PyTorch's own is deterministic too, and faster.
+            and not (self.sparse and weight.is_cpu)
         )
         return (embedding_bag if is_served else torch.nn.functional.embedding_bag)(
             input,

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ext._tracing import keeping_sizes
+
 # torch_scatter and PyTorch take these, and our kernels do not.
 NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
 
@@ -60,17 +62,24 @@ class Groups(abc.ABC):
     def _to_rows(self, arg: Tensor) -> Tensor:
         """The rows that an arg result stands for."""
 
+    @keeping_sizes
     def reduce(self, x: Tensor, op: str, **options: Any) -> Tensor:
         if x.dtype in NARROW_INTEGERS:
             dtype = options.pop("out_dtype", None)
             return self._reduce(x.int(), op, **options).to(dtype)
         return self._reduce(x, op, **options)
 
+    @keeping_sizes
     def expand(self, y: Tensor, rows: int) -> Tensor:
         """Gives each row its group's entry of `y`."""
         if y.dtype in NARROW_INTEGERS:
             return self._expand(y.int(), rows).to(y.dtype)
         return self._expand(y, rows)
+
+    @keeping_sizes
+    def divisors(self, spare: int = 0) -> Tensor:
+        """Each group's number of rows less `spare`, and at least 1."""
+        return (self.lengths - spare if spare else self.lengths).clamp(min=1)
 
     def sum(self, src: Tensor) -> Tensor:
         return self.reduce(src, "sum", out_dtype=src.dtype)
@@ -84,8 +93,7 @@ class Groups(abc.ABC):
         if start is not None:
             check_out(start, sums.to(src.dtype))
             sums = sums + start
-        counts = self.lengths.clamp(min=1)
-        return sums.div(counts, rounding_mode=None if floating else rounding).to(src.dtype)
+        return sums.div(self.divisors(), rounding_mode=None if floating else rounding).to(src.dtype)
 
     def extreme(self, src: Tensor, op: str, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The values, and the rows that they and their gradient belong to."""
