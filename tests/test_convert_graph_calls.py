@@ -285,6 +285,9 @@ def test_convert_does_not_import_pyg_and_a_pickle_loads_in_a_new_process(tmp_pat
     assert process.returncode == 0, process.stderr
 
 
+@pytest.mark.skipif(
+    pyg.__version__.startswith("2.6."), reason="its to_hetero needs an older PyTorch"
+)
 @pytest.mark.parametrize("convert_first", [False, True])
 def test_heterogeneous_models(device, convert_first):
     kinds = [("a", "to", "b"), ("b", "to", "a")]

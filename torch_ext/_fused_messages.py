@@ -8,8 +8,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.nn import GraphConv, MessagePassing
 
 from torch_ext._blas import is_plain
-from torch_ext._edges import scatter_reduce
-from torch_ext._graph_functions import is_index, unwrapped
+from torch_ext._graph_functions import is_index, scatter_reduce, unwrapped
 from torch_ext._message_recipe import MessageRecipe, is_gathered
 from torch_ext._obstacles import Obstacle, call_obstacle, global_obstacle, report
 

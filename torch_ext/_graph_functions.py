@@ -15,10 +15,13 @@ from torch_geometric.utils import segment as stock_segment
 from torch_geometric.utils import softmax as stock_softmax
 from torch_geometric.utils.num_nodes import maybe_num_nodes
 
+from torch_ext import _edges
 from torch_ext._blas import is_plain
-from torch_ext._edges import scatter_reduce, take_rows
+from torch_ext._edges import take_rows
 from torch_ext._reductions import segment_reduce, segment_softmax
+from torch_ext._tracing import keeping_sizes
 
+scatter_reduce = keeping_sizes(_edges.scatter_reduce)
 _OPS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "min", "max": "max"}
 
 
@@ -112,8 +115,9 @@ def gcn_norm(
         edge_weight = torch.ones(rows.shape, dtype=dtype, device=rows.device)
     targets = columns if flow == "source_to_target" else rows
     wide = torch.promote_types(edge_weight.dtype, torch.float32)
-    scales = scatter_reduce(edge_weight, "sum", targets, count, out_dtype=wide).rsqrt()
-    scales = scales.masked_fill(scales == math.inf, 0)
+    degrees = scatter_reduce(edge_weight, "sum", targets, count, out_dtype=wide)
+    # Masked before the root, whose slope at 0 would turn even a gradient of 0 into NaN.
+    scales = degrees.masked_fill(degrees == 0, math.inf).rsqrt()
     weights = take_rows(scales, rows) * edge_weight * take_rows(scales, columns)
     return edge_index, weights.to(edge_weight.dtype)
 

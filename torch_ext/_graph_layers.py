@@ -12,7 +12,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric import nn as geometric
+from torch_geometric.config_mixin import ConfigMixin
 from torch_geometric.nn import Aggregation, GATConv, MessagePassing
+from torch_geometric.nn.aggr.fused import FusedAggregation
 
 from torch_ext._blas import is_plain, is_supported
 from torch_ext._classes import made_from, namesake, pickles_as_usual
@@ -42,6 +44,14 @@ class Linear(geometric.Linear):  # type: ignore[misc]
             return plain_linear(x, weight, bias, None)
         return F.linear(x, weight, bias)
 
+    if hasattr(geometric.Linear, "__deepcopy__"):
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+            """PyG 2.6 builds the copy from its own class."""
+            copy = super().__deepcopy__(memo)
+            copy.__class__ = Linear
+            return copy
+
 
 def _index_select(self: Any, src: Tensor, index: Tensor) -> Any:
     if is_plain(src) and is_index(index):
@@ -54,6 +64,13 @@ def _set_jittable_templates(self: Any, *args: Any, **kwargs: Any) -> None:
     stock = object.__new__(self._original)
     vars(stock).update(inspector=self.inspector, fuse=self.fuse)
     stock._set_jittable_templates(*args, **kwargs)
+
+
+def _config(self: Any) -> Any:
+    """PyG's store of configurations knows only the class that was registered."""
+    stock = object.__new__(self._original)
+    vars(stock).update(vars(self))
+    return stock.config()
 
 
 def _can_fold(layer: Any, edge_attr: Tensor) -> bool:
@@ -128,7 +145,14 @@ def _aggregation_members(cls: Any) -> dict[str, Any]:
 def _twin(cls: type) -> type:
     members = _layer_members(cls) if issubclass(cls, MessagePassing) else _aggregation_members(cls)
     bases = [_twin(base) for base in cls.__bases__ if issubclass(base, _ROOTS)]
-    return namesake(cls, cls, *bases, **_rebound_methods(cls) | members | made_from(cls, _new_twin))
+    if issubclass(cls, ConfigMixin):
+        members["config"] = _config
+    twin = namesake(cls, cls, *bases, **_rebound_methods(cls) | members | made_from(cls, _new_twin))
+    # PyG's lists of what it can fuse go by the exact class.
+    for known in (FusedAggregation.FUSABLE_AGGRS, FusedAggregation.DEGREE_BASED_AGGRS):
+        if cls in known:
+            known.add(twin)
+    return twin
 
 
 def _new_twin(original: type) -> Any:

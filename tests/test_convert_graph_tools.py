@@ -1,0 +1,92 @@
+"""Converted graph layers under torch.jit.trace, and where PyG goes by a module's exact class."""
+
+import copy
+
+import pytest
+import torch
+from graphs import EDGES, HEADS, WIDTH, check, edge_list, features, operators, results
+from test_convert_graphs import FUSED, OTHERS, case
+
+import torch_ext as tx
+
+pyg = pytest.importorskip("torch_geometric")
+gnn = pyg.nn
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*can be accelerated via", "ignore::torch.jit.TracerWarning", "ignore:`torch.jit"
+)
+
+
+def test_a_trace_of_the_simplest_layer_follows_the_number_of_nodes(device):
+    stock, edges = gnn.SimpleConv(), torch.tensor([[0, 1, 2], [1, 2, 3]], device=device)
+    small, large = features(device, 4), features(device, 6)
+    traced = torch.jit.trace(tx.nn.convert(gnn.SimpleConv()), (small, edges))
+    assert "torch_ext::_edge_reduce" in str(traced.inlined_graph)
+    torch.testing.assert_close(traced(large, edges + 2), stock(large, edges + 2))
+
+
+@pytest.mark.parametrize("name", FUSED | OTHERS)
+def test_a_trace_serves_other_graphs(device, name):
+    stock, x, edges, *extra = case(name, device)
+    example = x[:7], edges[:, :30] % 7, *(each[:30] for each in extra)
+    traced = torch.jit.trace(tx.nn.convert(copy.deepcopy(stock.to(device))), example)
+    assert "torch_ext::_edge_reduce" in str(traced.inlined_graph)
+    torch.testing.assert_close(traced(x, edges, *extra), stock(x, edges, *extra))
+
+
+@pytest.mark.parametrize("outer", [gnn.aggr.fused.FusedAggregation, gnn.MultiAggregation])
+def test_converted_aggregations_can_be_fused(device, outer):
+    def parts():
+        names = ["sum", "mean", "min", "max", "var", "std"]
+        return [gnn.resolver.aggregation_resolver(name) for name in names]
+
+    stock, ours = outer(parts()), outer([tx.nn.convert(part) for part in parts()])
+    args = features(device, EDGES), edge_list(device)[1]
+    assert getattr(ours, "is_fused_aggr", None) == getattr(stock, "is_fused_aggr", None)
+    expected = results(stock, torch.float64, *args)
+    torch.testing.assert_close(results(ours, torch.float64, *args), expected)
+    torch.testing.assert_close(results(tx.nn.convert(ours), torch.float64, *args), expected)
+
+
+@pytest.mark.parametrize("width", [WIDTH, -1])
+def test_a_copy_keeps_our_linear_layers(width):
+    layer = tx.nn.convert(gnn.GATConv(width, 5, HEADS))
+    twin = copy.deepcopy(layer)
+    assert type(twin.lin) is type(layer.lin) and twin.lin.weight is not layer.lin.weight
+    args = features("cpu"), edge_list("cpu")
+    twin(*args)
+    assert "mm" not in operators(twin, *args).names
+
+
+def test_a_registered_layer_has_its_configuration():
+    from torch_geometric import config_store
+    from torch_geometric.config_mixin import ConfigMixin
+
+    @config_store.register(with_target=True)
+    class Configured(gnn.SimpleConv, ConfigMixin):
+        def __init__(self, aggr: str):
+            super().__init__(aggr)
+
+    try:
+        assert tx.nn.convert(Configured("max")).config() == Configured("max").config()
+    finally:
+        config_store.clear_config_store()
+
+
+def test_sequential(device):
+    layers = [(gnn.GCNConv(WIDTH, 8), "x, edges -> x"), torch.nn.ReLU(), gnn.Linear(8, 3)]
+    stock, args = gnn.Sequential("x, edges", layers), (features(device), edge_list(device))
+    ours = check(stock, *args)
+    assert repr(ours) == repr(stock) and operators(ours, *args).widest == 1
+
+
+def test_a_node_whose_weights_add_up_to_0_gets_finite_gradients(device):
+    x, edges = features(device).double(), edge_list(device)
+    weights = torch.rand(EDGES, dtype=torch.float64, device=device)
+    is_cut = edges[1] == 1
+    stock = gnn.GCNConv(WIDTH, 7, add_self_loops=False).to(device, torch.float64)
+    ours = tx.nn.convert(copy.deepcopy(stock))
+    y, of_x, of_weights, *rest = results(ours, torch.float64, x, edges, weights * ~is_cut)
+    assert is_cut.any() and not of_weights[is_cut].any()
+    # Without those edges the node has the degree 0 too, and PyG's NaN has nowhere to go.
+    expected = results(stock, torch.float64, x, edges[:, ~is_cut], weights[~is_cut])
+    torch.testing.assert_close([y, of_x, of_weights[~is_cut], *rest], expected)
