@@ -10,11 +10,6 @@ from torch_ext._compat_bags import embedding_bag
 _TYPES = {"NoneType", "Tensor", "Parameter", "FakeTensor", "FunctionalTensor", "NestedTensor"}
 
 
-def why_not(layer: torch.nn.EmbeddingBag) -> str | None:
-    """Our kernels serve all of the layer's options."""
-    return None
-
-
 class EmbeddingBag(torch.nn.EmbeddingBag):
     """``torch.nn.EmbeddingBag`` with the same arguments, parameters and state dict."""
 
