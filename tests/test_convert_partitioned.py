@@ -5,6 +5,7 @@ import warnings
 from datetime import timedelta
 
 import models
+import pytest
 import torch
 import torch.distributed as dist
 from products import count_products
@@ -27,6 +28,7 @@ mixture = models.causal(
     hidden_size=64,
     intermediate_size=64,
 )
+ZERO_3 = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
 
 
 def local(tensors):
@@ -86,11 +88,21 @@ def under_zero_init(family):
 
     # It would compile collectives of its own for minutes, which gloo's can replace.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
-    with deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32):
+    with deepspeed.zero.Init(config_dict_or_path=ZERO_3, dtype=torch.float32):
         model = family()
     assert not any(parameter.numel() for parameter in model.parameters())
     return model
+
+
+def fp8_runs_under_zero_3_and_the_loss_says_why_not():
+    import deepspeed
+
+    model = tx.nn.convert(under_zero_init(models.llama), fuse_loss=True, precision="fp8")
+    engine, tokens = deepspeed.initialize(model=model, config=ZERO_3)[0], models.tokens("cpu")
+    warns = pytest.warns(UserWarning, match="lm_head is partitioned by DeepSpeed's ZeRO-3")
+    with warns, count_products() as products:
+        assert engine(tokens, labels=tokens).logits is not None
+    assert products.scaled == verdicts(model).count(None) == 6
 
 
 def worker(rank, folder):
@@ -105,6 +117,7 @@ def worker(rank, folder):
     fp8_goes_by_the_whole_weights(flattened)
     fp8_inside_a_flat_parameter()
     fp8_goes_by_the_whole_weights(under_zero_init)
+    fp8_runs_under_zero_3_and_the_loss_says_why_not()
     dist.destroy_process_group()
 
 

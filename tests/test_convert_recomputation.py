@@ -64,7 +64,7 @@ KINDS = {
     "MLPs": layers_of(models.llama),
     "experts": layers_of(mixtures.qwen3),
     "loss": whole_language_model,
-    "messages": graph_layer("SAGEConv"),
+    "messages": graph_layer("GCNConv"),
     "edge features": graph_layer("GATConv", edge_dim=6),
 }
 
