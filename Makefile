@@ -13,10 +13,12 @@ SHORTEN := sed -uE "s|^(\[[0-9]+/[0-9]+\]) .* -c .*/([^/]+/[^/']+)'? -o .*|\1 \2
 # Each worker has a thread for every core, and one that spins takes a core from the others.
 PYTEST = OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n auto --maxprocesses 12
 NEWEST := build/newest
-CONVERT_TESTS := tests/test_convert*.py
+CONVERT_TESTS := $(filter-out tests/test_convert_graph%,$(wildcard tests/test_convert*.py)) \
+	$(wildcard tests/test_experts_*.py) \
+	$(patsubst %,tests/test_%.py,coverage fp8_convert from_pretrained models offloaded_models trainer)
 NATIVE := $(shell find csrc -type f) $(wildcard benchmarks/*.cu examples/*/*.c[pu]*)
 
-.PHONY: build check-ptxas demo test test-newest benchmark test-long sanitize sanitize-cpu soak test-install lint format
+.PHONY: build check-ptxas demo test test-newest test-old-pyg benchmark test-long sanitize sanitize-cpu soak test-install lint format
 
 build: $(SETUP)
 	@echo Building torch_ext. The first build takes some minutes.
@@ -40,6 +42,11 @@ test-newest: build
 	$(PYTHON) -m checks.other_torch $(NEWEST)/torch/torch
 	$(PYTHON) -m pip install --quiet --no-compile --target $(NEWEST)/transformers transformers
 	PYTHONPATH=$(abspath $(NEWEST))/transformers $(PYTEST) $(CONVERT_TESTS)
+
+# PyG 2.6 copies its layers in a way of its own.
+test-old-pyg: build
+	$(PYTHON) -m pip install --quiet --no-compile --upgrade --target build/old-pyg --no-deps torch_geometric==2.6.1
+	PYTHONPATH=$(abspath build/old-pyg) $(PYTHON) -m pytest -q tests/test_convert_graph_tools.py
 
 benchmark: build
 	$(PYTHON) -m benchmarks

@@ -95,11 +95,12 @@ def stored(x, dtype):
     return x if dtype is None else x.to(dtype).double()
 
 
-def hidden_values(dtype, x, up, gate, up_bias, gate_bias, activation):
-    values = stored(layer(x, up, up_bias, dtype), dtype)
+def hidden_values(dtype, inner, x, up, gate, up_bias, gate_bias, activation):
+    """`inner` is the type of the values between the layers."""
+    values = stored(layer(x, up, up_bias, dtype), inner)
     if gate is None:
         return ACTIVATIONS[activation](values)
-    return ACTIVATIONS[activation](stored(layer(x, gate, gate_bias, dtype), dtype)) * values
+    return ACTIVATIONS[activation](stored(layer(x, gate, gate_bias, dtype), inner)) * values
 
 
 def linear(dtype, input, weight, bias=None, residual=0, alpha=1, beta=1, activation=None):
@@ -121,7 +122,7 @@ def mlp(
     residual=0,
     activation="silu",
 ):
-    hidden = hidden_values(dtype, input, up, gate, up_bias, gate_bias, activation)
+    hidden = hidden_values(dtype, dtype, input, up, gate, up_bias, gate_bias, activation)
     return layer(stored(hidden, dtype), down, down_bias, dtype) + residual
 
 
@@ -137,14 +138,14 @@ def moe(
     activation="silu",
 ):
     x, ids, weights = (each.flatten(0, -2) for each in (input, expert_ids, expert_weights))
-    result = torch.zeros_like(x)
+    result, inner = torch.zeros_like(x), torch.bfloat16 if dtype == torch.float16 else dtype
     for expert in range(len(up)):
         tokens, slots = (ids == expert).nonzero(as_tuple=True)
         gate, values = up[expert].chunk(2)
         gate_bias, bias = (None, None) if up_bias is None else up_bias[expert].chunk(2)
         score = weights[tokens, slots, None]
-        hidden = hidden_values(dtype, x[tokens], values, gate, bias, gate_bias, activation) * score
-        rows = layer(stored(hidden, dtype), down[expert], None, dtype)
+        hidden = hidden_values(dtype, inner, x[tokens], values, gate, bias, gate_bias, activation)
+        rows = layer(stored(hidden * score, inner), down[expert], None, dtype)
         result = result.index_add(
             0, tokens, rows + (0 if down_bias is None else score * down_bias[expert])
         )

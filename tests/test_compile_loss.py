@@ -97,7 +97,7 @@ OTHERS = {
     "tensor scale": (lambda z, t: flat(z * t.max(), t), NO_STEP),
     "negative cap": (lambda z, t: flat(-2 * (z / 2).tanh(), t), "out of range"),
     "far scale": (lambda z, t: flat(z.float() / 300, t), "out of range"),
-    "scale that fp16 may not hold": (lambda z, t: flat(z.float() * 20, t), "out of fp16's range"),
+    "scale that fp16 may not hold": (lambda z, t: flat(z.float() * 20, t), "gradient out of range"),
     "fp64": (lambda z, t: flat(z.double(), t), "changes its precision"),
     "dropout": (lambda z, t: flat(F.dropout(z, 0.5), t), NO_STEP),
     "z-loss": (lambda z, t: flat(z, t) + z.logsumexp(-1).mean(), "also read by logsumexp"),

@@ -47,6 +47,50 @@ def test_converted_aggregations_can_be_fused(device, outer):
     torch.testing.assert_close(results(tx.nn.convert(ours), torch.float64, *args), expected)
 
 
+def test_a_sequential_keeps_its_own_steps_when_another_is_built():
+    steps = [(torch.nn.Linear(4, 8), "x -> x"), torch.nn.ReLU(), torch.nn.Linear(8, 4)]
+    model, x = gnn.Sequential("x", steps), torch.randn(3, 4)
+    expected = model(x)
+    tx.nn.convert(model)
+    gnn.Sequential("x", [(torch.nn.Linear(4, 8), "x -> x")])
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_a_fused_mean_counts_past_256_in_bf16(device):
+    ours = tx.nn.convert(gnn.MultiAggregation(["sum", "mean", "max"]))
+    x = torch.ones(1024, 1, dtype=torch.bfloat16, device=device)
+    result = ours(x, torch.zeros(1024, dtype=torch.long, device=device))
+    assert (result.dtype, result.tolist()) == (torch.bfloat16, [[1024, 1, 1]])
+
+
+@pytest.mark.parametrize(("aggr", "weighted"), [("max", False), ("sum", True)])
+def test_the_input_may_take_the_result_in_place(device, aggr, weighted):
+    x, edges = features(device).requires_grad_(), edge_list(device)
+    weights = [torch.rand(EDGES, dtype=x.dtype, device=device, requires_grad=True)] * weighted
+
+    def gradients(layer):
+        hidden = x.clone()
+        hidden += layer(hidden, edges, *weights)
+        return torch.autograd.grad(hidden.square().sum(), [x, *weights])
+
+    stock = gnn.SimpleConv(aggr)
+    torch.testing.assert_close(gradients(tx.nn.convert(copy.deepcopy(stock))), gradients(stock))
+
+
+def test_a_trace_of_the_segment_functions_follows_their_sizes(device):
+    def function(x, ids, like):
+        sizes = {"segment_ids": ids, "num_segments": like.size(0)}
+        sums = tx.segment_reduce(tx.segment_softmax(x, **sizes), **sizes)
+        return sums, tx.segment_expand(sums, lengths=torch.ones_like(like), size=x.size(0))
+
+    def inputs(rows, count):
+        ids = torch.arange(rows, device=device) * count // rows
+        return torch.randn(rows, device=device), ids, ids.new_zeros(count)
+
+    traced, larger = torch.jit.trace(function, inputs(4, 2)), inputs(9, 5)
+    torch.testing.assert_close(traced(*larger), function(*larger))
+
+
 @pytest.mark.parametrize("width", [WIDTH, -1])
 def test_a_copy_keeps_our_linear_layers(width):
     layer = tx.nn.convert(gnn.GATConv(width, 5, HEADS))

@@ -86,7 +86,7 @@ def test_in_bf16(device, family, autocast):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize(("scale", "losses"), [(256.0, 0), (2.0**-20, 0), (0.0625, 1)])
+@pytest.mark.parametrize(("scale", "losses"), [(256.0, 0), (2.0**-20, 0), (0.0625, 0), (1.0, 1)])
 def test_a_scale_in_fp16(device, scale, losses, autocast):
     """The hidden states would not survive the scale, though the logits do."""
     stock = models.build(models.causal("Cohere", logit_scale=scale), device)

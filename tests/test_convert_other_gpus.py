@@ -167,7 +167,7 @@ def test_and_so_do_the_functions_and_the_bags(old_gpu):
         tx.nn.Linear(4, 4, device=old_gpu, split_k=2)(x)
 
 
-@pytest.mark.parametrize("name", ["SAGEConv", "GATConv"])
+@pytest.mark.parametrize("name", ["SAGEConv", "GATConv", "GCNConv"])
 def test_and_the_graph_layers(old_gpu, name):
     stock = getattr(pytest.importorskip("torch_geometric.nn"), name)(6, 4).to(old_gpu)
     ours = tx.nn.convert(copy.deepcopy(stock))

@@ -1,5 +1,6 @@
 """convert on models that another library has already spread over two ranks."""
 
+import importlib.util
 import os
 import warnings
 from datetime import timedelta
@@ -105,22 +106,32 @@ def fp8_runs_under_zero_3_and_the_loss_says_why_not():
     assert products.scaled == verdicts(model).count(None) == 6
 
 
-def worker(rank, folder):
-    places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    os.environ.update({key: str(value) for key, value in places.items()}, DS_ACCELERATOR="cpu")
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), 2, rank)
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
+def with_pytorchs_own(folder):
     tensor_parallel(llama, folder / "llama")
     tensor_parallel(phi3, folder / "phi3")
     tensor_parallel(mixture, folder / "mixture")
     fp8_goes_by_the_whole_weights(flattened)
     fp8_inside_a_flat_parameter()
+
+
+def with_deepspeed(folder):
     fp8_goes_by_the_whole_weights(under_zero_init)
     fp8_runs_under_zero_3_and_the_loss_says_why_not()
+
+
+def worker(rank, checks, folder):
+    places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    os.environ.update({key: str(value) for key, value in places.items()}, DS_ACCELERATOR="cpu")
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), 2, rank)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    checks(folder)
     dist.destroy_process_group()
 
 
-def test_on_two_ranks_of_the_cpu(tmp_path, monkeypatch):
+@pytest.mark.parametrize("checks", [with_pytorchs_own, with_deepspeed])
+def test_on_two_ranks_of_the_cpu(checks, tmp_path, monkeypatch):
+    if checks is with_deepspeed and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    torch.multiprocessing.spawn(worker, (tmp_path,), nprocs=2)
+    torch.multiprocessing.spawn(worker, (checks, tmp_path), nprocs=2)

@@ -88,6 +88,16 @@ def test_a_watcher_around_one_pass(device, kind, watcher, watched):
     assert_same_gradients(ours, stock)
 
 
+def test_a_hook_on_the_messages_of_the_forward_pass(device):
+    stock, loss_of = KINDS["messages"](device)
+    ours = tx.nn.convert(copy.deepcopy(stock))
+    with ours.register_message_forward_hook(lambda *_: None):
+        loss = loss_of(ours)
+    loss.backward()
+    loss_of(stock).backward()
+    assert_same_gradients(ours, stock)
+
+
 def test_evaluation_mode_between_the_passes(device):
     stock, loss_of = whole_language_model(device)
     ours = tx.nn.convert(copy.deepcopy(stock), fuse_loss=True)

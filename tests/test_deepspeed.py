@@ -1,6 +1,5 @@
 """DeepSpeed's ZeRO-2 and ZeRO-3 on two ranks: the stock model's values, in no more memory."""
 
-import contextlib
 import copy
 import importlib.util
 import os
@@ -13,9 +12,9 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from products import count_products
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_ext as tx
 
@@ -89,45 +88,47 @@ def check_values(name, stage, device):
     engine.destroy()
 
 
-def bytes_left_after_forward(model, device, autocast):
-    """Of matrices of the size of a weight, gathered or cast, that are alive but for the shards."""
-    engine, share = engine_for(model, 3), models.tokens(device, 2)
-    gathered = {}
+class Copies(TorchDispatchMode):
+    """Follows the memory of gathered matrices, and that of their casts."""
 
-    def note(module, arguments):
+    def __init__(self):
+        super().__init__()
+        self.sizes = {}
+
+    def note(self, tensor):
+        self.sizes[StorageWeakRef(tensor.untyped_storage())] = tensor.nbytes
+
+    def note_weights(self, module, arguments):
         for weight in module.parameters(recurse=False):
-            gathered[StorageWeakRef(weight.untyped_storage())] = weight.nbytes * (weight.dim() > 1)
+            if weight.dim() > 1:
+                self.note(weight)
 
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        is_cast = function is torch.ops.aten._to_copy.default
+        if is_cast and StorageWeakRef(args[0].untyped_storage()) in self.sizes:
+            self.note(result)
+        return result
+
+
+def bytes_left_after_forward(model, device, autocast):
+    engine, share, copies = engine_for(model, 3), models.tokens(device, 2), Copies()
     for module in model.modules():
-        module.register_forward_pre_hook(note)
-    with torch.autocast(device, torch.bfloat16) if autocast else contextlib.nullcontext():
+        module.register_forward_pre_hook(copies.note_weights)
+    with torch.autocast(device, torch.bfloat16, autocast), copies:
         loss = model(share, labels=share).loss
-    assert sum(gathered.values()) >= sum(4 * p.ds_numel for p in model.parameters()) / 2
-    left = sum(size for memory, size in gathered.items() if not memory.expired())
+    assert sum(copies.sizes.values()) >= sum(4 * p.ds_numel for p in model.parameters()) / 2
+    left = sum(size for memory, size in copies.sizes.items() if not memory.expired())
     engine.backward(loss)
     engine.destroy()
     return left
 
 
 def check_memory(name, device):
-    ours = tx.nn.convert(FAMILIES[name](device), fuse_loss=True)
-    assert bytes_left_after_forward(ours, device, False) == 0, name
-
-
-def check_fp8_of_partitioned_weights(device):
-    import deepspeed
-
-    config = transformers.LlamaConfig(
-        vocab_size=99, hidden_size=1664, intermediate_size=1664, num_hidden_layers=1, head_dim=52
-    )
-    with deepspeed.zero.Init(config_dict_or_path=config_for(3) | {"train_batch_size": 2 * RANKS}):
-        model = transformers.LlamaForCausalLM(config)
-    assert model.lm_head.weight.numel() == 0
-    engine = engine_for(tx.nn.convert(model, precision="fp8"), 3)
-    share = models.tokens(device, 2)[:, :4] % 99
-    with count_products() as products:
-        engine.backward(engine(share, labels=share).loss)
-    assert products.scaled == 3 * 7
+    """PyTorch keeps the cast weights of Conv1D layers and of experts."""
+    for autocast in [False] if name in ("gpt2", "mixtral") else [False, True]:
+        ours = tx.nn.convert(FAMILIES[name](device), fuse_loss=True)
+        assert bytes_left_after_forward(ours, device, autocast) == 0, (name, autocast)
 
 
 def worker(rank, device, store):
@@ -149,7 +150,6 @@ def worker(rank, device, store):
         for stage in (2, 3):
             check_values(name, stage, device)
         check_memory(name, device)
-    check_fp8_of_partitioned_weights(device)
     dist.destroy_process_group()
 
 

@@ -48,9 +48,10 @@ def check_results(path, name, model, results):
     """Returns the blocks that ran."""
     output, blocks = record.call(programs_beside(path), name, model, results["input"])
     if name.startswith("fp8") and results["input"].is_cuda:
-        # The results are the CPU's, and the tensor cores add FP8 products in about 14 bits.
+        # The results are the CPU's. The tensor cores add FP8 products in about 14 bits, so here
+        # and there the next quantisation rounds the other way, by 6% of that value.
         for actual, stored in zip(tree_leaves(output), tree_leaves(results["output"]), strict=True):
-            assert (actual - stored).norm() <= 2**-10 * stored.norm()
+            assert (actual - stored).norm() <= 2**-7 * stored.norm()
     else:
         torch.testing.assert_close(output, results["output"])
     torch.testing.assert_close(dict(model.state_dict()), dict(results["state"]), rtol=0, atol=0)

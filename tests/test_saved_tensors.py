@@ -161,3 +161,16 @@ def test_a_frozen_mlp_lets_its_input_go(device):
     del x
     assert memory.expired()
     assert result.requires_grad
+
+
+def test_a_node_that_is_called_directly(device):
+    """As under compiled autograd, it cannot find its own edges."""
+    x, weight = (torch.randn(4, 4, device=device).requires_grad_() for _ in range(2))
+    slope, _ = tx.linear(x, weight).grad_fn(torch.ones_like(x))
+    (second,) = torch.autograd.grad(slope.sum(), weight)
+    assert (second == 4).all()
+    node = tx.mlp(x, weight.detach(), weight).grad_fn
+    with pytest.raises(RuntimeError, match="expected autograd's own engine"):
+        node(torch.ones_like(x))
+    with torch.no_grad():
+        assert node(torch.ones_like(x))[0].shape == x.shape

@@ -9,7 +9,7 @@ from torch_ext._plan import gemm_plan
 from torch_ext._products import MATMUL_OPS, gemm, grouped_gemm, linear, splitk_reduce
 from torch_ext._reductions import reduce, segment_expand, segment_reduce, segment_softmax
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "MATMUL_OPS",

@@ -2,10 +2,20 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from torch_ext._library import ops
 from torch_ext._products import Activation, Precision, check_precision
+
+
+def input_takes_scale(scale: float, dtype: torch.dtype) -> bool:
+    """Whether a scale of the logits may move to the loss's input.
+
+    A far one could overflow or flush what the logits do not. In fp16 any could: even one below 1
+    flushes small inputs, and their gradient is rounded before it shrinks.
+    """
+    return scale == 1 if dtype == torch.float16 else 1 / 256 <= abs(scale) <= 256
 
 
 def linear_cross_entropy(

@@ -79,6 +79,10 @@ def _holders(module: Module, method: str) -> list[Callable[[MethodType], None]]:
 
 
 def has_foreign_forward(module: Module) -> bool:
+    # PyG writes each instance's generated forward into the class, until it builds the next one.
+    sequential = sys.modules.get("torch_geometric.nn.sequential")
+    if sequential is not None and isinstance(module, sequential.Sequential):
+        return True
     return "forward" in vars(module) and not _holders(module, "forward")
 
 

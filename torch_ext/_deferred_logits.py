@@ -13,13 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_ext._blocks import linear_cross_entropy
+from torch_ext._blocks import input_takes_scale, linear_cross_entropy
 from torch_ext._devices import product_dtype
 from torch_ext._obstacles import are_operands, has_hooks, operands_of
 
 _cross_entropy = F.cross_entropy
-# A scale moves to the hidden states, where a far one could overflow or flush what logits do not.
-_LARGEST_SCALE = 256
 _FAR_SCALE = "a scale that the hidden states cannot take"
 
 
@@ -47,8 +45,7 @@ class _Loss(NamedTuple):
     options: dict[str, Any]
 
     def can_scale(self) -> bool:
-        largest = 1 if product_dtype(self.hidden) == torch.float16 else _LARGEST_SCALE
-        return 1 / _LARGEST_SCALE <= self.scale <= largest
+        return input_takes_scale(self.scale, product_dtype(self.hidden))
 
     def given(self, weight: Tensor, bias: Tensor | None) -> Tensor:
         hidden = self.hidden.reshape(-1, self.hidden.shape[-1])

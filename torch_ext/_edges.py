@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from torch_ext._library import ops
+from torch_ext._tracing import keeping_sizes
 
 
+@keeping_sizes
 def scatter_reduce(
     x: Tensor,
     op: str,

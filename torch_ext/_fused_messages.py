@@ -8,9 +8,12 @@ from torch_geometric import EdgeIndex
 from torch_geometric.nn import GraphConv, MessagePassing
 
 from torch_ext._blas import is_plain
-from torch_ext._graph_functions import is_index, scatter_reduce, unwrapped
+from torch_ext._edges import scatter_reduce
+from torch_ext._graph_functions import is_index, unwrapped
 from torch_ext._message_recipe import MessageRecipe, is_gathered
 from torch_ext._obstacles import Obstacle, call_obstacle, global_obstacle, report
+from torch_ext._recomputation import as_in_forward
+from torch_ext._tracing import may_need_gradient
 
 _OWN_MESSAGE = Obstacle("has a message of its own", "send x_j, or x_j times a weight")
 _UNUSUAL_CALL = Obstacle("propagates in an unusual way", "pass the edges, and the rest by name")
@@ -41,7 +44,7 @@ def _layer_obstacle(layer: Any, recipe: MessageRecipe) -> Obstacle | None:
         return Obstacle("is being explained", "clear the masks")
     if layer.decomposed_layers != 1:
         return Obstacle("has decomposed_layers", "set it to 1")
-    if _has_hooks(layer):
+    if as_in_forward(layer, "messages", _has_hooks(layer)):
         return Obstacle("has a hook on its messages", "remove the hook")
     return call_obstacle(layer.aggr_module, "aggr_module") or global_obstacle()
 
@@ -104,9 +107,15 @@ def _fused(layer: Any, edge_index: Any, given: dict[str, Any], is_generated: boo
         if (weights := _edge_weights(weights, x, dim, edges.shape[1])) is None:
             return Obstacle("has weights that vary along a row", "give one for each edge or head")
         dtype = torch.promote_types(dtype, weights.dtype)
+    op = layer.aggr_module._reduction
+    if (op in ("min", "max") and may_need_gradient(x)) or (
+        weights is not None and may_need_gradient(weights)
+    ):
+        # These gradients read x. PyG's read the gathered rows, so a program may change x in place.
+        x = x.clone()
     result = scatter_reduce(
         x.double() if dtype == torch.float64 else x,
-        layer.aggr_module._reduction,
+        op,
         edges[target],
         sizes[source] if sizes[target] is None else sizes[target],
         index=edges[source],

@@ -15,13 +15,11 @@ from torch_geometric.utils import segment as stock_segment
 from torch_geometric.utils import softmax as stock_softmax
 from torch_geometric.utils.num_nodes import maybe_num_nodes
 
-from torch_ext import _edges
 from torch_ext._blas import is_plain
-from torch_ext._edges import take_rows
+from torch_ext._devices import has_kernels
+from torch_ext._edges import scatter_reduce, take_rows
 from torch_ext._reductions import segment_reduce, segment_softmax
-from torch_ext._tracing import keeping_sizes
 
-scatter_reduce = keeping_sizes(_edges.scatter_reduce)
 _OPS = {"sum": "sum", "add": "sum", "mean": "mean", "min": "min", "max": "max"}
 
 
@@ -99,7 +97,7 @@ def gcn_norm(
     flow: str = "source_to_target",
     dtype: torch.dtype | None = None,
 ) -> Any:
-    if not is_index(edge_index, 2) or not (
+    if not (is_index(edge_index, 2) and has_kernels(edge_index.device)) or not (
         edge_weight is None or (is_plain(edge_weight) and edge_weight.shape == edge_index.shape[1:])
     ):
         options = (num_nodes, improved, add_self_loops, flow, dtype)

@@ -9,6 +9,7 @@ import inspect
 from types import FunctionType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric import nn as geometric
@@ -102,6 +103,17 @@ def _folding_edge_features(stock: Function) -> Function:
     return edge_update
 
 
+def _counting_in_fp32(stock: Function) -> Function:
+    """PyG counts degrees in the features' type, where bf16 stops at 256. Our sums go on."""
+
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if x.dtype not in (torch.float16, torch.bfloat16):
+            return stock(self, x, *args, **kwargs)
+        return [result.to(x.dtype) for result in stock(self, x.float(), *args, **kwargs)]
+
+    return forward
+
+
 def _rebound_methods(cls: type) -> dict[str, Any]:
     """PyG has no hook for the scatters and softmaxes that its own methods call."""
     methods = {}
@@ -111,6 +123,8 @@ def _rebound_methods(cls: type) -> dict[str, Any]:
             if (ours := rebinding.apply(stock)) is not stock:
                 if cls is GATConv and name == "edge_update":
                     ours = _folding_edge_features(ours)
+                if cls is FusedAggregation and name == "forward":
+                    ours = _counting_in_fp32(ours)
                 methods[name] = rebinding.method(cls, name, ours)
     return methods
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._blas import is_supported
+from torch_ext._devices import product_dtype
 from torch_ext._main_grad import linear_into_main_grad
 from torch_ext._precision import DEVICES, describe, runs_in_fp8, wants_fp8
 from torch_ext._products import Precision, check_precision, linear, plain_linear
@@ -74,6 +75,10 @@ class Linear(torch.nn.Linear):
                 # A traced backward pass would not look main_grad up again.
                 function = torch.compiler.disable(function)
             return function(input, weight, bias, self.split_k)
+        # DeepSpeed's own F.linear casts a gathered weight again, where ours would keep the cast.
+        is_cast = hasattr(weight, "ds_id") and product_dtype(weight) != weight.dtype
+        if is_cast and self.split_k is None:
+            return torch.nn.functional.linear(input, weight, bias)
         return plain_linear(input, weight, bias, self.split_k)
 
     # Tells a block that no subclass or tool has replaced it.

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._library import ops
+from torch_ext._tracing import keeping_sizes
 
 
 def reduce(
@@ -21,6 +22,7 @@ def reduce(
     return result
 
 
+@keeping_sizes
 def segment_reduce(
     x: Tensor,
     op: str = "sum",
@@ -79,6 +81,7 @@ def segment_reduce(
     return result
 
 
+@keeping_sizes
 def segment_softmax(
     x: Tensor,
     *,
@@ -100,6 +103,7 @@ def segment_softmax(
     return result
 
 
+@keeping_sizes
 def segment_expand(
     y: Tensor,
     *,

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from torch_ext._blocks import input_takes_scale
 from torch_ext._compile.block import Block
 from torch_ext._compile.calls import call_of, constant
 from torch_ext._compile.graph import insert, is_tensor, other_operand, value
@@ -22,8 +23,7 @@ from torch_ext._library import ops
 
 _STEPS = {"cast", "clone", "dropout", "reshape", "permute", "getitem"}
 _STEPS |= {"mul", "div", "tanh", "log_softmax"}
-# A scale moves to the input, where a far one could overflow or flush what the logits do not.
-_LARGEST_FACTOR = 256
+_LARGEST_CAP = 256
 
 
 @dataclass(frozen=True)
@@ -79,12 +79,10 @@ class Loss(Block):
         is_constant = None not in options.values() and 0 <= options["label_smoothing"] <= 1
         if not is_constant or options["reduction"] not in ("mean", "sum", "none"):
             return "its options are not constants that the operator takes"
-        factors = (abs(self.input_scale), 1 if self.cap is None else self.cap)
-        if not all(1 / _LARGEST_FACTOR <= factor <= _LARGEST_FACTOR for factor in factors):
-            return "its scale or softcap is out of range"
-        # Below 1 it flushes small inputs, and their gradient is rounded before it shrinks.
-        if self.input_scale != 1 and self.layers[0].dtype == torch.float16:
-            return "its scale could take the input or its gradient out of fp16's range"
+        if self.cap is not None and not 1 / _LARGEST_CAP <= self.cap <= _LARGEST_CAP:
+            return "its softcap is out of range"
+        if not input_takes_scale(self.input_scale, self.layers[0].dtype):
+            return "its scale could take the input or its gradient out of range"
         return None
 
     def insert_arguments(self, sizes: Sizes) -> tuple[list[Node], dict[str, Any]]:

@@ -12,7 +12,7 @@ variable_list MlpNode::run(const Tensor& grad) {
     variable_list leading(saved_.begin(), saved_.begin() + kDownBias);
     leading[kInput] = input();
     for (const Input bias : {kUpBias, kGateBias}) {
-      if (leading[bias].defined() || !inputs_.needs_grad(bias)) continue;
+      if (leading[bias].defined() || !inputs_.is_given(bias)) continue;
       leading[bias] = inputs_.zeros_for(bias, grad.options().dtype(inputs_.dtype(bias)));
     }
     grads_ = gradients_by_formula(leading, inputs_, grad, [&](const variable_list& x) {

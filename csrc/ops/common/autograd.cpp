@@ -10,6 +10,9 @@
 namespace torch_ext::ops {
 namespace {
 
+// Only then can a backward pass find its node, and so its inputs' edges.
+bool is_run_by_engine() { return torch::autograd::get_current_node() != nullptr; }
+
 bool is_view_of_leaf(const Tensor& x) {
   if (!x.defined() || !x.is_view() || x.key_set().has_any(at::kTensorSubclassLike)) return false;
   const at::TensorBase& base = x._base();
@@ -79,18 +82,24 @@ variable_list SavedInputs::tensors() const {
     const int64_t i = rest[0].guard_int(__FILE__, __LINE__);
     const int64_t rank = rest[1].guard_int(__FILE__, __LINE__);
     const Tensor leaf = tensors[i].contiguous();
-    tensors[i] =
-        in_place_of(i, leaf.as_strided_symint(rest.slice(3, rank), rest.slice(3 + rank, rank),
-                                              leaf.sym_storage_offset() + rest[2]));
+    tensors[i] = leaf.as_strided_symint(rest.slice(3, rank), rest.slice(3 + rank, rank),
+                                        leaf.sym_storage_offset() + rest[2]);
+    // Otherwise second derivatives still reach the leaf, though not through the caller's view.
+    if (is_run_by_engine()) tensors[i] = in_place_of(i, tensors[i]);
     rest = rest.slice(3 + 2 * rank);
   }
   return tensors;
 }
 
 Tensor SavedInputs::in_place_of(size_t input, const Tensor& values) const {
-  if (!c10::GradMode::is_enabled()) return values;
+  const std::optional<size_t> number = inputs_[input].edge;
+  if (!c10::GradMode::is_enabled() || !number) return values;
+  if (values.requires_grad() && !is_run_by_engine()) return values;
+  TORCH_CHECK(is_run_by_engine(),
+              "torch_ext: expected autograd's own engine to run a block's "
+              "backward pass with create_graph=True, got compiled autograd or a direct call");
   Tensor linked = values.detach();
-  const auto& edge = torch::autograd::get_current_node()->next_edge(inputs_[input].edge);
+  const auto& edge = torch::autograd::get_current_node()->next_edge(*number);
   if (edge.is_valid()) torch::autograd::impl::set_gradient_edge(linked, edge);
   return linked;
 }

@@ -75,6 +75,8 @@ class SavedInputs {
   // The same, for one in which the result is linear.
   Tensor zeros_for(size_t input, const at::TensorOptions& options) const;
 
+  bool is_given(size_t input) const { return inputs_[input].edge.has_value(); }
+  // In this pass. A later one may ask for the second derivative by any input.
   bool needs_grad(size_t input) const { return inputs_[input].needs_grad; }
   c10::SymIntArrayRef shape(size_t input) const { return inputs_[input].shape; }
   at::ScalarType dtype(size_t input) const { return inputs_[input].dtype; }
@@ -87,7 +89,7 @@ class SavedInputs {
     bool needs_grad = false;
     at::ScalarType dtype = at::kFloat;
     c10::SymDimVector shape;
-    size_t edge = 0;
+    std::optional<size_t> edge;
   };
   AutogradContext* context_;
   c10::SmallVector<Input, 6> inputs_;

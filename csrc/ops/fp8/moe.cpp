@@ -189,7 +189,7 @@ Tensor fp8_moe_formula(const MoeArgs& args) {
   const auto [gate, up] =
       halves_of(moe_up_formula(rounded_to_fp8(args.input, Grain::Row), routing,
                                rounded_to_fp8(padded.up, kWeightGrain), wide(padded.up_bias))
-                    .to(dtype));
+                    .to(dtype_beside_scores(dtype)));
   return moe_sum_formula(rounded_to_fp8(hidden_of(args.activation, up, gate), Grain::Row), routing,
                          args.expert_ids, args.expert_weights,
                          rounded_to_fp8(padded.down, kWeightGrain), wide(args.down_bias))

@@ -19,8 +19,10 @@ OptionalTensor padded_to_blocks(const OptionalTensor& x, int64_t dim) {
 }
 
 Tensor TwoLayers::pre_activations(const Quantized& input, const OptionalTensor& bias) const {
+  const at::ScalarType dtype =
+      scores.defined() ? dtype_beside_scores(first.scalar_type()) : first.scalar_type();
   return run_scaled_gemm(product_of(input, quantize(first, {kWeightGrain}, {}, below).plain,
-                                    {.bias = bias, .out_dtype = first.scalar_type()}, offsets));
+                                    {.bias = bias, .out_dtype = dtype}, offsets));
 }
 
 Tensor TwoLayers::result(const Tensor& pre_activations, const GemmArgs& epilogue,
@@ -35,18 +37,15 @@ TwoLayers::Gradients TwoLayers::backward(const Tensor& grad, const Tensor& pre_a
                                          c10::function_ref<Quantized()> transposed_input) const {
   if (!wanted.input && !wanted.first && !wanted.down && !wanted.bias && !wanted.scores) return {};
   const auto through = [&](const Quantized& from, const Tensor& weight, const Tensor& rest,
-                           at::ScalarType result) {
+                           at::ScalarType dtype) {
     const Layouts transposed = quantize(weight, {.transposed = kWeightGrain}, {}, rest);
-    return run_scaled_gemm(product_of(from, transposed.transposed, {.out_dtype = result}, offsets));
+    return run_scaled_gemm(product_of(from, transposed.transposed, {.out_dtype = dtype}, offsets));
   };
   Layouts outer =
       quantize(grad, {Grain::Row, only_if(wanted.down.has_value(), Grain::Row)}, tokens);
-  // The hidden values' gradient is rounded before it meets its score, where fp16 could overflow.
-  const bool widens = scores.defined() && pre_activations.scalar_type() == at::kHalf;
-  const at::ScalarType dtype = widens ? at::kBFloat16 : pre_activations.scalar_type();
   HiddenGradients inner = quantize_hidden_backward(
-      {pre_activations.to(dtype), is_gated, activation, scores},
-      through(std::exchange(outer.plain, {}), down, {}, dtype),
+      {pre_activations, is_gated, activation, scores},
+      through(std::exchange(outer.plain, {}), down, {}, pre_activations.scalar_type()),
       {only_if(wanted.input.has_value(), Grain::Row),
        only_if(wanted.first || wanted.bias, Grain::Row), wanted.bias.has_value()},
       only_if(wanted.down.has_value(), kTransposedInputGrain));

@@ -12,6 +12,12 @@ namespace torch_ext::ops {
 Tensor padded_to_blocks(const Tensor& x, int64_t dim);
 OptionalTensor padded_to_blocks(const OptionalTensor& x, int64_t dim);
 
+// Of the values between the experts' layers. They are rounded before or after they meet a score,
+// and fp16 has no range for that. FP8 keeps fewer digits than bf16 anyway.
+inline at::ScalarType dtype_beside_scores(at::ScalarType dtype) {
+  return dtype == at::kHalf ? at::kBFloat16 : dtype;
+}
+
 struct TwoLayers {
   // The first layer's rows, the gate's first: in one weight, or in `first` and `below`. The inner
   // width is whole blocks.
