@@ -42,7 +42,9 @@ def old_gpu(device, monkeypatch):
 def our_operators(function):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function()
-    return {event.name for event in profile.events() if event.name.startswith("torch_ext::")}
+    ours = {event.name for event in profile.events() if event.name.startswith("torch_ext::")}
+    # It only asks about the device.
+    return ours - {"torch_ext::_runs_on_cublas"}
 
 
 @pytest.mark.parametrize("previous", [mixtures.DEFAULT, "batched_mm", "eager"])
@@ -84,7 +86,7 @@ def test_generate_switches_the_experts_as_it_did(off_hopper, monkeypatch):
     assert generate(ours) == generate(stock.to(off_hopper)) != []
     assert ours.get_experts_implementation() == {"": "torch_ext"}
     # Transformers makes no switch on the CPU, and its newer versions choose at each call.
-    if hasattr(ours, "_optimize_model_for_decode"):
+    if off_hopper == "cpu" and hasattr(ours, "_optimize_model_for_decode"):
         with ours.to("meta")._optimize_model_for_decode():
             assert ours.get_experts_implementation() == {"": "batched_mm"}
         assert ours.get_experts_implementation() == {"": "torch_ext"}

@@ -77,6 +77,9 @@ class Job:
     checkpointed: bool = False
     lora: bool = False
     nf4: bool = False
+    # One at which the losses of three steps tell of the gradients. Adapters start at zero and need
+    # more, and the widest model would learn its batch by heart.
+    rate: float = 1e-4
     # The share of each row, from its start, that has no labels.
     prompt: float = 0
     # These two change nothing for the bf16 peers, so their runs are those of the job `base`.
@@ -107,16 +110,16 @@ class Job:
 JOBS = {
     "llama-1b": Job(LLAMA_1B),
     "qwen3-0.6b": Job(QWEN3_SMALL),
-    "llama-8b": Job(LLAMA_8B),
+    "llama-8b": Job(LLAMA_8B, rate=2e-5),
     "qwen3-moe": Job(QWEN3_MOE),
     "checkpointed": Job(LLAMA_1B, checkpointed=True),
     "short": Job(QWEN3_SMALL, batch=1, context=512),
-    "lora-1b": Job(LLAMA_1B, lora=True),
-    "lora-8b": Job(LLAMA_8B, lora=True),
-    "chat": Job(QWEN3_CHAT, batch=2, checkpointed=True, lora=True, prompt=0.6),
-    "qlora-8b": Job(LLAMA_8B, batch=1, checkpointed=True, lora=True, nf4=True),
+    "lora-1b": Job(LLAMA_1B, lora=True, rate=1e-3),
+    "lora-8b": Job(LLAMA_8B, lora=True, rate=1e-3),
+    "chat": Job(QWEN3_CHAT, batch=2, checkpointed=True, lora=True, rate=1e-3, prompt=0.6),
+    "qlora-8b": Job(LLAMA_8B, batch=1, checkpointed=True, lora=True, rate=1e-3, nf4=True),
     "other-gpus": Job(LLAMA_1B, other_gpus=True, base="llama-1b"),
     "other-gpus-moe": Job(QWEN3_MOE, other_gpus=True, base="qwen3-moe"),
     "llama-1b-fp8": Job(LLAMA_1B, fp8=True, base="llama-1b"),
-    "llama-8b-fp8": Job(LLAMA_8B, fp8=True, base="llama-8b"),
+    "llama-8b-fp8": Job(LLAMA_8B, rate=2e-5, fp8=True, base="llama-8b"),
 }

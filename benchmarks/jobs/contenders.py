@@ -81,12 +81,10 @@ class Contender:
         for change in self.changes:
             change(model, job)
         loss = self.loss(model, *make_batch(job, device))
-        # Adapters start at zero. At the lower rate, the losses would say little of their gradients.
-        rate = 1e-3 if job.lora else 1e-4
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         # The norms' weights alone make an optimizer that takes no room.
         optimized = [weight for weight in weights if optimizes or job.lora or weight.dim() == 1]
-        return training_step(loss, optimized, autocast=job.lora, rate=rate)
+        return training_step(loss, optimized, autocast=job.lora, rate=job.rate)
 
 
 liger_norms = partial(apply_liger, swiglu=False, fused_linear_cross_entropy=False)
