@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import os
+import time
 import warnings
 from datetime import timedelta
 
@@ -118,7 +119,12 @@ def bytes_left_after_forward(model, device, autocast):
     with torch.autocast(device, torch.bfloat16, autocast), copies:
         loss = model(share, labels=share).loss
     assert sum(copies.sizes.values()) >= sum(4 * p.ds_numel for p in model.parameters()) / 2
-    left = sum(size for memory, size in copies.sizes.items() if not memory.expired())
+    # gloo's own thread lets go of the last gathered weight a moment after it is done.
+    for _ in range(500):
+        left = sum(size for memory, size in copies.sizes.items() if not memory.expired())
+        if left == 0:
+            break
+        time.sleep(0.01)
     engine.backward(loss)
     engine.destroy()
     return left
