@@ -13,10 +13,9 @@ SHORTEN := sed -uE "s|^(\[[0-9]+/[0-9]+\]) .* -c .*/([^/]+/[^/']+)'? -o .*|\1 \2
 # Each worker has a thread for every core, and one that spins takes a core from the others.
 PYTEST = OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n auto --maxprocesses 12
 NEWEST := build/newest
-CONVERT_TESTS := $(filter-out tests/test_convert_graph%,$(wildcard tests/test_convert*.py)) \
-	$(wildcard tests/test_experts_*.py) \
-	$(patsubst %,tests/test_%.py,coverage fp8_convert from_pretrained models offloaded_models trainer)
-NATIVE := $(shell find csrc -type f) $(wildcard benchmarks/*.cu examples/*/*.c[pu]*)
+CONVERT_TESTS := $(filter-out %_graphs.py %/test_graph_calls.py %/test_graph_tools.py %_deepspeed.py %_distributed.py,\
+	$(wildcard tests/convert/test_*.py tests/stacks/test_*.py))
+NATIVE := $(shell find csrc -type f) $(wildcard benchmarks/*/*.cu examples/*/*.c[pu]*)
 
 .PHONY: build check-ptxas demo test test-newest test-old-pyg benchmark test-long sanitize sanitize-cpu soak test-install lint format
 
@@ -46,13 +45,13 @@ test-newest: build
 # PyG 2.6 copies its layers in a way of its own.
 test-old-pyg: build
 	$(PYTHON) -m pip install --quiet --no-compile --upgrade --target build/old-pyg --no-deps torch_geometric==2.6.1
-	PYTHONPATH=$(abspath build/old-pyg) $(PYTHON) -m pytest -q tests/test_convert_graph_tools.py
+	PYTHONPATH=$(abspath build/old-pyg) $(PYTHON) -m pytest -q tests/convert/test_graph_tools.py
 
 benchmark: build
 	$(PYTHON) -m benchmarks
 
 test-long: build
-	TORCH_EXT_LONG_TESTS=1 $(PYTHON) -m pytest -q -n auto tests/test_properties.py
+	TORCH_EXT_LONG_TESTS=1 $(PYTHON) -m pytest -q -n auto tests/ops/test_properties.py
 
 sanitize: build
 	$(PYTHON) -m checks.sanitize

@@ -12,26 +12,14 @@ from typing import Any
 
 import torch
 
-from benchmarks import (
-    awkward,
-    blocks,
-    crowded,
-    fp8,
-    fused,
-    gather,
-    gemm,
-    graphs,
-    grouped,
-    layers,
-    models,
-    moe,
-    reduce,
-    segment,
-)
-from benchmarks.jobs import race as jobs
-from benchmarks.jobs.catalog import JOBS
-from benchmarks.jobs.contenders import CONTENDERS
-from benchmarks.timing import OURS, REFERENCE, Case, Result, race
+from benchmarks.blocks import loss_and_mlp, moe
+from benchmarks.harness.timing import OURS, REFERENCE, Case, Result, race
+from benchmarks.products import awkward, crowded, fp8, fused, gemm, grouped, layers
+from benchmarks.reductions import gather, reduce, segment
+from benchmarks.steps import graphs, models
+from benchmarks.steps.jobs import race as jobs
+from benchmarks.steps.jobs.catalog import JOBS
+from benchmarks.steps.jobs.contenders import CONTENDERS
 
 
 def show(value: float | None, digits: int = 2) -> str:
@@ -101,7 +89,7 @@ def main() -> None:
 
     known: dict[str, Callable[[], Iterable[Case | Result]]] = {}
     known |= gemm.families(args.seed) | fused.FAMILIES | reduce.FAMILIES | segment.FAMILIES
-    known |= crowded.FAMILIES | layers.FAMILIES | blocks.FAMILIES | gather.FAMILIES
+    known |= crowded.FAMILIES | layers.FAMILIES | loss_and_mlp.FAMILIES | gather.FAMILIES
     known |= grouped.FAMILIES | moe.FAMILIES | fp8.FAMILIES | graphs.FAMILIES
     known |= awkward.families(args.seed) | models.FAMILIES
     known["jobs"] = race_jobs

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from benchmarks import blocks, gather, moe
+from benchmarks.blocks import loss_and_mlp, moe
+from benchmarks.reductions import gather
 
 
 def compile_cases(family: str) -> None:
-    for case in (blocks.FAMILIES | moe.FAMILIES)[family]():
+    for case in (loss_and_mlp.FAMILIES | moe.FAMILIES)[family]():
         case.candidates["compile"]()
 
 

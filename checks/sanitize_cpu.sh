@@ -15,5 +15,5 @@ TORCH_EXT_CPU_ONLY=1 TORCH_EXT_CXXFLAGS="$flags -O1" LDFLAGS=$flags \
 # Python is not instrumented, so ASan must come first, and libstdc++ with it for exceptions.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 CUDA_VISIBLE_DEVICES="" "$python" -m pytest -q --capture=sys \
-  tests/test_{segment_errors,segment_reduce,reduce,splitk_reduce,properties,gemm_errors}.py \
-  tests/test_gather_{errors,reduce,autograd,cache}.py
+  tests/ops/test_{segment_errors,segment_reduce,reduce,splitk_reduce,properties,gemm_errors}.py \
+  tests/ops/test_gather_{errors,reduce,autograd,cache}.py

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 import torch_ext as tx
-from torch_ext._edges import scatter_reduce, take_rows
+from torch_ext._ops.edges import scatter_reduce, take_rows
 
 THREADS = 4
 ROUNDS = 5

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 import torch_ext as tx
-from torch_ext._edges import scatter_reduce, take_rows
 from torch_ext._library import ops
-from torch_ext._plan import LightPlan, Plan, forced
-from torch_ext._products import ACTIVATIONS
+from torch_ext._ops.edges import scatter_reduce, take_rows
+from torch_ext._ops.plan import LightPlan, Plan, forced
+from torch_ext._ops.products import ACTIVATIONS
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 KINDS = [(torch.bfloat16, "half"), (torch.float16, "half")]

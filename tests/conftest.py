@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from torch_ext._plan import forced
+from torch_ext._ops.plan import forced
 
 settings.register_profile(
     "quick",

@@ -1,13 +1,13 @@
 """Fast, deterministic GEMM and reduction operators for PyTorch."""
 
 from torch_ext import _integrations, compat, nn  # noqa: F401
-from torch_ext._blas import addmm, baddbmm, matmul
-from torch_ext._blocks import linear_cross_entropy, mlp, moe
-from torch_ext._edges import empty_cache
-from torch_ext._override import override_matmul
-from torch_ext._plan import gemm_plan
-from torch_ext._products import MATMUL_OPS, gemm, grouped_gemm, linear, splitk_reduce
-from torch_ext._reductions import reduce, segment_expand, segment_reduce, segment_softmax
+from torch_ext._ops.blas import addmm, baddbmm, matmul
+from torch_ext._ops.blocks import linear_cross_entropy, mlp, moe
+from torch_ext._ops.edges import empty_cache
+from torch_ext._ops.override import override_matmul
+from torch_ext._ops.plan import gemm_plan
+from torch_ext._ops.products import MATMUL_OPS, gemm, grouped_gemm, linear, splitk_reduce
+from torch_ext._ops.reductions import reduce, segment_expand, segment_reduce, segment_softmax
 
 __version__ = "0.3.0.dev0"
 

@@ -3,9 +3,9 @@
 from torch import Tensor
 from transformers import pytorch_utils
 
-from torch_ext._blas import is_supported
-from torch_ext._precision import runs_in_fp8, wants_fp8
-from torch_ext._products import gemm, linear
+from torch_ext._layers.precision import runs_in_fp8, wants_fp8
+from torch_ext._ops.blas import is_supported
+from torch_ext._ops.products import gemm, linear
 
 
 class Conv1D(pytorch_utils.Conv1D):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_ext._blas import is_supported
-from torch_ext._compat_bags import embedding_bag
+from torch_ext._ops.blas import is_supported
+from torch_ext.compat._bags import embedding_bag
 
 # Other subclasses, such as a sharded table, know only PyTorch's own operator.
 _TYPES = {"NoneType", "Tensor", "Parameter", "FakeTensor", "FunctionalTensor", "NestedTensor"}

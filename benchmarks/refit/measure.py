@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 import torch_ext as tx
-from benchmarks.gemm import precision, random_matrix
+from benchmarks.harness.timing import MAX_SETS, ROTATED_BYTES, enqueue_timed, repeated
+from benchmarks.products.gemm import precision, random_matrix
 from benchmarks.refit.products import BYTES, Product
-from benchmarks.timing import MAX_SETS, ROTATED_BYTES, enqueue_timed, repeated
 from torch_ext._library import ops
-from torch_ext._plan import LightPlan, forced, ranked_plans
+from torch_ext._ops.plan import LightPlan, forced, ranked_plans
 
 # The plans that the present constants rank best, and others, which keep the fit honest.
 BEST_PLANS, OTHER_PLANS = 14, 6

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import fused, gemm
-from torch_ext._plan import H100_GIGABYTES_PER_SECOND
+from benchmarks.products import fused, gemm
+from torch_ext._ops.plan import H100_GIGABYTES_PER_SECOND
 
 BYTES = {"half": 2, "tf32": 4, "fp32": 4, "fp64": 8}
 

@@ -22,7 +22,7 @@ class _Backend:
         from torch._inductor import config
 
         from torch_ext._compile.lowering import LoweringPass
-        from torch_ext._compile.rewriting import fuse_blocks
+        from torch_ext._match.rewriting import fuse_blocks
 
         inductor = torch._TorchCompileInductorWrapper(mode, options, None, **naming)
         with config.patch(inductor.config):

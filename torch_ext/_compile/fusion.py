@@ -7,9 +7,9 @@ import torch
 from torch._inductor import config
 from torch.fx import Node
 
-from torch_ext._blas import is_supported
-from torch_ext._compile.activations import find_activation
-from torch_ext._compile.graph import (
+from torch_ext._library import ops
+from torch_ext._match.activations import find_activation
+from torch_ext._match.graph import (
     CAST,
     RESHAPES,
     arithmetic,
@@ -23,8 +23,8 @@ from torch_ext._compile.graph import (
     same_shape,
     value,
 )
-from torch_ext._library import ops
-from torch_ext._products import GEMM_OPS
+from torch_ext._ops.blas import is_supported
+from torch_ext._ops.products import GEMM_OPS
 
 
 @dataclass(frozen=True)

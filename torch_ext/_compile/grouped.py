@@ -7,8 +7,8 @@ import torch
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
-from torch_ext._compile.graph import aten, insert, same_shape, value
 from torch_ext._library import ops
+from torch_ext._match.graph import aten, insert, same_shape, value
 
 logger = logging.getLogger("torch_ext")
 

@@ -13,10 +13,10 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from torch_ext._compile.fusion import Factor, Fusion, TensorFactor, fuse
-from torch_ext._compile.graph import PRODUCTS, aten, insert, same_shape, value
 from torch_ext._compile.grouped import lower_grouped_products
 from torch_ext._library import ops
-from torch_ext._products import GEMM_OPS
+from torch_ext._match.graph import PRODUCTS, aten, insert, same_shape, value
+from torch_ext._ops.products import GEMM_OPS
 
 logger = logging.getLogger("torch_ext")
 # Where PyTorch has this kind of pass, it is told whether the graph is for inference.
@@ -132,6 +132,7 @@ class LoweringPass(_Pass):  # type: ignore[misc]
 
     def uuid(self) -> Any:
         """None turns Inductor's cache off, as a user's pass without an identity must."""
-        ours = get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.glob("*.py")))))
+        sources = Path(__file__).parents[1].rglob("*.py")
+        ours = get_hash_for_files(tuple(sorted(map(str, sources))))
         theirs = [isinstance(each, CustomGraphPass) and each.uuid() for each in self.users_passes]
         return (ours, *theirs) if all(theirs) else None

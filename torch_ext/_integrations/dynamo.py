@@ -6,8 +6,8 @@ import torch
 from torch._dynamo.backends.registry import register_backend
 
 from torch_ext._compile import backend
-from torch_ext._devices import has_kernels, is_off_hopper
-from torch_ext._unmet import warn
+from torch_ext._layers.unmet import warn
+from torch_ext._ops.devices import has_kernels, is_off_hopper
 
 # Not as decorators, which would import Dynamo with the package.
 for _function in (has_kernels, is_off_hopper, warn):

@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.nn import Module
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from torch_ext._experts_choice import NAME, dispatcher_of, previous_of
-from torch_ext._fused_experts import call_experts
+from torch_ext._swap.experts_choice import NAME, dispatcher_of, previous_of
+from torch_ext._swap.fused_experts import call_experts
 
 
 def experts_forward(

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.flop_counter import register_flop_formula
 
 from torch_ext._library import ops
-from torch_ext._products import expert_flops, grouped_flops, product_flops
+from torch_ext._ops.products import expert_flops, grouped_flops, product_flops
 
 Shape = tuple[int, ...]
 

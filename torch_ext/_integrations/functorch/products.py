@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_ext._integrations.functorch.batching import one_by_one
 from torch_ext._library import ops
-from torch_ext._products import ACTIVATIONS
+from torch_ext._ops.products import ACTIVATIONS
 
 
 def _scaled(x: Tensor, tensor: Tensor | None, number: float) -> Tensor:

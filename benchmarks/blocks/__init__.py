@@ -1,0 +1,1 @@
+"""The families of the loss, the MLP and the experts."""

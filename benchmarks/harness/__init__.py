@@ -1,0 +1,1 @@
+"""How a case is timed and checked."""

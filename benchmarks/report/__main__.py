@@ -1,0 +1,249 @@
+"""Writes figures into docs/benchmarks.md, the charts, and the README.
+
+The jobs, and each family of blocks, graphs or FP8, have a table of their own, which stays as it is
+unless they were run. The other families share one, and need a full run.
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness.timing import OURS, REFERENCE, fastest_peer
+from benchmarks.report import job_tables as tables
+from benchmarks.report.charts import ratio_chart, step_chart
+from benchmarks.report.pages import fill, table
+from benchmarks.steps.jobs.catalog import JOBS
+from benchmarks.steps.jobs.standings import Runs, standing_of
+
+ROOT = Path(__file__).parents[2]
+Family = dict[str, Any]
+
+DESCRIPTIONS = {
+    "train": "bf16; the three passes of Llama-3-8B and GPT-2 layers, and squares",
+    "train-large": "those with M, N and K of 4096 or more",
+    "train-large-device-scalars": "the same, with tensors for `alpha` and `beta`",
+    "decode": "bf16; 1 to 128 rows",
+    "deep": "bf16; a small result or a long K",
+    "ragged": "bf16; large, with rows that are no multiple of 16 bytes",
+    "batched": "bf16; 8 to 16,384 matrices",
+    "sweep-aligned": "bf16; 100 random shapes, sides 8 to 16,384 in multiples of 8",
+    "sweep-unaligned": "bf16; 100 with any sides",
+    "wide-fp32": "two large products in fp32",
+    "wide-tf32": "the same in tf32",
+    "decode-deep-fp32": "the `decode` and `deep` shapes in fp32",
+    "sweep-fp32": "the aligned sweep in fp32",
+    "sweep-fp32-unaligned": "the unaligned sweep in fp32",
+    "sweep-tf32": "the aligned sweep in tf32",
+    "awkward": "thin, tiny and broadcast products, and reductions of views and odd segments",
+    "awkward-sweep": "60 random calls of those kinds, forward and backward",
+    "fused-device-scalars": "`alpha * a @ b + beta * c` with tensor scalars",
+    "fused-bias-gelu": "bias and tanh GELU",
+    "fused-accumulate": "a bf16 weight gradient added into fp32",
+    "splitk": "fp32 partials, bf16 `c` and result, tensor scalars",
+    "reduce": "sum and argmax of 2^16 to 2^28 values",
+    "segment": "fp32 sum of 2^26 values",
+    "segment-bf16": "bf16 sum",
+    "segment-max": "fp32 max",
+    "segment-argmax": "fp32 argmax",
+    "segment-odd-widths": "rows of 3, 17, 33 and 127",
+    "segment-sum-backward": "the gradient of sum",
+    "segment-max-backward": "the gradient of max",
+    "softmax": "segment softmax, forward and backward",
+    "cpu-segment": "segment sum on the CPU",
+    "crowded": "bf16; three training shapes, while another kernel holds 16 SMs",
+    "elsewhere": "a bf16 layer with a bias, on the path of other GPUs",
+    "cpu-linear": "bf16 and fp32 layers on the CPU, forward and backward",
+    "models-converted": "training steps after `convert`, against eager PyTorch alone",
+    "host": "the host's time for a 64 x 64 layer",
+    "host-override": "the host's time for small Falcon and encoder steps under `override_matmul`",
+}
+BLOCKS = {
+    "loss": "Output layer with its loss",
+    "mlp": "MLP",
+    "grouped": "Grouped product",
+    "moe": "Mixture of experts",
+}
+GRAPHS = {"gather": "Sum of gathered rows", "graphs": "Graph network's step, converted"}
+FP8 = {
+    "fp8": "FP8 product",
+    "fp8_layer": "Layer in FP8, with its quantisation",
+}
+# The families of each of the README's tables, apart from the full run's.
+SECTIONS = {"blocks": BLOCKS, "graphs": GRAPHS, "fp8": FP8}
+# Families that have a mean for each last word of their cases' names.
+PARTS = {"gather": ["forward", "training"], "grouped": ["forward", "dgrad", "wgrad"]}
+HEADLINES = {
+    "train": "bf16, training shapes",
+    "crowded": "bf16, with 16 SMs held as by NCCL",
+    "decode": "bf16, a few rows",
+    "sweep-aligned": "bf16, random aligned shapes",
+    "sweep-unaligned": "bf16, random unaligned shapes",
+    "ragged": "bf16, large and unaligned",
+    "awkward-sweep": "Random awkward calls",
+    "fused-device-scalars": "bf16 with tensor scalars",
+    "wide-fp32": "fp32, large",
+    "wide-tf32": "tf32, large",
+    "segment": "Segment sum",
+}
+PEERS = {
+    "bf16": "PyTorch in bf16",
+    "compile": "Inductor",
+    "cub": "CUB",
+    "cublas": "cuBLAS",
+    "cublaslt": "cuBLASLt",
+    "cusparse": "cuSPARSE",
+    "liger": "Liger",
+    **dict.fromkeys(["eager", "index_add", "stock", "torch", "torch_1d"], "PyTorch"),
+}
+
+
+def ratios(family: Family) -> list[str]:
+    return [f"{family['geometric_mean']:.2f}", f"{family['worst']:.2f}"]
+
+
+def parts(name: str, family: Family) -> dict[str, Family]:
+    """By what each adds to the family's label."""
+    if name not in PARTS:
+        return {"": family}
+    found = {}
+    for word in PARTS[name]:
+        cases = [case for case in family["cases"] if case["name"].endswith(word)]
+        each = [case["ratio"] for case in cases]
+        mean = statistics.geometric_mean(each)
+        found[f", {word}"] = {"geometric_mean": mean, "worst": min(each), "cases": cases}
+    return found
+
+
+def peers(family: Family) -> str:
+    names = {name for case in family["cases"] for name in case["microseconds"]}
+    return ", ".join(sorted(names - {OURS, REFERENCE}))
+
+
+def fastest_peers(family: Family) -> str:
+    """Each that was the fastest in some case."""
+    times = (case["microseconds"] for case in family["cases"])
+    # A name in brackets is another setting, and no peer.
+    names = (fastest_peer({k: t for k, t in each.items() if k[0] != "("}) for each in times)
+    return " or ".join(sorted({PEERS.get(name, name) for name in names if name}, key=str.lower))
+
+
+def full_tables(families: dict[str, Family]) -> str:
+    raced = [
+        [f"`{name}`", DESCRIPTIONS[name], peers(family), *ratios(family)]
+        for name, family in families.items()
+        if family["worst"] and name in DESCRIPTIONS
+    ]
+    steps = [
+        [case["name"], *(f"{case['microseconds'][side] / 1000:.1f}" for side in ("stock", "ours"))]
+        + [f"{case[key]:.2f}" for key in ("ratio", "memory_ratio")]
+        for case in families["models-converted"]["cases"]
+    ]
+    streams = [
+        [f"`{name}`", DESCRIPTIONS[name], f"{family['lowest_terabytes_per_second']:.2f}"]
+        for name, family in families.items()
+        if name.startswith("segment")
+    ]
+    return "\n\n".join(
+        [
+            table(["Family", "Cases", "Peers", "Geometric mean", "Worst"], raced, 3),
+            table(["Training step", "Stock, ms", "Ours, ms", "Ratio", "Peak memory"], steps, 1),
+            table(["Family", "Cases", "Lowest TB/s"], streams, 2),
+        ]
+    )
+
+
+def block_table(family: Family) -> str:
+    cases = family["cases"]
+    names = list(dict.fromkeys(name for case in cases for name in case["microseconds"]))
+    has_memory = any(case["peak_bytes"] for case in cases)
+    keys = {"ratio": "Ratio"} | ({"memory_ratio": "Peak memory"} if has_memory else {})
+    header = ["Case", *names, *keys.values()]
+
+    def cell(case: dict[str, Any], name: str) -> str:
+        if name not in case["microseconds"]:
+            return ""
+        time = case["microseconds"][name]
+        return (
+            f"{time / 1000:.2f} / {case['peak_bytes'][name] >> 20}" if has_memory else f"{time:.0f}"
+        )
+
+    rows = [
+        [case["name"], *(cell(case, name) for name in names), *(f"{case[key]:.2f}" for key in keys)]
+        for case in cases
+    ]
+    if REFERENCE in names:
+        header.append(f"Time over {REFERENCE}")
+        for row, case in zip(rows, cases, strict=True):
+            row.append(f"{case['microseconds'][OURS] / case['microseconds'][REFERENCE]:.2f}")
+    return table(header, rows, 1)
+
+
+def headlines(families: dict[str, Family], labels: dict[str, str], setting: str) -> str:
+    rows = [
+        [label + suffix, fastest_peers(part), *ratios(part)]
+        for name, label in labels.items()
+        for suffix, part in parts(name, families[name]).items()
+    ]
+    return table([setting, "Fastest peer", "Geometric mean", "Worst"], rows, 2)
+
+
+def merged_runs(reports: list[dict[str, Any]]) -> Runs:
+    """A later run replaces an earlier one, unless it failed and that did not."""
+    runs: Runs = {}
+    for report in reports:
+        for job, outcomes in report.get("runs", {}).items():
+            known = runs.setdefault(job, {})
+            known |= {k: v for k, v in outcomes.items() if "losses" in v or k not in known}
+    return runs
+
+
+def write_jobs(runs: Runs, setting: str) -> None:
+    standings = {name: standing_of(name, JOBS, runs) for name in JOBS}
+    fill(ROOT / "docs/benchmarks.md", tables.full_table(standings, setting), "jobs")
+    fill(ROOT / "README.md", tables.headline_table(standings, setting), "jobs")
+    fill(ROOT / "README.md", tables.score_table(standings), "score")
+    (ROOT / "docs/steps.svg").write_text(step_chart(tables.chart_rows(standings), setting))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("json", type=Path, nargs="*", default=[Path("benchmark-results.json")])
+    reports = [json.loads(path.read_text()) for path in parser.parse_args().json]
+    setting, *others = {f"{report['gpu']}, PyTorch {report['torch']}" for report in reports}
+    if others:
+        parser.error(f"expected runs in one setting, got {setting} and {others[0]}")
+    families = {name: family for report in reports for name, family in report["families"].items()}
+    blocks = [name for name in BLOCKS | GRAPHS | FP8 if families.get(name, {}).get("cases")]
+    missing = DESCRIPTIONS.keys() - families.keys()
+    runs = merged_runs(reports)
+    if missing and not blocks and not runs:
+        parser.error(f"expected jobs, blocks or all of {', '.join(sorted(missing))}")
+
+    page, readme = ROOT / "docs/benchmarks.md", ROOT / "README.md"
+    for name in blocks:
+        means = ", ".join(
+            f"{part['geometric_mean']:.2f}{suffix.replace(',', ' for')}"
+            for suffix, part in parts(name, families[name]).items()
+        )
+        several = len(families[name]["cases"]) > 1
+        note = f" The geometric mean of the ratios is {means}." if several else ""
+        fill(page, f"`{name}`, measured on {setting}.{note}\n\n{block_table(families[name])}", name)
+    for section, labels in SECTIONS.items():
+        if measured := {name: label for name, label in labels.items() if name in blocks}:
+            fill(readme, headlines(families, measured, setting), section)
+    if runs:
+        write_jobs(runs, setting)
+    if not missing:
+        (ROOT / "docs/benchmarks.svg").write_text(
+            ratio_chart({label: families[name] for name, label in HEADLINES.items()})
+        )
+        fill(page, f"Measured on {setting}.\n\n{full_tables(families)}")
+        fill(readme, headlines(families, HEADLINES, setting))
+    written = blocks if missing else [name for name in families if name != "jobs"]
+    print("Wrote the figures of", ", ".join([*written, *runs]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Other libraries' functions on our kernels."""

@@ -1,0 +1,1 @@
+"""The compile backend, and our operators under Inductor."""

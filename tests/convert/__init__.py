@@ -1,0 +1,1 @@
+"""nn.convert, nn.revert and nn.coverage."""

@@ -1,0 +1,38 @@
+"""Shows that our operators ran."""
+
+import contextlib
+from types import SimpleNamespace
+
+import torch
+
+from torch_ext._ops.products import GEMM_OPS, GROUPED_OPS, SCALED_OPS
+
+MLP, LOSS = "torch_ext::mlp", "torch_ext::linear_cross_entropy"
+MOE = "torch_ext::moe"
+PRODUCTS, GROUPED, SCALED = (
+    {op.name() for op in ops} for ops in (GEMM_OPS, GROUPED_OPS, SCALED_OPS)
+)
+
+
+def is_inside(event, names):
+    """An autograd kernel calls its operator again."""
+    parent = event.cpu_parent
+    return parent is not None and (parent.name in names or is_inside(parent, names))
+
+
+@contextlib.contextmanager
+def count_products():
+    """The counts are set on leaving. A dispatch mode would change the path that it observes.
+
+    `mlps`, `losses` and `mixtures` count the calls of the blocks. `count` and `grouped` count the
+    products outside those calls, and `scaled` all those in FP8.
+    """
+    products = SimpleNamespace()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield products
+    products.scaled = sum(e.name in SCALED and not is_inside(e, SCALED) for e in profile.events())
+    ours = PRODUCTS | GROUPED | SCALED | {MLP, LOSS, MOE}
+    calls = [e.name for e in profile.events() if e.name in ours and not is_inside(e, ours)]
+    products.mlps, products.losses = calls.count(MLP), calls.count(LOSS)
+    products.mixtures, products.grouped = calls.count(MOE), sum(name in GROUPED for name in calls)
+    products.count = sum(name in PRODUCTS for name in calls)

@@ -1,0 +1,1 @@
+"""Each plan, tile and schedule of the kernels, and their planners."""

@@ -1,0 +1,1 @@
+"""The operators through their public functions."""

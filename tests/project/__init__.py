@@ -1,0 +1,1 @@
+"""The build, the package, the docs, the examples and the benchmarks."""

@@ -1,0 +1,1 @@
+"""Whole models, trainers and several ranks, through the real libraries."""

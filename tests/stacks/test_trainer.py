@@ -1,0 +1,78 @@
+"""Hugging Face's Trainer with LoRA, checkpointing and gradient accumulation, saved and resumed."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+
+import torch_ext as tx
+from tests.helpers import models
+from tests.helpers.products import count_products
+from tests.helpers.support import assert_as_accurate
+
+
+def train(model, samples, folder, bf16, resume=None):
+    """Returns the losses, and how far each trained parameter moved."""
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    start = {name: p.detach().clone() for name, p in trained.items()}
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=4,
+        save_steps=2,
+        logging_steps=1,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        gradient_checkpointing=True,
+        learning_rate=1e-2,
+        adam_epsilon=1e-3,  # With less, the sign of a gradient near 0 decides a whole step.
+        bf16=bf16,
+        use_cpu=model.device.type == "cpu",
+        disable_tqdm=True,
+    )
+    trainer = transformers.Trainer(model, arguments, train_dataset=samples)
+    trainer.train(resume_from_checkpoint=resume)
+    losses = torch.tensor([row["loss"] for row in trainer.state.log_history if "loss" in row])
+    return {"losses": losses, **{name: p.detach() - start[name] for name, p in trained.items()}}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_lora_saved_and_resumed(device, dtype, tmp_path):
+    config = peft.LoraConfig(
+        r=4, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False
+    )
+    initial = peft.get_peft_model(models.build(models.llama, device), config)
+    samples = [{"input_ids": row, "labels": row} for row in models.tokens("cpu", rows=16)]
+
+    def run(name, prepare, bf16=dtype == torch.bfloat16, resume=None):
+        return train(prepare(copy.deepcopy(initial)), samples, tmp_path / name, bf16, resume)
+
+    exact = run("exact", torch.nn.Module.double, bf16=False)
+    stock = run("stock", lambda model: model)
+    assert_as_accurate(run("ours", tx.nn.convert), stock, exact, dtype)
+
+    saved = str(tmp_path / "ours/checkpoint-2")
+    with count_products() as products:
+        resumed = run("resumed", tx.nn.convert, resume=saved)
+    assert products.count > models.count_layers(initial)
+    assert_as_accurate(resumed, stock, exact, dtype)
+    resumed_as_stock = run("resumed as stock", lambda model: model, resume=saved)
+    assert_as_accurate(resumed_as_stock, stock, exact, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_fused_loss_under_gradient_accumulation(device, dtype, tmp_path):
+    initial = models.build(models.gemma2, device)
+    # Batches with other numbers of targets show whether num_items_in_batch is honoured.
+    samples = [
+        {"input_ids": row, "labels": row.masked_fill(torch.arange(len(row)) < index, -100)}
+        for index, row in enumerate(models.tokens("cpu", rows=16))
+    ]
+    bf16 = dtype == torch.bfloat16
+    exact = train(copy.deepcopy(initial).double(), samples, tmp_path / "exact", False)
+    stock = train(copy.deepcopy(initial), samples, tmp_path / "stock", bf16)
+    ours, logits = tx.nn.convert(initial, fuse_loss=True), []
+    ours.register_forward_hook(lambda _, __, output: logits.append(output.logits))
+    assert_as_accurate(train(ours, samples, tmp_path / "ours", bf16), stock, exact, dtype)
+    assert logits == [None] * 8

@@ -1,0 +1,1 @@
+"""Modules that run on those functions."""

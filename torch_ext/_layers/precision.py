@@ -1,0 +1,135 @@
+"""Which layers ``convert(precision="fp8")`` moves to FP8, and why the others stay."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torch_ext._layers.unmet import warn_once
+from torch_ext._ops.blas import is_dense_floating, is_plain
+from torch_ext._ops.devices import is_off_hopper
+
+#: The attribute of each layer that convert has decided on: None, or why it is not in FP8.
+VERDICT = "_torch_ext_not_fp8"
+OUTPUT_LAYER = "is the output layer"
+ROUTER = "is a router"
+TOO_SMALL = "is too small to gain"
+SPECIAL = "has a type or an option that FP8 does not take"
+UNKNOWN_SIZE = "has partitioned weights of an unknown size"
+# FP8 is emulated in fp32 there, many times slower than 16 bits.
+OFF_HOPPER = "is not on a Hopper GPU"
+# The products take time by inputs * outputs, and quantising by inputs + outputs. This is the least
+# ratio of the two at which FP8 is faster; docs/benchmarks.md has the measurement.
+MIN_WIDTH = 800
+DEVICES = "on the CPU or a CUDA GPU of capability 8.0 or later"
+_HEADS = ("lm_head", "head", "output", "classifier", "score")
+
+
+def wants_fp8(module: Module) -> bool:
+    """A converted subclass may have a ``precision`` of its own, which means something else."""
+    precision = getattr(module, "precision", None)
+    return isinstance(precision, str) and precision == "fp8"
+
+
+def warn_not_fp8(module: Module, reason: str) -> None:
+    warn_once(
+        module,
+        f"precision='fp8' is not honoured for each layer that {reason}. tx.nn.coverage lists them.",
+    )
+
+
+def takes_fp8(module: Module, weight: Tensor) -> bool:
+    """Whether the module runs in FP8 on plain tensors. What convert chose must also gain by it."""
+    if not wants_fp8(module):
+        return False
+    if hasattr(module, VERDICT) and is_off_hopper(weight.device):
+        warn_not_fp8(module, OFF_HOPPER)
+        return False
+    if weight.dtype == torch.float64:
+        warn_not_fp8(module, SPECIAL)
+        return False
+    return True
+
+
+def runs_in_fp8(layer: Module, input: Tensor, weight: Tensor) -> bool:
+    """For a layer that wants to. One that convert chose falls back, and any other is refused."""
+    if is_plain(input) and is_plain(weight) and weight.dtype != torch.float64:
+        return takes_fp8(layer, weight)
+    if hasattr(layer, VERDICT):
+        warn_not_fp8(layer, OFF_HOPPER if is_off_hopper(weight.device) else SPECIAL)
+        return False
+    raise RuntimeError(
+        f"{type(layer).__name__}: precision='fp8' expects plain, dense tensors of 16 or 32 bits, "
+        f"{DEVICES}, got {describe('input', input)} and {describe('weight', weight)}"
+    )
+
+
+def describe(name: str, tensor: Tensor) -> str:
+    kind = type(tensor).__name__
+    if not isinstance(tensor, Tensor):
+        return f"as {name} a {kind}"
+    layout = "nested" if tensor.is_nested else tensor.layout
+    return f"as {name} a {layout} {kind} of {tensor.dtype} on {tensor.device}"
+
+
+def _is_in_stack(name: str, modules: dict[str, Module]) -> bool:
+    parts = name.split(".")
+    return any(
+        isinstance(modules[".".join(parts[:end])], torch.nn.ModuleList) for end in range(len(parts))
+    )
+
+
+def _outputs_of(layer: Any) -> int:
+    return int(getattr(layer, "out_features", None) or getattr(layer, "nf", 0))
+
+
+def output_layers(model: Module, layers: dict[str, Module], in_mlps: set[int]) -> Iterator[Module]:
+    """By Transformers' word, by a tied weight, by name, or as the last of ``layers``."""
+    modules = dict(model.named_modules())
+    tables = [module for module in modules.values() if isinstance(module, torch.nn.Embedding)]
+    for module in modules.values():
+        if hasattr(type(module), "get_output_embeddings"):
+            head = module.get_output_embeddings()
+            yield from head.modules() if isinstance(head, Module) else ()
+    tied = {id(weight) for table in tables for weight in table.parameters(recurse=False)}
+    for name, layer in layers.items():
+        is_named = name.rpartition(".")[2] in _HEADS and not _is_in_stack(name, modules)
+        if is_named or any(id(weight) in tied for weight in layer.parameters(recurse=False)):
+            yield layer
+    name, last = next(reversed(layers.items()), ("", model))
+    if name and not _is_in_stack(name, modules):
+        predicts_tokens = any(table.num_embeddings == _outputs_of(last) for table in tables)
+        if predicts_tokens or id(last) not in in_mlps:
+            yield last
+
+
+def is_router(model: Module, name: str) -> bool:
+    parent, _, own = name.rpartition(".")
+    siblings = model.get_submodule(parent)._modules
+    return "router" in name.lower() or (
+        own in ("gate", "wg") and any("expert" in sibling for sibling in siblings)
+    )
+
+
+def why_not_weight(weight: Tensor, shape: tuple[int, ...]) -> str | None:
+    """A sharded one counts as plain, since FSDP gathers it. Its device counts only at the call."""
+    if not is_dense_floating(weight) or weight.dtype == torch.float64:
+        return SPECIAL
+    rows, columns = shape[-2:]
+    return None if rows * columns >= MIN_WIDTH * max(rows + columns, 1) else TOO_SMALL
+
+
+def decide(module: Module, why_not: str | None) -> None:
+    """A layer that was given a ``precision`` by anyone else keeps it."""
+    if VERDICT in vars(module) or getattr(module, "precision", None) is None:
+        undecide(module)
+        vars(module)[VERDICT] = why_not
+        if why_not is None:
+            vars(module)["precision"] = "fp8"
+
+
+def undecide(module: Module) -> None:
+    if vars(module).pop(VERDICT, "") is None:
+        vars(module).pop("precision", None)

@@ -1,0 +1,1 @@
+"""Finds blocks in Dynamo's graph, and rewrites them into our operators."""

@@ -1,0 +1,84 @@
+"""Carries out ``convert(precision="fp8")``, on weights that may be partitioned among ranks."""
+
+from collections import Counter
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+from torch_ext._layers import precision
+from torch_ext._layers.unmet import share_warnings, warn_once
+from torch_ext._swap.experts_choice import is_experts
+from torch_ext._swap.fused_experts import runs_as_moe
+from torch_ext._swap.fused_mlp import RECIPES
+from torch_ext._swap.sorted_experts import weights_of
+
+
+def _flattened_shapes(model: Module) -> dict[int, tuple[int, ...]]:
+    """By the parameter's id, of those that FSDP1 shows as pieces of one flat parameter."""
+    shapes: dict[int, tuple[int, ...]] = {}
+    for module in model.modules():
+        flat: Any = getattr(module, "_flat_param", None)
+        if parameters := getattr(flat, "_params", None):
+            shapes.update(zip(map(id, parameters), flat._shapes, strict=True))
+    return shapes
+
+
+def _whole_shape(weight: Tensor, flattened: dict[int, tuple[int, ...]]) -> tuple[int, ...]:
+    """DeepSpeed's ZeRO-3 leaves an empty tensor, and notes the shape on it."""
+    return tuple(getattr(weight, "ds_shape", flattened.get(id(weight), weight.shape)))
+
+
+def _why_not_layer(layer: Any, flattened: dict[int, tuple[int, ...]]) -> str | None:
+    weight = layer.weight
+    if getattr(layer, "fuse_wgrad_accumulation", False) or is_lazy(weight):
+        return precision.SPECIAL
+    shape = _whole_shape(weight, flattened)
+    if len(shape) != 2:  # What partitioned it lies outside the model that convert was given.
+        is_conv1d = hasattr(layer, "nf")
+        shape = (layer.nx, layer.nf) if is_conv1d else (layer.out_features, layer.in_features)
+    return precision.why_not_weight(weight, shape)
+
+
+def _why_not_experts(experts: Module, flattened: dict[int, tuple[int, ...]]) -> str | None:
+    up, down = weights_of(experts)[:2]
+    up_shape, down_shape = (_whole_shape(weight, flattened) for weight in (up, down))
+    if len(up_shape) != 3 or len(down_shape) != 3:
+        return precision.UNKNOWN_SIZE
+    if not runs_as_moe(experts, up_shape[1]):
+        return precision.SPECIAL
+    return precision.why_not_weight(up, up_shape) or precision.why_not_weight(down, down_shape)
+
+
+def _warn(model: Module, decided: list[Module]) -> None:
+    """It is as it should be that the head, routers and small layers stay out while others go."""
+    share_warnings(model, decided)
+    reasons = Counter(vars(module).get(precision.VERDICT) for module in decided)
+    if not any(map(precision.wants_fp8, decided)):
+        counted = ", ".join(f"{n} x {reason!r}" for reason, n in reasons.items() if reason)
+        cause = counted or "convert took no linear layer or experts"
+        warn_once(model, f"precision='fp8' moved no layer of {type(model).__name__}: {cause}.")
+        return
+    for reason in (precision.SPECIAL, precision.UNKNOWN_SIZE):
+        if reasons[reason]:
+            precision.warn_not_fp8(model, reason)
+
+
+def choose_fp8(model: Module, layers: dict[str, Module], chosen: dict[str, Module]) -> None:
+    """Decides on the converted experts, and on those of the linear ``layers`` that are chosen."""
+    blocks = [module for module in model.modules() if RECIPES in vars(module)]
+    in_blocks = {id(inner) for block in blocks for inner in block.modules()}
+    outputs = {id(layer) for layer in precision.output_layers(model, layers, in_blocks)}
+    flattened = _flattened_shapes(model)
+    for name, layer in chosen.items():
+        if id(layer) in outputs:
+            precision.decide(layer, precision.OUTPUT_LAYER)
+        elif precision.is_router(model, name):
+            precision.decide(layer, precision.ROUTER)
+        else:
+            precision.decide(layer, _why_not_layer(layer, flattened))
+    mixtures = list(filter(is_experts, blocks))
+    for experts in mixtures:
+        precision.decide(experts, _why_not_experts(experts, flattened))
+    _warn(model, [*chosen.values(), *mixtures])
