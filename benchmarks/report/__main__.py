@@ -1,4 +1,4 @@
-"""Writes figures into docs/benchmarks.md, the charts, and the README.
+"""Writes figures into docs/benchmarks.md and its charts, and a few jobs into the README.
 
 The jobs, and each family of blocks, graphs or FP8, have a table of their own, which stays as it is
 unless they were run. The other families share one, and need a full run.
@@ -10,7 +10,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness.timing import OURS, REFERENCE, fastest_peer
+from benchmarks.harness.timing import OURS, REFERENCE
 from benchmarks.report import job_tables as tables
 from benchmarks.report.charts import ratio_chart, step_chart
 from benchmarks.report.pages import fill, table
@@ -59,22 +59,10 @@ DESCRIPTIONS = {
     "host": "the host's time for a 64 x 64 layer",
     "host-override": "the host's time for small Falcon and encoder steps under `override_matmul`",
 }
-BLOCKS = {
-    "loss": "Output layer with its loss",
-    "mlp": "MLP",
-    "grouped": "Grouped product",
-    "moe": "Mixture of experts",
-}
-GRAPHS = {"gather": "Sum of gathered rows", "graphs": "Graph network's step, converted"}
-FP8 = {
-    "fp8": "FP8 product",
-    "fp8_layer": "Layer in FP8, with its quantisation",
-}
-# The families of each of the README's tables, apart from the full run's.
-SECTIONS = {"blocks": BLOCKS, "graphs": GRAPHS, "fp8": FP8}
+OWN_TABLES = ["loss", "mlp", "grouped", "moe", "gather", "graphs", "fp8", "fp8_layer"]
 # Families that have a mean for each last word of their cases' names.
 PARTS = {"gather": ["forward", "training"], "grouped": ["forward", "dgrad", "wgrad"]}
-HEADLINES = {
+CHARTED = {
     "train": "bf16, training shapes",
     "crowded": "bf16, with 16 SMs held as by NCCL",
     "decode": "bf16, a few rows",
@@ -87,46 +75,26 @@ HEADLINES = {
     "wide-tf32": "tf32, large",
     "segment": "Segment sum",
 }
-PEERS = {
-    "bf16": "PyTorch in bf16",
-    "compile": "Inductor",
-    "cub": "CUB",
-    "cublas": "cuBLAS",
-    "cublaslt": "cuBLASLt",
-    "cusparse": "cuSPARSE",
-    "liger": "Liger",
-    **dict.fromkeys(["eager", "index_add", "stock", "torch", "torch_1d"], "PyTorch"),
-}
 
 
 def ratios(family: Family) -> list[str]:
     return [f"{family['geometric_mean']:.2f}", f"{family['worst']:.2f}"]
 
 
-def parts(name: str, family: Family) -> dict[str, Family]:
-    """By what each adds to the family's label."""
+def means(name: str, family: Family) -> str:
     if name not in PARTS:
-        return {"": family}
-    found = {}
-    for word in PARTS[name]:
+        return f"{family['geometric_mean']:.2f}"
+
+    def mean(word: str) -> float:
         cases = [case for case in family["cases"] if case["name"].endswith(word)]
-        each = [case["ratio"] for case in cases]
-        mean = statistics.geometric_mean(each)
-        found[f", {word}"] = {"geometric_mean": mean, "worst": min(each), "cases": cases}
-    return found
+        return statistics.geometric_mean(case["ratio"] for case in cases)
+
+    return ", ".join(f"{mean(word):.2f} for {word}" for word in PARTS[name])
 
 
 def peers(family: Family) -> str:
     names = {name for case in family["cases"] for name in case["microseconds"]}
     return ", ".join(sorted(names - {OURS, REFERENCE}))
-
-
-def fastest_peers(family: Family) -> str:
-    """Each that was the fastest in some case."""
-    times = (case["microseconds"] for case in family["cases"])
-    # A name in brackets is another setting, and no peer.
-    names = (fastest_peer({k: t for k, t in each.items() if k[0] != "("}) for each in times)
-    return " or ".join(sorted({PEERS.get(name, name) for name in names if name}, key=str.lower))
 
 
 def full_tables(families: dict[str, Family]) -> str:
@@ -180,15 +148,6 @@ def block_table(family: Family) -> str:
     return table(header, rows, 1)
 
 
-def headlines(families: dict[str, Family], labels: dict[str, str], setting: str) -> str:
-    rows = [
-        [label + suffix, fastest_peers(part), *ratios(part)]
-        for name, label in labels.items()
-        for suffix, part in parts(name, families[name]).items()
-    ]
-    return table([setting, "Fastest peer", "Geometric mean", "Worst"], rows, 2)
-
-
 def merged_runs(reports: list[dict[str, Any]]) -> Runs:
     """A later run replaces an earlier one, unless it failed and that did not."""
     runs: Runs = {}
@@ -202,8 +161,8 @@ def merged_runs(reports: list[dict[str, Any]]) -> Runs:
 def write_jobs(runs: Runs, setting: str) -> None:
     standings = {name: standing_of(name, JOBS, runs) for name in JOBS}
     fill(ROOT / "docs/benchmarks.md", tables.full_table(standings, setting), "jobs")
+    fill(ROOT / "docs/benchmarks.md", tables.score_table(standings), "score")
     fill(ROOT / "README.md", tables.headline_table(standings, setting), "jobs")
-    fill(ROOT / "README.md", tables.score_table(standings), "score")
     (ROOT / "docs/steps.svg").write_text(step_chart(tables.chart_rows(standings), setting))
 
 
@@ -215,32 +174,25 @@ def main() -> None:
     if others:
         parser.error(f"expected runs in one setting, got {setting} and {others[0]}")
     families = {name: family for report in reports for name, family in report["families"].items()}
-    blocks = [name for name in BLOCKS | GRAPHS | FP8 if families.get(name, {}).get("cases")]
+    blocks = [name for name in OWN_TABLES if families.get(name, {}).get("cases")]
     missing = DESCRIPTIONS.keys() - families.keys()
     runs = merged_runs(reports)
     if missing and not blocks and not runs:
         parser.error(f"expected jobs, blocks or all of {', '.join(sorted(missing))}")
 
-    page, readme = ROOT / "docs/benchmarks.md", ROOT / "README.md"
+    page = ROOT / "docs/benchmarks.md"
     for name in blocks:
-        means = ", ".join(
-            f"{part['geometric_mean']:.2f}{suffix.replace(',', ' for')}"
-            for suffix, part in parts(name, families[name]).items()
-        )
-        several = len(families[name]["cases"]) > 1
-        note = f" The geometric mean of the ratios is {means}." if several else ""
-        fill(page, f"`{name}`, measured on {setting}.{note}\n\n{block_table(families[name])}", name)
-    for section, labels in SECTIONS.items():
-        if measured := {name: label for name, label in labels.items() if name in blocks}:
-            fill(readme, headlines(families, measured, setting), section)
+        family = families[name]
+        note = f" The geometric mean of the ratios is {means(name, family)}."
+        caption = f"`{name}`, measured on {setting}.{note if len(family['cases']) > 1 else ''}"
+        fill(page, f"{caption}\n\n{block_table(family)}", name)
     if runs:
         write_jobs(runs, setting)
     if not missing:
         (ROOT / "docs/benchmarks.svg").write_text(
-            ratio_chart({label: families[name] for name, label in HEADLINES.items()})
+            ratio_chart({label: families[name] for name, label in CHARTED.items()})
         )
         fill(page, f"Measured on {setting}.\n\n{full_tables(families)}")
-        fill(readme, headlines(families, HEADLINES, setting))
     written = blocks if missing else [name for name in families if name != "jobs"]
     print("Wrote the figures of", ", ".join([*written, *runs]))
 

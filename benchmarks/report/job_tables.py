@@ -1,5 +1,6 @@
 """The jobs' tables, for the docs and the README."""
 
+import math
 from collections import defaultdict
 
 from benchmarks.report.pages import table
@@ -7,6 +8,13 @@ from benchmarks.steps.jobs.contenders import CONTENDERS, ONE_LINE, PYTORCH, RECI
 from benchmarks.steps.jobs.standings import Standing
 
 Standings = dict[str, Standing]
+# The README's jobs, as it names them. It adds the one on which our best is furthest behind.
+HEADLINES = {
+    "llama-1b": "Llama 1B",
+    "lora-1b": "Llama 1B with LoRA",
+    "llama-1b-fp8": "Llama 1B in FP8",
+    "qwen3-moe": "Qwen3-MoE, 4 layers",
+}
 
 
 def cell(standing: Standing, contender: str | None) -> str:
@@ -61,16 +69,25 @@ def full_table(standings: Standings, setting: str) -> str:
     return "\n\n".join(filter(None, [*parts, "\n".join(remarks(standings))]))
 
 
+def weakest_job(standings: Standings) -> str:
+    def best_ratio(job: str) -> float:
+        return ratio(standings[job], standings[job].fastest(ours=True)) or math.inf
+
+    return min(standings, key=best_ratio)
+
+
 def headline_table(standings: Standings, setting: str) -> str:
+    titles, weakest = dict(HEADLINES), weakest_job(standings)
+    titles.setdefault(weakest, f"Our worst job, `{weakest}`")
     rows = []
-    for job, standing in standings.items():
+    for job, title in titles.items():
+        standing = standings[job]
         peer, best = standing.fastest(ours=False), standing.fastest(ours=True)
-        row = [f"`{job}`", label(peer), cell(standing, peer), cell(standing, PYTORCH)]
-        row += [cell(standing, ONE_LINE), shown_ratio(standing, ONE_LINE)]
-        rows.append([*row, f"{cell(standing, best)}, {label(best)}", shown_ratio(standing, best)])
-    header = ["Job", "Fastest peer", "That peer", "PyTorch", "One line", "Ratio"]
-    text = f"Milliseconds / peak GiB on {setting}.\n\n"
-    text += table([*header, "Ours at best", "Ratio"], rows, 2)
+        row = [title, cell(standing, PYTORCH), cell(standing, ONE_LINE)]
+        row += [f"{cell(standing, name)}, {label(name)}" for name in (best, peer)]
+        rows.append(row)
+    header = ["Training step", "Stock PyTorch", "The one line", "Ours at best", "Fastest peer"]
+    text = f"Milliseconds / peak GiB on {setting}.\n\n{table(header, rows, 1)}"
     absent = [
         f"{label(name)} on {count}"
         for name, contender in CONTENDERS.items()

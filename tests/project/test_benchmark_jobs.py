@@ -128,9 +128,10 @@ def test_the_report_names_the_fastest_peer_and_leaves_other_tables(write_report,
     first = {"pytorch": outcome(200), "expert": {"error": "gone"}, "one-line": outcome(160)}
     second = {"expert": outcome(80), "ours-compiled": outcome(64), "liger": {"error": "no room"}}
     readme, page = write_report({"runs": {"short": first}}, {"runs": {"short": second}})
-    peer, ours = "compiled layers | 80 / 1.0", "160 / 1.0 | 0.50 | 64 / 1.0, our backend | 1.25"
-    assert f"| `short` | {peer} | 200 / 1.0 | {ours} |" in readme
-    assert "| The one line | 1 of 1 | 0 of 1 |" in readme
+    ours, peer = "160 / 1.0 | 64 / 1.0, our backend", "80 / 1.0, compiled layers"
+    assert f"| Our worst job, `short` | 200 / 1.0 | {ours} | {peer} |" in readme
+    assert "| 64 / 1.0 | 0.50 | 1.25 |" in page
+    assert "| The one line | 1 of 1 | 0 of 1 |" in page
     assert "- `liger` does not count for `short`: no room." in page
     chart = ElementTree.parse(tmp_path / "docs/steps.svg")
     assert "compiled layers" in chart.getroot().itertext()
@@ -139,13 +140,15 @@ def test_the_report_names_the_fastest_peer_and_leaves_other_tables(write_report,
         assert generated.sub("", text) == generated.sub("", (ROOT / name).read_text())
 
 
-def test_a_headline_names_each_peer_that_was_fastest(write_report):
-    times = [
-        {"ours": 1, "eager": 9, "compile": 2, "liger": 3, "products": 0.5},
-        {"ours": 1, "eager": 9, "compile": 3, "liger": 2, "products": 0.5, "(first)": 1},
+def test_the_report_of_one_family_changes_only_its_table(write_report):
+    times = {"ours": 1, "compile": 2}
+    cases = [
+        {"name": f"n {part}", "microseconds": times, "ratio": ratio, "peak_bytes": {}}
+        for part, ratio in [("forward", 2), ("forward", 8), ("training", 3)]
     ]
-    cases = [{"name": "n", "microseconds": each, "ratio": 2, "peak_bytes": {}} for each in times]
-    readme, _ = write_report(
-        {"families": {"loss": {"geometric_mean": 2, "worst": 2, "cases": cases}}}
-    )
-    assert "| Output layer with its loss | Inductor or Liger | 2.00 | 2.00 |" in readme
+    readme, page = write_report({"families": {"gather": {"cases": cases}}})
+    assert "is 4.00 for forward, 3.00 for training." in page
+    assert "| n training | 1 | 2 | 3.00 |" in page
+    assert readme == (ROOT / "README.md").read_text()
+    generated = re.compile(r"<!-- generated gather -->.*?<!-- end -->", re.DOTALL)
+    assert generated.sub("", page) == generated.sub("", (ROOT / "docs/benchmarks.md").read_text())
