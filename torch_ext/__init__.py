@@ -3,10 +3,11 @@
 from torch_ext import _integrations, compat, nn  # noqa: F401
 from torch_ext._ops.blas import addmm, baddbmm, matmul
 from torch_ext._ops.blocks import linear_cross_entropy, mlp, moe
+from torch_ext._ops.catalogue import MATMUL_OPS
 from torch_ext._ops.edges import empty_cache
 from torch_ext._ops.override import override_matmul
 from torch_ext._ops.plan import gemm_plan
-from torch_ext._ops.products import MATMUL_OPS, gemm, grouped_gemm, linear, splitk_reduce
+from torch_ext._ops.products import gemm, grouped_gemm, linear, splitk_reduce
 from torch_ext._ops.reductions import reduce, segment_expand, segment_reduce, segment_softmax
 
 __version__ = "0.3.0.dev0"

@@ -2,6 +2,7 @@
 
 from torch_ext._layers.linear import Linear
 from torch_ext._swap.convert import convert, revert
-from torch_ext._swap.coverage import Coverage, coverage
+from torch_ext._swap.coverage import coverage
+from torch_ext._swap.report import Coverage
 
 __all__ = ["Coverage", "Linear", "convert", "coverage", "revert"]

@@ -46,7 +46,8 @@ def test_each_miss_has_its_share_reason_and_cure(device):
         ),
         ("", 80, "calls aten.addmv", "call tx.matmul there"),
     ]
-    heading, columns, first, *_ = str(report).splitlines()
+    blocks, heading, columns, first, *_ = str(report).splitlines()
+    assert blocks == "Fused: no blocks"
     assert heading.startswith("58.9% of 13,040 matrix FLOPs")
     assert columns.split() == ["module", "class", "share", "reason", "cure"]
     assert first.split()[:3] == ["own", "OwnForward", "29.4%"]
@@ -113,15 +114,23 @@ def test_compiled_blocks(device):
     report = tx.nn.coverage(model, tokens, labels=tokens)
     assert report.share * report.flops == pytest.approx(eager.share * eager.flops)
     assert report.unfused == ()
+    assert eager.summary == "Fused: 1 of 1 MLPs, 1 of 1 losses"
+    assert report.summary == (
+        "Fused: 1 of 1 losses; unknown for 1 block (compiled, bypassed or not called)"
+    )
 
 
 def test_the_table_of_blocks_that_were_not_fused():
     model, tokens = tx.nn.convert(models.gpt2(), fuse_loss=True), models.tokens("cpu")
     model.transformer.h[1].mlp.c_fc.register_forward_hook(lambda *_: None)
-    assert str(tx.nn.coverage(model, tokens)).splitlines()[1:] == [
+    report = tx.nn.coverage(model, tokens)
+    assert [(x.name, x.block) for x in report.fused] == [("transformer.h.0.mlp", "MLP")]
+    assert str(report).splitlines() == [
+        "Fused: 1 of 2 MLPs, 0 of 1 losses",
         "module               class            not fused  reason           cure",
         "(model)              GPT2LMHeadModel  loss       got no labels    pass labels",
         "transformer.h.1.mlp  GPT2MLP          MLP        c_fc has a hook  remove the hook",
+        f"100.0% of {report.flops:,} matrix FLOPs reach torch_ext",
     ]
 
 

@@ -12,7 +12,7 @@ import torch_ext as tx
 from tests.helpers import mixtures, models
 from tests.helpers.fp8 import error_of
 from tests.helpers.products import count_products
-from torch_ext._layers import precision as _precision
+from torch_ext._layers import precision
 
 # test_convert_warnings.py has those.
 pytestmark = pytest.mark.filterwarnings("ignore:torch_ext. .* is not honoured")
@@ -23,7 +23,7 @@ TOO_SMALL, OUTPUT, ROUTER = "is too small to gain", "is the output layer", "is a
 @pytest.fixture
 def any_width(monkeypatch):
     """Lets the tiny models' layers count as large enough."""
-    monkeypatch.setattr(_precision, "MIN_WIDTH", 0)
+    monkeypatch.setattr(precision, "MIN_WIDTH", 0)
 
 
 def in_fp8(model, **options):
@@ -89,7 +89,7 @@ def test_experts(device, any_width):
     assert (products.mixtures, products.scaled) == (2, 2 * (4 + 2))
     assert_follows(ours, stock, tokens)
     unusual = left_out(in_fp8(mixtures.build(mixtures.gpt_oss, device)), tokens)
-    assert unusual["model.layers.0.mlp.experts"] == _precision.SPECIAL
+    assert unusual["model.layers.0.mlp.experts"] == precision.SPECIAL
 
 
 class Handmade(nn.Module):
@@ -123,7 +123,7 @@ def test_which_layers_stay(any_width):
     assert {each.name: each.reason for each in report.not_fp8} == {
         **dict.fromkeys(["head", "tied", "last"], OUTPUT),
         **dict.fromkeys(["mixture.gate", "router.0"], ROUTER),
-        "wide": _precision.SPECIAL,
+        "wide": precision.SPECIAL,
     }
     assert tx.nn.revert(model).own.precision == "highest"
 
@@ -140,7 +140,7 @@ def test_a_block_alone_has_no_output_layer(device, any_width):
         "has only some layers in FP8"
     ]
     assert torch.equal(block(x), down(block[1](tx.linear(x, up.weight, up.bias, precision="fp8"))))
-    assert left_out(block.double(), x.double()) == {"0": _precision.SPECIAL}
+    assert left_out(block.double(), x.double()) == {"0": precision.SPECIAL}
 
 
 def test_copies_a_second_convert_and_revert(device, any_width):
@@ -168,7 +168,7 @@ def test_a_head_in_fp8_keeps_the_loss_apart(any_width):
 
 def test_lora(device, monkeypatch):
     peft = pytest.importorskip("peft")
-    monkeypatch.setattr(_precision, "MIN_WIDTH", 8)
+    monkeypatch.setattr(precision, "MIN_WIDTH", 8)
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
     stock = peft.get_peft_model(models.build(models.llama, device), config)
     ours, tokens = in_fp8(stock), models.tokens(device)

@@ -16,7 +16,7 @@ from torch import nn
 import torch_ext as tx
 from tests.helpers import mixtures, models
 from tests.helpers.products import count_products
-from torch_ext._layers import precision as _precision
+from torch_ext._layers import precision
 
 TOKENS = torch.arange(3, 22)[None]
 
@@ -57,7 +57,7 @@ def accelerator():
 
 @pytest.fixture
 def any_width(monkeypatch):
-    monkeypatch.setattr(_precision, "MIN_WIDTH", 0)
+    monkeypatch.setattr(precision, "MIN_WIDTH", 0)
 
 
 def test_the_usual_calls_say_nothing(any_width):
@@ -186,14 +186,14 @@ def test_fp8_that_reaches_no_layer():
 
 
 def test_fp8_that_leaves_some_layers(any_width):
-    with says(_precision.SPECIAL):
+    with says(precision.SPECIAL):
         tx.nn.convert(mixtures.gpt_oss(), precision="fp8")
     model = tx.nn.convert(mixtures.qwen3(), precision="fp8")
     for experts in mixtures.experts_of(model):
         experts.act_fn.register_forward_hook(lambda *_: None)
     with says("act_fn has a hook"):
         model(TOKENS), model(TOKENS)
-    with says(_precision.SPECIAL):
+    with says(precision.SPECIAL):
         model.double()(TOKENS), model(TOKENS)
 
 
@@ -206,6 +206,6 @@ def test_a_warning_breaks_no_graph():
         assert not (is_fused(model) or is_fused(model))
     layer, x = tx.nn.convert(nn.Linear(8, 8), precision="fp8").double(), torch.ones(2, 8).double()
     for strict in (False, True):
-        with says(_precision.SPECIAL):
+        with says(precision.SPECIAL):
             program = torch.export.export(layer, (x,), strict=strict)
         torch.testing.assert_close(program.module()(x), x @ layer.weight.T + layer.bias)

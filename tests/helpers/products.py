@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from torch_ext._ops.products import GEMM_OPS, GROUPED_OPS, SCALED_OPS
+from torch_ext._ops.catalogue import GEMM_OPS, GROUPED_OPS, SCALED_OPS
 
 MLP, LOSS = "torch_ext::mlp", "torch_ext::linear_cross_entropy"
 MOE = "torch_ext::moe"

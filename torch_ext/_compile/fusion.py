@@ -24,7 +24,7 @@ from torch_ext._match.graph import (
     value,
 )
 from torch_ext._ops.blas import is_supported
-from torch_ext._ops.products import GEMM_OPS
+from torch_ext._ops.catalogue import GEMM_OPS
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from torch_ext._compile.fusion import Factor, Fusion, TensorFactor, fuse
 from torch_ext._compile.grouped import lower_grouped_products
 from torch_ext._library import ops
 from torch_ext._match.graph import PRODUCTS, aten, insert, same_shape, value
-from torch_ext._ops.products import GEMM_OPS
+from torch_ext._ops.catalogue import GEMM_OPS
 
 logger = logging.getLogger("torch_ext")
 # Where PyTorch has this kind of pass, it is told whether the graph is for inference.

@@ -1,17 +1,19 @@
 """The classes that PyTorch Geometric's layers and aggregations become.
 
-Each class of a layer's ancestry gets a twin right before it in the order of lookup, so that a
-subclass's ``super()`` reaches ours too. Pickled models name ``Linear`` and ``_new_twin``.
+Each class of a layer's ancestry gets a subclass of ours right before it in the order of lookup, so
+that a subclass's ``super()`` reaches ours too. Pickled models name ``Linear`` and ``_new_twin``.
 """
 
 import functools
 import inspect
+from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Module
 from torch_geometric import nn as geometric
 from torch_geometric.config_mixin import ConfigMixin
 from torch_geometric.nn import Aggregation, GATConv, MessagePassing
@@ -24,7 +26,17 @@ from torch_ext._graph_layers.rebinding import Function, Rebinding
 from torch_ext._ops.blas import is_plain, is_supported
 from torch_ext._ops.edges import take_rows
 from torch_ext._ops.products import plain_linear
-from torch_ext._swap.classes import made_from, namesake, pickles_as_usual
+from torch_ext._swap import is_linear
+from torch_ext._swap.classes import (
+    class_named_like,
+    made_from,
+    own_class,
+    pickles_as_usual,
+    swap_class,
+)
+from torch_ext._swap.converter import BlockConverter, Conversion
+from torch_ext._swap.converters import CONVERTERS
+from torch_ext._swap.converters.layers import LayerConverter
 from torch_ext._swap.obstacles import call_obstacle, global_obstacle
 
 _ROOTS = (MessagePassing, Aggregation)
@@ -156,23 +168,42 @@ def _aggregation_members(cls: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def _twin(cls: type) -> type:
+def _converted_class(cls: type) -> type:
     members = _layer_members(cls) if issubclass(cls, MessagePassing) else _aggregation_members(cls)
-    bases = [_twin(base) for base in cls.__bases__ if issubclass(base, _ROOTS)]
+    bases = [_converted_class(base) for base in cls.__bases__ if issubclass(base, _ROOTS)]
     if issubclass(cls, ConfigMixin):
         members["config"] = _config
-    twin = namesake(cls, cls, *bases, **_rebound_methods(cls) | members | made_from(cls, _new_twin))
+    members = _rebound_methods(cls) | members | made_from(cls, _new_twin)
+    ours = class_named_like(cls, cls, *bases, **members)
     # PyG's lists of what it can fuse go by the exact class.
     for known in (FusedAggregation.FUSABLE_AGGRS, FusedAggregation.DEGREE_BASED_AGGRS):
         if cls in known:
-            known.add(twin)
-    return twin
+            known.add(ours)
+    return ours
 
 
 def _new_twin(original: type) -> Any:
-    return object.__new__(_twin(original))
+    return object.__new__(_converted_class(original))
 
 
-def converted_class(cls: type) -> type:
-    """``cls`` itself, unless it is an unconverted graph layer or aggregation."""
-    return _twin(cls) if issubclass(cls, _ROOTS) and pickles_as_usual(cls) else cls
+class GraphConverter(BlockConverter):
+    """Layers that pass messages, and aggregations."""
+
+    block, plural = "messages", "graph layers"
+
+    def match(self, conversion: Conversion) -> Iterator[Module]:
+        if conversion.blocks:
+            for module in conversion.model.modules():
+                is_graph_layer = isinstance(module, _ROOTS) and not is_linear(module)
+                if is_graph_layer and pickles_as_usual(own_class(module)):
+                    yield module
+
+    def apply(self, conversion: Conversion, module: Module) -> None:
+        swap_class(module, _converted_class(own_class(module)))
+
+    def is_converted(self, module: Module) -> bool:
+        return hasattr(type(module), "_message_recipe")
+
+
+# Before the MLPs, which may be made of PyG's linear layers.
+CONVERTERS[:0] = [LayerConverter(geometric.Linear, Linear), GraphConverter()]

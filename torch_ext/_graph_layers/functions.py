@@ -1,6 +1,6 @@
 """Deterministic forms of the functions that PyTorch Geometric's layers call.
 
-Each has the arguments of its namesake, and hands it what our kernels do not take.
+Each has the arguments of PyG's function, and hands it what our kernels do not take.
 """
 
 import math

@@ -134,6 +134,7 @@ def call_propagate(layer: Any, stock: Any, args: tuple[Any, ...], kwargs: dict[s
         edges = (*args, kwargs["edge_index"]) if "edge_index" in kwargs else args
         result = _fused(layer, edges[0], kwargs, is_generated) if len(edges) == 1 else _UNUSUAL_CALL
         if not isinstance(result, Obstacle):
+            report(layer, "messages", None)
             return result
         report(layer, "messages", result)
     return stock(layer, *args, **kwargs)

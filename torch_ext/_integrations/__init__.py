@@ -1,4 +1,4 @@
-"""Makes the operators known to PyTorch's tools and to Transformers, each when it is first imported.
+"""Makes the operators known to PyTorch's tools and other libraries, each when it is first imported.
 
 Importing them all up front would add seconds to ``import torch_ext``.
 """
@@ -26,6 +26,7 @@ _PENDING = {
     "torch.distributed.tensor": "sharding",
     "torch.utils.flop_counter": "flops",
     "transformers.integrations.moe": "experts",
+    "torch_geometric.nn": "graphs",
 }
 
 
@@ -73,7 +74,7 @@ class _Watcher(importlib.abc.MetaPathFinder):
 
 
 sys.meta_path.insert(0, _Watcher())
-for _tool in [tool for tool in _PENDING if tool in sys.modules]:
+for _tool in [tool for tool in _PENDING if sys.modules.get(tool) is not None]:
     _register(_tool)
 
 # Compile caches hold our backward formulas, and would keep them across an upgrade.

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch._functorch import partitioners
 
-from torch_ext._ops.products import MATMUL_OPS
+from torch_ext._ops.catalogue import MATMUL_OPS
 
 _default_op_list = partitioners.get_default_op_list
 

@@ -39,7 +39,7 @@ def take_rows(x: Tensor, index: Tensor, dim: int = 0) -> Tensor:
 
 
 def empty_cache() -> None:
-    """Frees the sorts that scatters and gathered reductions keep for their next call.
+    """Frees the cached sorts, which scatters and gathered reductions reuse in their next call.
 
     Those of a CUDA graph stay for as long as it does.
     """

@@ -1,7 +1,6 @@
 """Matrix products and the split-K reduction."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
@@ -20,13 +19,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
 }
 
-GEMM_OPS = (ops._gemm.default, ops._gemm_with_pre_activation.default)
-GROUPED_OPS = (ops._grouped_gemm.default, ops._grouped_gemm_with_pre_activation.default)
-SCALED_OPS = (ops._scaled_gemm.default, ops._scaled_gemm_with_pre_activation.default)
-_BLOCK_OPS = (ops.mlp.default, ops._mlp_forward.default, ops.moe.default, ops._moe_forward.default)
-#: What a selective checkpointing policy sees in place of ``aten.mm`` and ``aten.addmm``.
-MATMUL_OPS = (*GEMM_OPS, *GROUPED_OPS, *SCALED_OPS, *_BLOCK_OPS)
-
 _NUMBERS = (int, float)
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 # The private operators take each factor as a tensor and a number, which spares overload resolution.
@@ -35,21 +27,6 @@ _gemm, _linear, _splitk_reduce = (
     ops._linear.default,
     ops._splitk_reduce.default,
 )
-
-
-def product_flops(a: Sequence[int], b: Sequence[int]) -> int:
-    """2 * M * N * K for operands of these shapes, as PyTorch counts, whatever the epilogue."""
-    return 2 * math.prod((*torch.broadcast_shapes(a[:-2], b[:-2]), *a[-2:], b[-1]))
-
-
-def grouped_flops(a: Sequence[int], b: Sequence[int]) -> int:
-    """As if the groups covered all of T, since only the device knows them."""
-    return 2 * math.prod(a) * b[-1]
-
-
-def expert_flops(expert_ids: Sequence[int], *weights: Sequence[int]) -> int:
-    """Of every slot through these layers of experts, another rank's slots included."""
-    return 2 * math.prod(expert_ids) * sum(math.prod(weight[1:]) for weight in weights)
 
 
 def check_precision(function: str, precision: object) -> None:

@@ -1,11 +1,10 @@
-"""Chooses the class that each layer or block becomes, and the way back.
+"""Makes the class that each layer or block becomes, and knows the way back.
 
 Pickled models name ``_new_layer``, ``_new_mlp``, ``_new_experts`` and ``_new_language_model``.
 """
 
 import enum
 import functools
-import importlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -15,14 +14,13 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from torch_ext._embedding_bag import EmbeddingBag
 from torch_ext._layers import precision
 from torch_ext._layers.linear import Linear
 from torch_ext._swap.classes import (
+    class_named_like,
     has_foreign_forward,
     is_undecorated,
     made_from,
-    namesake,
     own_class,
     swap_class,
 )
@@ -40,7 +38,7 @@ from torch_ext._swap.fused_mlp import RECIPES, call_mlp
 from torch_ext._swap.mlp_recipe import recipe_of
 
 
-class Standing(enum.Enum):
+class LayerStatus(enum.Enum):
     """What :func:`convert` makes of a module."""
 
     OURS = enum.auto()
@@ -60,18 +58,12 @@ def _linear_layers() -> dict[type, type]:
     return classes
 
 
-def graph_layers() -> Any:
-    """None unless the program has imported PyTorch Geometric."""
-    if sys.modules.get("torch_geometric.nn") is None:
-        return None
-    return importlib.import_module("torch_ext._graph_layers")
+#: The stock class and ours, of the other layers. Each ``LayerConverter`` adds its pair.
+OTHER_LAYERS: dict[type, type] = {}
 
 
 def _replacements() -> dict[type, type]:
-    classes = _linear_layers() | {torch.nn.EmbeddingBag: EmbeddingBag}
-    if graphs := graph_layers():
-        classes[graphs.Linear.__base__] = graphs.Linear
-    return classes
+    return _linear_layers() | OTHER_LAYERS
 
 
 def _new_layer(original: type) -> Any:
@@ -124,9 +116,9 @@ def block_class(original: Any, stock_forward: Any, call: Callable[..., Any]) -> 
         own = made_from(original, _new_mlp) | {"__setstate__": load_mlp}
     else:
         # Transformers' decorators look up the name of the class of self.
-        own = made_from(original, _new_language_model) | {"_view": namesake(original, View)}
+        own = made_from(original, _new_language_model) | {"_view": class_named_like(original, View)}
         own["_distrust"] = distrust_of(original)
-    return namesake(original, original, forward=forward, __setattr__=assign, **own)
+    return class_named_like(original, original, forward=forward, __setattr__=assign, **own)
 
 
 @functools.cache
@@ -138,7 +130,9 @@ def experts_class(original: Any) -> type:
         vars(self)[RECIPES] = gate_recipes(self)
         remember(self, state[PREVIOUS])
 
-    return namesake(original, original, __setstate__=load, **made_from(original, _new_experts))
+    return class_named_like(
+        original, original, __setstate__=load, **made_from(original, _new_experts)
+    )
 
 
 @functools.cache
@@ -161,16 +155,16 @@ def reverted_class(cls: type) -> Any:
     return stock.get(cls) or vars(cls).get("_original", cls)
 
 
-def standing_of(module: Module) -> Standing:
+def status_of(module: Module) -> LayerStatus:
     replacements = _replacements()
     if not isinstance(module, tuple(replacements)):
-        return Standing.NO_LAYER
+        return LayerStatus.NO_LAYER
     cls = own_class(module)
     if has_foreign_forward(module):
-        return Standing.OWN_FORWARD
+        return LayerStatus.OWN_FORWARD
     if any(cls.forward is ours.forward for ours in replacements.values()):  # type: ignore[attr-defined]
-        return Standing.OURS
-    return Standing.OWN_FORWARD if converted_class(cls) is cls else Standing.CONVERTIBLE
+        return LayerStatus.OURS
+    return LayerStatus.OWN_FORWARD if converted_class(cls) is cls else LayerStatus.CONVERTIBLE
 
 
 def is_linear(module: Module | None) -> bool:
@@ -192,9 +186,9 @@ def find_recipes(module: Module, original: Any) -> bool:
 
 def _convert_new_head(old: Module | None, new: object) -> None:
     """``resize_token_embeddings`` replaces an untied head with a stock layer."""
-    if old is None or standing_of(old) is not Standing.OURS or not isinstance(new, Module):
+    if old is None or status_of(old) is not LayerStatus.OURS or not isinstance(new, Module):
         return
-    if is_linear(new) and standing_of(new) is Standing.CONVERTIBLE:
+    if is_linear(new) and status_of(new) is LayerStatus.CONVERTIBLE:
         swap_class(new, converted_class(own_class(new)))
         if precision.VERDICT in vars(old):
             precision.decide(new, precision.OUTPUT_LAYER)

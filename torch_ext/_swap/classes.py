@@ -35,7 +35,7 @@ def pickles_as_usual(cls: type) -> bool:
     return all(getattr(cls, k) is getattr(object, k) for k in ("__reduce__", "__reduce_ex__"))
 
 
-def namesake(original: type, *bases: type, **namespace: Any) -> type:
+def class_named_like(original: type, *bases: type, **namespace: Any) -> type:
     """It passes for ``original`` with code that goes by names or source files."""
     titles = {key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")}
     return type(original.__name__, bases, titles | namespace)

@@ -64,8 +64,8 @@ def runs_as_moe(experts: Module, width: int) -> bool:
     return not isinstance(_activation(experts, width), Obstacle)
 
 
-def is_bystander(experts: Module) -> bool:
-    """Whether they only share their config with converted experts."""
+def only_shares_config(experts: Module) -> bool:
+    """Whether they are unconverted, and their config names us for the sake of other experts."""
     return not hasattr(experts, PREVIOUS) and previous_of(experts) != NAME
 
 
@@ -76,7 +76,7 @@ def _miss_fp8(experts: Module, input: Tensor, reason: str = SPECIAL) -> None:
 
 def call_experts(experts: Any, input: Tensor, ids: Tensor, scores: Tensor) -> Tensor | None:
     """None if the call is Transformers' to run."""
-    if is_bystander(experts):
+    if only_shares_config(experts):
         return None
     weights = weights_of(experts)
     are_plain = all(x is None or is_plain(x) for x in (input, scores, *weights))
@@ -104,6 +104,7 @@ def call_experts(experts: Any, input: Tensor, ids: Tensor, scores: Tensor) -> Te
         down_bias=down_bias,
         precision="fp8" if takes_fp8(experts, up) else None,
     )
+    report(experts, "experts", None)
     return result.to(dtype)
 
 
@@ -112,7 +113,7 @@ def why_not_ours(model: Module, experts: Any, device: torch.device) -> Obstacle:
     if not can_select(model, experts):
         return Obstacle("is quantised, or shares a config with such experts", "dequantise them")
     name = experts.config._experts_implementation
-    if not hasattr(experts, PREVIOUS) and (name != NAME or is_bystander(experts)):
+    if not hasattr(experts, PREVIOUS) and (name != NAME or only_shares_config(experts)):
         return Obstacle("is not converted", _CONVERT)
     if name != NAME:
         return Obstacle(f"has the experts implementation {name!r}", _CONVERT)

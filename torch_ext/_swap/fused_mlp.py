@@ -140,6 +140,7 @@ def call_mlp(
         else:
             result = Obstacle("got other arguments than its input", "pass only the input")
         if not isinstance(result, Obstacle):
+            report(module, "MLP", None)
             return result
         report(module, "MLP", result)
     return forward(module, *args, **kwargs)

@@ -1,17 +1,23 @@
 """Carries out ``convert(precision="fp8")``, on weights that may be partitioned among ranks."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from torch_ext._layers import precision
 from torch_ext._layers.unmet import share_warnings, warn_once
+from torch_ext._ops.devices import is_off_hopper
+from torch_ext._swap import LayerStatus, is_linear, status_of
+from torch_ext._swap.converter import Conversion, Converter, Run
 from torch_ext._swap.experts_choice import is_experts
 from torch_ext._swap.fused_experts import runs_as_moe
 from torch_ext._swap.fused_mlp import RECIPES
+from torch_ext._swap.report import Finding, InFp8, NotFp8
 from torch_ext._swap.sorted_experts import weights_of
 
 
@@ -65,7 +71,7 @@ def _warn(model: Module, decided: list[Module]) -> None:
             precision.warn_not_fp8(model, reason)
 
 
-def choose_fp8(model: Module, layers: dict[str, Module], chosen: dict[str, Module]) -> None:
+def _choose(model: Module, layers: dict[str, Module], chosen: dict[str, Module]) -> None:
     """Decides on the converted experts, and on those of the linear ``layers`` that are chosen."""
     blocks = [module for module in model.modules() if RECIPES in vars(module)]
     in_blocks = {id(inner) for block in blocks for inner in block.modules()}
@@ -82,3 +88,40 @@ def choose_fp8(model: Module, layers: dict[str, Module], chosen: dict[str, Modul
     for experts in mixtures:
         precision.decide(experts, _why_not_experts(experts, flattened))
     _warn(model, [*chosen.values(), *mixtures])
+
+
+def _why_not_at_call(run: Run, name: str, module: Module) -> str | None:
+    """Some choices fall at each call, as when a weight turns out to be a DTensor."""
+    if precision.VERDICT in vars(module) and is_off_hopper(run.operand_of(module).device):
+        return precision.OFF_HOPPER
+    ran_unscaled = name in run.callers["gemm"] or name in run.callers["grouped_gemm"]
+    fell_back = ran_unscaled and name not in run.callers["scaled_gemm"]
+    is_wide = any(x.dtype == torch.float64 for x in module.parameters(recurse=False))
+    return precision.SPECIAL if fell_back or is_wide else None
+
+
+class Fp8Converter(Converter):
+    """Matches the model as a whole, since a layer's place in it decides."""
+
+    def match(self, conversion: Conversion) -> Iterator[Module]:
+        if conversion.precision:
+            yield conversion.model
+
+    def apply(self, conversion: Conversion, module: Module) -> None:
+        layers = {name: layer for name, layer in module.named_modules() if is_linear(layer)}
+        chosen = {name: layer for name, layer in layers.items() if id(layer) in conversion.matched}
+        _choose(module, layers, chosen)
+
+    def undo(self, model: Module, module: Module) -> None:
+        precision.undecide(module)
+
+    def explain(self, run: Run, name: str, module: Module) -> Iterator[Finding]:
+        reason = vars(module).get(precision.VERDICT)
+        if precision.wants_fp8(module) and (
+            is_experts(module) or status_of(module) is LayerStatus.OURS
+        ):
+            reason = _why_not_at_call(run, name, module)
+            if reason is None:
+                yield InFp8(name)
+        if reason is not None:
+            yield NotFp8(name, type(module).__name__, reason)

@@ -1,0 +1,43 @@
+"""The experts of Transformers' mixtures."""
+
+from collections.abc import Iterator
+
+from torch.nn import Module
+
+from torch_ext._swap import experts_class, reverted_class
+from torch_ext._swap.classes import own_class, pickles_as_usual, swap_class
+from torch_ext._swap.converter import BlockConverter, Conversion, Run
+from torch_ext._swap.experts_choice import PREVIOUS, can_select, is_experts, select, unselect
+from torch_ext._swap.fused_experts import gate_recipes, why_not_ours
+from torch_ext._swap.fused_mlp import RECIPES
+from torch_ext._swap.obstacles import Obstacle
+
+
+class ExpertsConverter(BlockConverter):
+    block = plural = "experts"
+
+    def match(self, conversion: Conversion) -> Iterator[Module]:
+        if conversion.blocks:
+            for experts in filter(is_experts, reversed(list(conversion.model.modules()))):
+                original = reverted_class(own_class(experts))
+                if pickles_as_usual(original) and can_select(conversion.model, experts):
+                    yield experts
+
+    def apply(self, conversion: Conversion, module: Module) -> None:
+        select(conversion.model, module)
+        vars(module)[RECIPES] = gate_recipes(module)
+        swap_class(module, experts_class(reverted_class(own_class(module))))
+
+    def undo(self, model: Module, module: Module) -> None:
+        if self.is_converted(module):
+            unselect(model, module)
+            vars(module).pop(RECIPES, None)
+        super().undo(model, module)
+
+    def is_converted(self, module: Module) -> bool:
+        return PREVIOUS in vars(module)
+
+    def explain_miss(self, run: Run, module: Module) -> Obstacle | None:
+        if not is_experts(module):
+            return None
+        return why_not_ours(run.model, module, run.operand_of(module).device)
