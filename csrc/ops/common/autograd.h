@@ -105,10 +105,6 @@ struct BroadcastDims {
   BroadcastDims(c10::SymIntArrayRef full, c10::SymIntArrayRef shape, int64_t rank);
 };
 
-// factor * x, summed down to `shape` and rounded once.
-Tensor scaled_sum_to(const Tensor& x, const Factor& factor, c10::SymIntArrayRef shape,
-                     at::ScalarType dtype);
-
 // `x` repeated to `shape`, as a gradient that shares no memory with another.
 Tensor expand_gradient_to(const Tensor& x, c10::SymIntArrayRef shape);
 

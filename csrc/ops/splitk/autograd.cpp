@@ -4,6 +4,7 @@
 #include <ATen/OpMathType.h>
 
 #include "ops/splitk/operator.h"
+#include "ops/splitk/sum_to.h"
 
 namespace torch_ext::ops {
 namespace {

@@ -1,0 +1,73 @@
+// What operators share that are made of private steps, with an autograd function around them.
+#pragma once
+
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/library.h>
+
+#include "ops/common/autograd.h"
+#include "ops/common/forward_mode.h"
+
+namespace torch_ext::ops {
+
+// [..., N] as [rows, N], also when N is 0.
+inline Tensor as_rows(const Tensor& x) {
+  if (x.dim() == 2) return x;
+  const c10::SymInt rows = c10::multiply_integers(x.sym_sizes().slice(0, x.dim() - 1));
+  return x.reshape_symint({rows, x.sym_size(-1)});
+}
+
+// The length of a row that starts on a cache line.
+inline c10::SymInt padded_to_lines(const c10::SymInt& cols, at::ScalarType dtype) {
+  const auto line = static_cast<int64_t>(128 / c10::elementSize(dtype));
+  return (cols + line - 1) / line * line;
+}
+
+// For a kernel that is made of other operators, whoever called it.
+struct KernelGuard {
+  c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
+  at::AutoDispatchBelowADInplaceOrView below;
+};
+
+// The fused backward passes are not differentiable, and is_grads_batched cannot batch them.
+inline bool needs_formula(const Tensor& grad) {
+  return c10::GradMode::is_enabled() || has_tangent(grad) ||
+         grad.key_set().has(c10::DispatchKey::Batched);
+}
+
+// The gradients of formula(saved), where `saved` holds the leading inputs of a function.
+template <class Formula>
+variable_list gradients_by_formula(variable_list saved, const SavedInputs& inputs,
+                                   const Tensor& grad, Formula formula) {
+  const bool creates_graph = c10::GradMode::is_enabled();
+  const c10::AutoGradMode enabled(true);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  variable_list wanted;
+  for (size_t i = 0; i < saved.size(); ++i) {
+    if (!inputs.needs_grad(i)) continue;
+    if (!saved[i].requires_grad()) saved[i] = saved[i].detach().requires_grad_();
+    // A view, so that no gradient flows on from one input to another that it was made from.
+    wanted.push_back(saved[i] = saved[i].view_as(saved[i]));
+  }
+  variable_list grads(saved.size());
+  if (wanted.empty()) return grads;
+  const Tensor result = formula(saved);
+  const variable_list found = torch::autograd::grad(
+      {result}, wanted, {grad.to(result.scalar_type())}, creates_graph, creates_graph);
+  for (size_t i = 0, next = 0; i < saved.size(); ++i) {
+    if (inputs.needs_grad(i)) grads[i] = found[next++];
+  }
+  return grads;
+}
+
+// Private operators that only an autograd function calls.
+inline void define_steps(torch::Library& library, std::initializer_list<std::string> schemas) {
+  for (const std::string& schema : schemas) {
+    library.def(schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+    library.impl(schema.substr(0, schema.find('(')).c_str(),
+                 torch::dispatch(c10::DispatchKey::Autograd,
+                                 torch::autograd::autogradNotImplementedFallback()));
+  }
+}
+
+}  // namespace torch_ext::ops

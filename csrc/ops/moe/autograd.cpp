@@ -1,0 +1,134 @@
+// The backward pass of moe. It has two nodes, so that autograd frees the saved pre-activations
+// before the gradient of `up` is allocated.
+#include "ops/moe/formulas.h"
+#include "ops/moe/moe.h"
+
+namespace torch_ext::ops {
+namespace {
+
+// One call computes the outputs of both nodes.
+struct MoeCall {
+  MoeArgs args;
+  Tensor result, pre_activations;
+  Routing routing;
+
+  // The routing comes last.
+  void save(AutogradContext* context, variable_list tensors, size_t weight) const {
+    tensors.insert(tensors.end(), {routing.offsets, routing.slots, routing.tokens, routing.places});
+    SavedInputs::save_tensors(context, std::move(tensors), {weight});
+  }
+};
+
+struct MoeUpFunction : torch::autograd::Function<MoeUpFunction> {
+  static constexpr bool is_traceable = true;
+  enum Saved : uint8_t { kInput, kUp, kBias, kRouting };
+
+  static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& up,
+                        const OptionalTensor& bias, const MoeCall& call) {
+    SavedInputs::save(context, {input, up, bias});
+    // The layer is linear, so only the weight's gradient needs the input, and nothing the bias.
+    call.save(context, {up.requires_grad() ? call.args.input : Tensor(), call.args.up, Tensor()},
+              kUp);
+    return call.pre_activations;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
+    const Tensor& grad = grad_outputs[0];
+    const SavedInputs inputs(context);
+    variable_list saved = inputs.tensors();
+    const at::TensorList routing = at::TensorList(saved).slice(kRouting);
+    if (!saved[kInput].defined()) saved[kInput] = inputs.zeros_for(kInput, saved[kUp].options());
+    if (needs_formula(grad)) {
+      if (inputs.needs_grad(kBias))
+        saved[kBias] = inputs.zeros_for(kBias, grad.options().dtype(inputs.dtype(kBias)));
+      variable_list grads = gradients_by_formula(
+          {saved.begin(), saved.begin() + kRouting}, inputs, grad, [&](const variable_list& x) {
+            return moe_up_formula(x[kInput], routing_of(routing), x[kUp], as_optional(x[kBias]));
+          });
+      grads.emplace_back();
+      return grads;
+    }
+    const BackwardGuard guard(grad);
+    const auto [input_grad, up_grad, bias_grad] =
+        MoeUpBackward{.grad = grad,
+                      .input = saved[kInput],
+                      .up = saved[kUp],
+                      .routing = routing,
+                      .input_dtype = inputs.dtype_if_wanted(kInput),
+                      .up_dtype = inputs.dtype_if_wanted(kUp),
+                      .bias_dtype = inputs.dtype_if_wanted(kBias),
+                      .by_columns = is_by_columns(saved[kUp])}
+            .call();
+    return {input_grad, up_grad, bias_grad, Tensor()};
+  }
+};
+
+struct MoeDownFunction : torch::autograd::Function<MoeDownFunction> {
+  static constexpr bool is_traceable = true;
+  enum Saved : uint8_t { kPreActivations, kWeights, kDown, kBias, kIds, kRouting };
+
+  static Tensor forward(AutogradContext* context, const Tensor& pre_activations,
+                        const Tensor& weights, const Tensor& down, const OptionalTensor& bias,
+                        const MoeCall& call) {
+    SavedInputs::save(context, {pre_activations, weights, down, bias});
+    call.save(
+        context,
+        {pre_activations, weights, call.args.down, bias.value_or(Tensor()), call.args.expert_ids},
+        kDown);
+    context->saved_data["activation"] = static_cast<int64_t>(call.args.activation);
+    return call.result;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
+    const Tensor& grad = grad_outputs[0];
+    const SavedInputs inputs(context);
+    const variable_list saved = inputs.tensors();
+    const at::TensorList routing = at::TensorList(saved).slice(kRouting);
+    const auto activation = static_cast<Activation>(context->saved_data["activation"].toInt());
+    if (needs_formula(grad)) {
+      variable_list grads = gradients_by_formula(
+          {saved.begin(), saved.begin() + kIds}, inputs, grad, [&](const variable_list& x) {
+            return moe_down_formula(x[kPreActivations], routing_of(routing), saved[kIds],
+                                    x[kWeights], x[kDown], as_optional(x[kBias]), activation);
+          });
+      grads.emplace_back();
+      return grads;
+    }
+    const BackwardGuard guard(grad);
+    const auto [pre_activation_grads, weights_grad, down_grad, bias_grad] =
+        MoeDownBackward{.grad = grad,
+                        .pre_activations = saved[kPreActivations],
+                        .expert_ids = saved[kIds],
+                        .expert_weights = saved[kWeights],
+                        .down = saved[kDown],
+                        .down_bias = as_optional(saved[kBias]),
+                        .routing = routing,
+                        .activation = activation,
+                        .wants_pre_activations = inputs.needs_grad(kPreActivations),
+                        .wants_weights = inputs.needs_grad(kWeights),
+                        .down_dtype = inputs.dtype_if_wanted(kDown),
+                        .bias_dtype = inputs.dtype_if_wanted(kBias),
+                        .by_columns = is_by_columns(saved[kDown])}
+            .call();
+    return {pre_activation_grads, weights_grad, down_grad, bias_grad, Tensor()};
+  }
+};
+
+MoeCall call_below_autograd(const MoeArgs& args) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  const auto [result, pre_activations, offsets, slots, tokens, places] = run_moe_forward(args);
+  return {args, result, pre_activations, {offsets, slots, tokens, places}};
+}
+
+}  // namespace
+
+Tensor Moe::differentiate(const Args& args, const Args& differentiated) {
+  if (args.in_fp8) return fp8_moe(args, &differentiated);
+  const MoeCall call = call_below_autograd(args);
+  const Tensor pre_activations =
+      MoeUpFunction::apply(differentiated.input, differentiated.up, args.up_bias, call);
+  return MoeDownFunction::apply(pre_activations, args.expert_weights, differentiated.down,
+                                args.down_bias, call);
+}
+
+}  // namespace torch_ext::ops

@@ -1,0 +1,149 @@
+// Autograd for a product with gemm's epilogue. Under create_graph it is differentiable itself.
+#pragma once
+
+#include "ops/common/autograd.h"
+#include "ops/products/epilogue_backward.h"
+#include "ops/products/gemm_operator.h"
+
+namespace torch_ext::ops {
+
+// One backward pass. A subclass supplies the products.
+class ProductBackward {
+ public:
+  // The gradients go to `a` and `b`. The activation's derivative is taken at `activated`.
+  // `extra` is the subclass's.
+  static void save(AutogradContext* context, const Tensor& a, const Tensor& b, const GemmArgs& args,
+                   const Tensor& activated, const Tensor& extra);
+
+  explicit ProductBackward(AutogradContext* context);
+  virtual ~ProductBackward() = default;
+
+  variable_list run(const variable_list& grad_outputs);
+
+  // Whether the forward pass is to save the unscaled product, as `extra`.
+  static bool keeps_product(const Tensor& /*a*/, const Tensor& /*b*/, const GemmArgs& /*args*/) {
+    return false;
+  }
+
+ protected:
+  enum Input : uint8_t { kA, kB, kC, kBias, kAlpha, kBeta, kArgs, kKeepsPreActivation, kInputs };
+  // The saved tensors are the inputs' that are needed, and then these.
+  static constexpr size_t kActivated = kArgs;
+  static constexpr size_t kExtra = kActivated + 1;
+
+  // Saved as one integer, since each entry of saved_data costs the host a little.
+  struct Options {
+    Activation activation;
+    at::ScalarType operand_dtype;
+    std::array<bool, 2> by_columns;
+  };
+
+  virtual Tensor gradient_of(Input operand, const Tensor& grad, const Factor& alpha,
+                             at::ScalarType dtype) const = 0;
+
+  virtual Tensor kept_product() const { return {}; }
+
+  // Unscaled. Undefined where parts of the result do not depend on it.
+  virtual Tensor product_again(at::ScalarType /*dtype*/) const { return {}; }
+
+  // The operand, with 0 wherever the product does not read it.
+  virtual Tensor used_part(Input operand) const { return saved_[operand]; }
+
+  // The pass over the gradient sums only for a bias of one row.
+  virtual Tensor bias_gradient(const EpilogueBackwardArgs& /*pass*/,
+                               const EpilogueGradients& out) const {
+    return out.bias;
+  }
+
+  SavedInputs inputs_;
+  variable_list saved_;
+  std::pair<Factor, Factor> factors_;
+  Options options_;
+
+ private:
+  // Sets the gradients of c, bias and beta, and returns that of the scaled product.
+  Tensor through_epilogue(const Tensor& grad);
+  // None where grad itself serves. A broadcast c needs a sum of its own afterwards.
+  OptionalDtype dtype_for_c(const EpilogueBackwardArgs& args) const;
+  // It may set an operand's gradient too.
+  Tensor alpha_gradient(const Tensor& grad);
+  void through_product(const Tensor& grad);
+
+  variable_list grads_ = variable_list(kInputs);
+};
+
+// Backward is a ProductBackward that also has offsets_of(args).
+template <class Op, class Backward>
+struct ProductFunction : torch::autograd::Function<ProductFunction<Op, Backward>> {
+  using Args = typename Op::Args;
+  using Operator = ScaledOperator<Op>;
+  static constexpr bool is_traceable = true;
+
+  // Autograd finds its inputs by their type, so they are named again beside `args`.
+  // The pre-activation is an output, so that a second derivative can pass through it.
+  static variable_list forward(AutogradContext* context, const Tensor& a, const Tensor& b,
+                               const OptionalTensor& /*c*/, const OptionalTensor& /*bias*/,
+                               const OptionalTensor& /*alpha*/, const OptionalTensor& /*beta*/,
+                               const Args& args, bool keeps_pre_activation) {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    variable_list outputs(keeps_pre_activation ? 2 : 1);
+    Tensor extra = Backward::offsets_of(args);
+    if (keeps_pre_activation) {
+      std::tie(outputs[0], outputs[1]) = run_with_pre_activation<Op>(args);
+    } else if (Backward::keeps_product(a, b, Op::product(args))) {
+      std::tie(outputs[0], extra) = run_gemm_with_product(Op::product(args));
+    } else {
+      outputs[0] = call_flat(args, Operator::call);
+    }
+    Backward::save(context, a, b, Op::product(args), outputs.back(), extra);
+    return outputs;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
+    // Before the guard: unpacking a checkpoint's tensors runs the user's forward pass again.
+    Backward pass(context);
+    const BackwardGuard guard(grad_outputs[0]);
+    return pass.run(grad_outputs);
+  }
+
+  static Tensor with_gradients_for(const Args& args, const Tensor& a, const Tensor& b) {
+    // ReLU's result tells its derivative just as well as the pre-activation.
+    return record(args, a, b, is_smooth(Op::product(args).activation))[0];
+  }
+
+  static void implement(torch::Library& library) {
+    Operator::template wrap<result>(library, c10::DispatchKey::Autograd);
+    Operator::template wrap<result_and_pre_activation>(library, c10::DispatchKey::Autograd,
+                                                       name_with_pre_activation<Op>());
+  }
+
+ private:
+  static variable_list record(const Args& args, const Tensor& a, const Tensor& b,
+                              bool keeps_pre_activation) {
+    const GemmArgs& product = Op::product(args);
+    const auto& [c, alpha, beta] = product.scaling;
+    return ProductFunction::apply(a, b, c, product.bias, alpha.tensor, beta.tensor, args,
+                                  keeps_pre_activation);
+  }
+
+  static Tensor result(const Args& args) {
+    if (!tracks_gradient(args)) {
+      const at::AutoDispatchBelowADInplaceOrView below;
+      return call_flat(args, Operator::call);
+    }
+    if (has_tangent(args)) return call_flat(args, Operator::call_with_tangents);
+    return with_gradients_for(args, Op::product(args).a, Op::product(args).b);
+  }
+
+  static std::tuple<Tensor, Tensor> result_and_pre_activation(const Args& args) {
+    if (has_tangent(args)) {
+      return call_flat(args, [](const auto&... flat) {
+        return call_with_tangents(operator_with_pre_activation<Op>(), flat...);
+      });
+    }
+    const variable_list outputs = record(args, Op::product(args).a, Op::product(args).b, true);
+    return {outputs[0], outputs[1]};
+  }
+};
+
+}  // namespace torch_ext::ops

@@ -1,0 +1,153 @@
+// The arguments and checks of gemm, and the way to call it from C++.
+#pragma once
+
+#include <ATen/OpMathType.h>
+
+#include "ops/common/activation.h"
+#include "ops/common/scaled_operator.h"
+
+namespace torch_ext::ops {
+
+struct GemmArgs {
+  Tensor a;  // [..., M, K]
+  Tensor b;  // [..., K, N]
+  Scaling scaling;
+  OptionalTensor bias;  // [N]
+  std::optional<at::ScalarType> out_dtype;
+  std::optional<int64_t> split_k;
+  Activation activation = Activation::None;
+  // For a backend: if defined, it is like the result and is filled too.
+  Tensor pre_activation;
+  // For the CUDA backend, beside FP8 operands. They have the operands' ranks, and suit
+  // gemm::Scales.
+  Tensor a_scale, b_scale;
+  // For gemm's backends, in place of the pre-activation: it gets a @ b, in the type of the sums.
+  Tensor product;
+};
+
+struct Gemm {
+  using Args = GemmArgs;
+  static constexpr const char* kName = "gemm";
+
+  static Args pack(const Tensor& a, const Tensor& b, const OptionalTensor& c,
+                   const OptionalTensor& bias, const OptionalTensor& alpha_tensor,
+                   const OptionalTensor& beta_tensor, double alpha, double beta,
+                   std::optional<at::ScalarType> out_dtype, std::optional<int64_t> split_k,
+                   ActivationName activation) {
+    return {a,
+            b,
+            {c, {alpha_tensor, alpha}, {beta_tensor, beta}},
+            bias,
+            out_dtype,
+            split_k,
+            parse_activation(activation)};
+  }
+
+  static auto& product(auto& args) { return args; }
+  static Named first(const Args& args) { return {"a", args.a}; }
+  static ResultSpec check(const Args& args, std::optional<at::ScalarType> dtype_of_out);
+  static ResultSpec check_beyond_operand_types(const Args& args, OptionalDtype dtype_of_out);
+  static void check_memory(const Args& args, const Tensor& out);
+};
+
+using GemmOperator = ScaledOperator<Gemm>;
+
+// Calls function(the private operators' arguments, rest...).
+template <class Function, class... Rest>
+auto call_flat(const GemmArgs& args, Function function, const Rest&... rest) {
+  const auto& [c, alpha, beta] = args.scaling;
+  return function(args.a, args.b, c, args.bias, alpha.tensor, beta.tensor, alpha.number,
+                  beta.number, args.out_dtype, args.split_k, name_of(args.activation), rest...);
+}
+
+// Through the dispatcher, so with autograd.
+Tensor run_gemm(const GemmArgs& args);
+std::tuple<Tensor, Tensor> run_gemm_with_pre_activation(const GemmArgs& args);
+std::tuple<Tensor, Tensor> run_gemm_with_product(const GemmArgs& args);
+void run_gemm_into(const GemmArgs& args, const Tensor& out);
+
+// The operands' gradients go to `a` and `b`, of which those in `args` may be narrower copies.
+Tensor run_gemm_with_gradients_for(const GemmArgs& args, const Tensor& a, const Tensor& b);
+
+inline bool tracks_gradient(const GemmArgs& args) {
+  return call_flat(args, [](const auto&... flat) { return tracks_gradient(flat...); });
+}
+
+inline bool has_tangent(const GemmArgs& args) {
+  return call_flat(args, [](const auto&... flat) { return has_tangent(flat...); });
+}
+
+// The rest serves every operator whose Args hold a GemmArgs, which Op::product returns.
+
+// Checks all of the epilogue but the bias, for a result of this shape.
+ResultSpec check_epilogue(const char* op, const GemmArgs& args, c10::SymDimVector shape,
+                          std::optional<at::ScalarType> dtype_of_out);
+void check_product_memory(const char* op, const GemmArgs& args, const Tensor& out);
+
+template <class Op, typename ScaledOperator<Op>::Compute kCompute>
+std::tuple<Tensor, Tensor> compute_with_pre_activation(typename Op::Args args) {
+  GemmArgs& product = Op::product(args);
+  TORCH_CHECK(product.activation != Activation::None, "_", Op::kName,
+              "_with_pre_activation: expected an activation, got None");
+  const Tensor out = ScaledOperator<Op>::allocate_result(args);
+  product.pre_activation = at::empty_symint(out.sym_sizes(), out.options());
+  if constexpr (kCompute != nullptr) {
+    if (out.numel() > 0) kCompute(args, out);
+  }
+  return {out, product.pre_activation};
+}
+
+template <class Op>
+std::string name_with_pre_activation() {
+  return c10::str("_", Op::kName, "_with_pre_activation");
+}
+
+template <class Op>
+const auto& operator_with_pre_activation() {
+  static const auto op =
+      ScaledOperator<Op>::template handle<std::tuple<Tensor, Tensor>>("_with_pre_activation");
+  return op;
+}
+
+template <class Op>
+std::tuple<Tensor, Tensor> run_with_pre_activation(const typename Op::Args& args) {
+  return call_flat(
+      args, [](const auto&... flat) { return operator_with_pre_activation<Op>().call(flat...); });
+}
+
+// Defines the private operators from their common arguments.
+template <class Op>
+void define_product(torch::Library& library, const std::string& arguments) {
+  const std::string name = name_with_pre_activation<Op>();
+  ScaledOperator<Op>::define(library, arguments);
+  library.def(c10::str(name, "(", arguments, ") -> (Tensor, Tensor)").c_str(),
+              {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+  ScaledOperator<Op>::template wrap<compute_with_pre_activation<Op, nullptr>>(
+      library, c10::DispatchKey::Meta, name);
+}
+
+template <class Op, typename ScaledOperator<Op>::Compute kCompute>
+void implement_product(torch::Library& library, c10::DispatchKey backend) {
+  ScaledOperator<Op>::template implement<kCompute>(library, backend);
+  ScaledOperator<Op>::template wrap<compute_with_pre_activation<Op, kCompute>>(
+      library, backend, name_with_pre_activation<Op>());
+}
+
+template <GemmOperator::Compute kCompute>
+std::tuple<Tensor, Tensor> compute_with_product(GemmArgs args) {
+  TORCH_CHECK(!args.split_k, "_gemm_with_product: expected no split_k, got ",
+              args.split_k.value_or(0));
+  const Tensor out = GemmOperator::allocate_result(args);
+  args.product =
+      at::empty(out.sizes(), out.options().dtype(at::toOpMathType(args.a.scalar_type())));
+  if (out.numel() > 0) kCompute(args, out);
+  return {out, args.product};
+}
+
+template <GemmOperator::Compute kCompute>
+void implement_gemm(torch::Library& library, c10::DispatchKey backend) {
+  GemmOperator::wrap<compute_with_product<kCompute>>(library, backend, "_gemm_with_product");
+  implement_product<Gemm, kCompute>(library, backend);
+}
+
+}  // namespace torch_ext::ops

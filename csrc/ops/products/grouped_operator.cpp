@@ -1,0 +1,117 @@
+// Schemas, checks and autocast of grouped_gemm.
+#include "ops/products/grouped_operator.h"
+
+#include "ops/common/layer_checks.h"
+#include "ops/common/overlap.h"
+#include "ops/products/autocast.h"
+#include "ops/products/scaled.h"
+#include "ops/reduce/checks.h"
+
+namespace torch_ext::ops {
+namespace {
+
+c10::SymDimVector grouped_shape(const GroupedGemmArgs& args, const c10::SymInt& groups) {
+  const c10::SymIntArrayRef a = args.product.a.sym_sizes();
+  const c10::SymIntArrayRef b = args.product.b.sym_sizes();
+  TORCH_CHECK(a.size() == 2, "grouped_gemm: expected a of shape [T, K] or [M, T], got ", a);
+  TORCH_CHECK((b.size() == 2 || b.size() == 3) && expect_equal(a[1], b[b.size() - 2]),
+              "grouped_gemm: expected b of shape [G, ", a[1], ", N] or [", a[1],
+              ", N] for a of shape ", a, ", got ", b);
+  if (!args.cuts_rows()) return {groups, a[0], b[1]};
+  TORCH_CHECK(expect_equal(groups, b[0]),
+              "grouped_gemm: expected offsets to have G + 1 = ", b[0] + 1,
+              " entries for b of shape ", b, ", got ", groups + 1);
+  return {a[0], b[2]};
+}
+
+void check_group_bias(const Tensor& bias, const c10::SymInt& groups, const c10::SymInt& cols,
+                      Named operand) {
+  check_same_device(GroupedGemm::kName, {"bias", bias}, operand);
+  check_operand_or_float(GroupedGemm::kName, "bias", bias.scalar_type(), operand.tensor);
+  const c10::SymIntArrayRef shape = bias.sym_sizes();
+  TORCH_CHECK(shape.size() == 2 && expect_equal(shape[0], groups) && expect_equal(shape[1], cols),
+              "grouped_gemm: expected bias of shape [", groups, ", ", cols, "], got ", shape);
+}
+
+template <c10::DeviceType kDevice>
+Tensor autocast_grouped(GroupedGemmArgs args) {
+  const c10::impl::ExcludeDispatchKeyGuard once(
+      at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
+  GemmArgs& product = args.product;
+  const Uncast uncast{autocast_operand(product.a, kDevice), autocast_operand(product.b, kDevice)};
+  autocast_addend(product.scaling.c, kDevice);
+  autocast_addend(product.bias, kDevice);
+  return run_with_uncast<GroupedGemm, run_grouped_gemm_with_gradients_for>(args, uncast);
+}
+
+template <class Alpha, class Beta>
+ScaledArgs pack_public_grouped(const Tensor& a, const Tensor& b, const OptionalTensor& c,
+                               const Alpha& alpha, const Beta& beta, const Tensor& offsets,
+                               const OptionalTensor& bias, ActivationName activation,
+                               OptionalDtype out_dtype, const OptionalTensor& a_scale,
+                               const OptionalTensor& b_scale) {
+  return {{a,
+           b,
+           {c, to_factor(alpha), to_factor(beta)},
+           bias,
+           out_dtype,
+           std::nullopt,
+           parse_activation(activation, GroupedGemm::kName)},
+          a_scale,
+          b_scale,
+          offsets};
+}
+
+template <class Alpha, class Beta>
+using PublicGroupedGemm = PublicProduct<GroupedGemm, pack_public_grouped<Alpha, Beta>>;
+
+}  // namespace
+
+ResultSpec GroupedGemm::check(const Args& args, OptionalDtype dtype_of_out) {
+  check_operands(kName, first(args), {"b", args.product.b});
+  return check_beyond_operand_types(args, dtype_of_out);
+}
+
+ResultSpec GroupedGemm::check_beyond_operand_types(const Args& args, OptionalDtype dtype_of_out) {
+  const GemmArgs& product = args.product;
+  const c10::SymInt groups = check_offsets(kName, args.offsets, std::nullopt, first(args));
+  ResultSpec result = check_epilogue(kName, product, grouped_shape(args, groups), dtype_of_out);
+  if (given(product.bias))
+    check_group_bias(*product.bias, groups, result.shape.back(), first(args));
+  return result;
+}
+
+void GroupedGemm::check_memory(const Args& args, const Tensor& out) {
+  check_product_memory(kName, args.product, out);
+  check_no_overlap(kName, out, {"offsets", args.offsets});
+}
+
+Tensor run_grouped_gemm(const GroupedGemmArgs& args) {
+  return call_flat(args, GroupedGemmOperator::call);
+}
+
+void run_grouped_gemm_into(const GroupedGemmArgs& args, const Tensor& out) {
+  call_flat(args, GroupedGemmOperator::call_out, out);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  const std::string arguments =
+      "Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? alpha_tensor, Tensor? beta_tensor, "
+      "float alpha, float beta, ScalarType? out_dtype, str? activation, Tensor offsets";
+  define_product<GroupedGemm>(library, arguments);
+  define_public_overloads<PublicGroupedGemm>(
+      library, "grouped_gemm", "Tensor a, Tensor b, Tensor? c=None",
+      "Tensor offsets, Tensor? bias=None, str? activation=None, ScalarType? out_dtype=None, "
+      "Tensor? a_scale=None, Tensor? b_scale=None");
+
+  // Autocast never acts on _grouped_gemm, which a compiled backward pass calls.
+  const std::string outer = "_grouped_gemm_autocast";
+  library.def(c10::str(outer, "(", arguments, ") -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
+  using c10::DispatchKey;
+  GroupedGemmOperator::wrap<run_grouped_gemm>(library, DispatchKey::CompositeImplicitAutograd,
+                                              outer);
+  GroupedGemmOperator::wrap<autocast_grouped<at::kCUDA>>(library, DispatchKey::AutocastCUDA, outer);
+  GroupedGemmOperator::wrap<autocast_grouped<at::kCPU>>(library, DispatchKey::AutocastCPU, outer);
+}
+
+}  // namespace torch_ext::ops

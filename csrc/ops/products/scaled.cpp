@@ -1,0 +1,230 @@
+// Checks, emulation and autograd of _scaled_gemm. Derivatives are those of the emulation.
+#include "ops/products/scaled.h"
+
+#include <ATen/ops/ones.h>
+
+#include "ops/common/overlap.h"
+#include "ops/common/steps.h"
+
+namespace torch_ext::ops {
+namespace {
+
+// An operand, and where K lies in it.
+struct ScaledOperand {
+  Named values;
+  const char* scale_name;
+  const OptionalTensor& scale;
+  int64_t k_dim;
+
+  // PyTorch's grouped product takes the scales of rows without the dimension of K.
+  Tensor full_rank_scale(bool is_grouped) const {
+    const Tensor& x = values.tensor;
+    const c10::DimVector ones(x.dim(), 1);
+    if (!given(scale)) return at::ones(ones, x.options().dtype(at::kFloat));
+    if (scale->dim() == x.dim()) return *scale;
+    if (is_known_one(scale->sym_numel())) return scale->reshape(ones);
+    return is_grouped && scale->dim() == x.dim() - 1 ? scale->unsqueeze(k_dim) : *scale;
+  }
+
+  void check_scale(const char* op, bool is_grouped) const {
+    if (!given(scale)) return;
+    check_same_device(op, {scale_name, *scale}, values);
+    TORCH_CHECK(scale->scalar_type() == at::kFloat, op, ": expected ", scale_name,
+                " to be torch.float32, got ", dtype_name(scale->scalar_type()));
+    const Tensor& x = values.tensor;
+    const Tensor full = full_rank_scale(is_grouped);
+    bool fits = full.dim() == x.dim();
+    for (int64_t d = -x.dim(); fits && d < -2; ++d) {
+      fits = (full.sym_size(d).sym_eq(1) | full.sym_size(d).sym_eq(x.sym_size(d)))
+                 .expect_true(__FILE__, __LINE__);
+    }
+    const c10::SymInt rows = x.sym_size(-3 - k_dim);
+    const c10::SymInt k_blocks = count_blocks(x.sym_size(k_dim));
+    if (fits) {
+      // Blocks come only in squares, and in the operand's rank. Any other count of them may as well
+      // be one scale for each group.
+      const c10::SymInt of_rows = full.sym_size(-3 - k_dim);
+      const c10::SymInt of_k = full.sym_size(k_dim);
+      c10::SymBool holds = (of_rows.sym_eq(1) | of_rows.sym_eq(rows)) & of_k.sym_eq(1);
+      if (scale->dim() == x.dim()) {
+        holds = holds | ((of_rows.sym_eq(rows) | of_rows.sym_eq(count_blocks(rows))) &
+                         of_k.sym_eq(k_blocks));
+      }
+      fits = holds.expect_true(__FILE__, __LINE__);
+    }
+    const auto shape = [&](const c10::SymInt& of_rows, const c10::SymInt& of_k) {
+      c10::SymDimVector sizes(x.sym_sizes());
+      sizes.end()[k_dim] = of_k;
+      sizes.end()[-3 - k_dim] = of_rows;
+      return c10::str(c10::SymIntArrayRef(sizes));
+    };
+    TORCH_CHECK(fits, op, ": expected ", scale_name, " to have one element, or the shape ",
+                shape(rows, 1), " or ", shape(k_dim == -1 ? rows : count_blocks(rows), k_blocks),
+                " for ", values.name, " of shape ", x.sym_sizes(), ", got ", scale->sym_sizes());
+  }
+};
+
+std::array<ScaledOperand, 2> operands_of(const ScaledArgs& args) {
+  return {{{{"a", args.product.a}, "a_scale", args.a_scale, -1},
+           {{"b", args.product.b}, "b_scale", args.b_scale, -2}}};
+}
+
+const char* caller_of(const ScaledArgs& args) {
+  return given(args.offsets) ? GroupedGemm::kName : Gemm::kName;
+}
+
+GemmArgs dequantized(const ScaledArgs& args) {
+  const auto [a_scale, b_scale] = full_rank_scales(args);
+  GemmArgs wide = args.product;
+  wide.a = dequantize(wide.a, a_scale);
+  wide.b = dequantize(wide.b, b_scale);
+  for (OptionalTensor* addend : {&wide.scaling.c, &wide.bias}) {
+    if (given(*addend)) *addend = (*addend)->to(at::kFloat);
+  }
+  wide.out_dtype.reset();
+  return wide;
+}
+
+Tensor wide_formula(const ScaledArgs& args) {
+  const GemmArgs wide = dequantized(args);
+  return given(args.offsets) ? run_grouped_gemm({wide, *args.offsets}) : run_gemm(wide);
+}
+
+Tensor scaled_formula(const ScaledArgs& args) {
+  const at::ScalarType dtype = ScaledGemm::check(args, std::nullopt).dtype;
+  return wide_formula(args).to(dtype);
+}
+
+struct ScaledFunction : torch::autograd::Function<ScaledFunction> {
+  static constexpr bool is_traceable = true;
+  enum Input : uint8_t { kA, kB, kC, kBias, kAlpha, kBeta, kAScale, kBScale, kOffsets };
+
+  static Tensor forward(AutogradContext* context, const Tensor& a, const Tensor& b,
+                        const OptionalTensor& c, const OptionalTensor& bias,
+                        const OptionalTensor& alpha, const OptionalTensor& beta,
+                        const OptionalTensor& a_scale, const OptionalTensor& b_scale,
+                        const ScaledArgs& args) {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    SavedInputs::save(context, {a, b, c, bias, alpha, beta, a_scale, b_scale});
+    variable_list saved{a, b};
+    for (const OptionalTensor& x : {c, bias, alpha, beta, a_scale, b_scale, args.offsets}) {
+      saved.push_back(x.value_or(Tensor()));
+    }
+    context->save_for_backward(std::move(saved));
+    save_numbers(context, args.product.scaling);
+    context->saved_data["activation"] = static_cast<int64_t>(args.product.activation);
+    return run_scaled_gemm(args);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
+    variable_list saved = context->get_saved_variables();
+    const OptionalTensor offsets = as_optional(saved[kOffsets]);
+    saved.pop_back();
+    const auto activation = static_cast<Activation>(context->saved_data["activation"].toInt());
+    variable_list grads = gradients_by_formula(
+        saved, SavedInputs(context), grad_outputs[0], [&](const variable_list& x) {
+          const auto [alpha, beta] = saved_factors(context, x[kAlpha], x[kBeta]);
+          return wide_formula({{.a = x[kA],
+                                .b = x[kB],
+                                .scaling = {as_optional(x[kC]), alpha, beta},
+                                .bias = as_optional(x[kBias]),
+                                .activation = activation},
+                               as_optional(x[kAScale]),
+                               as_optional(x[kBScale]),
+                               offsets});
+        });
+    grads.emplace_back();
+    return grads;
+  }
+};
+
+Tensor scaled_autograd(const ScaledArgs& args) {
+  if (!call_flat(args, [](const auto&... flat) { return tracks_gradient(flat...); })) {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    return run_scaled_gemm(args);
+  }
+  if (call_flat(args, [](const auto&... flat) { return has_tangent(flat...); })) {
+    return scaled_formula(args);
+  }
+  const GemmArgs& product = args.product;
+  const auto& [c, alpha, beta] = product.scaling;
+  return ScaledFunction::apply(product.a, product.b, c, product.bias, alpha.tensor, beta.tensor,
+                               args.a_scale, args.b_scale, args);
+}
+
+}  // namespace
+
+ResultSpec ScaledGemm::check(const Args& args, OptionalDtype dtype_of_out) {
+  const char* const op = caller_of(args);
+  for (const ScaledOperand& operand : operands_of(args)) {
+    const at::ScalarType dtype = operand.values.tensor.scalar_type();
+    TORCH_CHECK(is_fp8(dtype), op, ": expected ", operand.values.name,
+                " to be float8_e4m3fn or float8_e5m2 beside a scale or an FP8 operand, got ",
+                dtype_name(dtype));
+  }
+  check_same_device(op, {"b", args.product.b}, first(args));
+  const bool is_grouped = given(args.offsets);
+  TORCH_CHECK(!is_grouped || !args.product.split_k, op, ": expected no split_k beside offsets");
+  ResultSpec result = is_grouped
+                          ? GroupedGemm::check_beyond_operand_types(args.grouped(), dtype_of_out)
+                          : Gemm::check_beyond_operand_types(args.product, dtype_of_out);
+  for (const ScaledOperand& operand : operands_of(args)) operand.check_scale(op, is_grouped);
+  return result;
+}
+
+void ScaledGemm::check_memory(const Args& args, const Tensor& out) {
+  given(args.offsets) ? GroupedGemm::check_memory(args.grouped(), out)
+                      : Gemm::check_memory(args.product, out);
+  for (const ScaledOperand& operand : operands_of(args)) {
+    if (given(operand.scale))
+      check_no_overlap(caller_of(args), out, {operand.scale_name, *operand.scale});
+  }
+}
+
+Tensor run_scaled_gemm(const ScaledArgs& args) { return call_flat(args, ScaledGemmOperator::call); }
+
+ScaledArgs product_of(const Quantized& a, const Quantized& b, GemmArgs product,
+                      const Tensor& offsets, const Tensor& like) {
+  const auto shaped = [&](const Tensor& rows) {
+    if (!like.defined() || like.dim() <= 2) return rows;
+    return rows.unflatten_symint(0, like.sym_sizes().slice(0, like.dim() - 1));
+  };
+  product.a = shaped(a.values);
+  product.b = b.values.mT();
+  return {std::move(product), shaped(a.scales.mT()), b.scales, as_optional(offsets), true};
+}
+
+std::pair<Tensor, Tensor> full_rank_scales(const ScaledArgs& args) {
+  const auto [a, b] = operands_of(args);
+  return {a.full_rank_scale(given(args.offsets)), b.full_rank_scale(given(args.offsets))};
+}
+
+void emulate_scaled_gemm(const ScaledArgs& args, const Tensor& out) {
+  const KernelGuard guard;
+  if (!args.product.pre_activation.defined()) {
+    out.copy_(wide_formula(args));
+    return;
+  }
+  const GemmArgs wide = dequantized(args);
+  const auto [result, pre_activation] =
+      given(args.offsets) ? run_with_pre_activation<GroupedGemm>({wide, *args.offsets})
+                          : run_gemm_with_pre_activation(wide);
+  out.copy_(result);
+  args.product.pre_activation.copy_(pre_activation);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  using enum c10::DispatchKey;
+  define_product<ScaledGemm>(
+      library,
+      "Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? alpha_tensor, Tensor? beta_tensor, "
+      "float alpha, float beta, ScalarType? out_dtype, int? split_k, str? activation, "
+      "Tensor? a_scale, Tensor? b_scale, Tensor? offsets, bool on_blocks");
+  implement_product<ScaledGemm, emulate_scaled_gemm>(library, CPU);
+  ScaledGemmOperator::wrap<scaled_autograd>(library, Autograd);
+  ScaledGemmOperator::wrap<scaled_formula>(library, FuncTorchDynamicLayerFrontMode);
+  library.impl(name_with_pre_activation<ScaledGemm>().c_str(),
+               torch::dispatch(Autograd, torch::autograd::autogradNotImplementedFallback()));
+}
+
+}  // namespace torch_ext::ops

@@ -1,0 +1,99 @@
+// gemm and grouped_gemm of FP8 operands, which share the private operator _scaled_gemm.
+#pragma once
+
+#include "ops/products/grouped_operator.h"
+#include "ops/quantize/quantize.h"
+
+namespace torch_ext::ops {
+
+struct ScaledArgs {
+  GemmArgs product;
+  // An absent one counts as 1.
+  OptionalTensor a_scale, b_scale;
+  // Of a grouped product.
+  OptionalTensor offsets;
+  // The caller vouches that the offsets are multiples of kScaleBlock.
+  bool on_blocks = false;
+
+  bool means_fp8() const {
+    return given(a_scale) || given(b_scale) || is_fp8(product.a.scalar_type()) ||
+           is_fp8(product.b.scalar_type());
+  }
+  GroupedGemmArgs grouped() const { return {product, offsets.value_or(Tensor())}; }
+};
+
+struct ScaledGemm {
+  using Args = ScaledArgs;
+  static constexpr const char* kName = "scaled_gemm";
+
+  static Args pack(const Tensor& a, const Tensor& b, const OptionalTensor& c,
+                   const OptionalTensor& bias, const OptionalTensor& alpha_tensor,
+                   const OptionalTensor& beta_tensor, double alpha, double beta,
+                   OptionalDtype out_dtype, std::optional<int64_t> split_k,
+                   ActivationName activation, const OptionalTensor& a_scale,
+                   const OptionalTensor& b_scale, const OptionalTensor& offsets, bool on_blocks) {
+    return {Gemm::pack(a, b, c, bias, alpha_tensor, beta_tensor, alpha, beta, out_dtype, split_k,
+                       activation),
+            a_scale, b_scale, offsets, on_blocks};
+  }
+
+  static auto& product(auto& args) { return args.product; }
+  static Named first(const Args& args) { return {"a", args.product.a}; }
+  static ResultSpec check(const Args& args, OptionalDtype dtype_of_out);
+  static void check_memory(const Args& args, const Tensor& out);
+};
+
+using ScaledGemmOperator = ScaledOperator<ScaledGemm>;
+
+// Calls function(the private operators' arguments, rest...).
+template <class Function, class... Rest>
+auto call_flat(const ScaledArgs& args, Function function, const Rest&... rest) {
+  return call_flat(args.product, function, args.a_scale, args.b_scale, args.offsets, args.on_blocks,
+                   rest...);
+}
+
+// Through the dispatcher, so with autograd.
+Tensor run_scaled_gemm(const ScaledArgs& args);
+
+// The arguments of a @ b.T, with the epilogue of `product`. The rows of `a` take the shape of the
+// leading dimensions of `like`, if that is defined. `offsets` are multiples of a block.
+ScaledArgs product_of(const Quantized& a, const Quantized& b, GemmArgs product,
+                      const Tensor& offsets = {}, const Tensor& like = {});
+
+// The scales of checked arguments, each of its operand's rank.
+std::pair<Tensor, Tensor> full_rank_scales(const ScaledArgs& args);
+
+// A backend for any device: the fp32 product of the dequantised operands.
+void emulate_scaled_gemm(const ScaledArgs& args, const Tensor& out);
+
+// The kernels of a public overload of gemm or grouped_gemm, whose arguments kPack takes.
+template <class Op, auto kPack>
+struct PublicProduct;
+
+template <class Op, class... Public, ScaledArgs (*kPack)(Public...)>
+struct PublicProduct<Op, kPack> {
+  static Tensor call(Public... arguments) {
+    static const auto op = ScaledOperator<Op>::template handle<Tensor>("_autocast");
+    const ScaledArgs args = kPack(arguments...);
+    if (args.means_fp8()) return run_scaled_gemm(args);
+    return call_flat(unscaled(args), [](const auto&... flat) { return op.call(flat...); });
+  }
+
+  static Tensor& call_out(Public... arguments, Tensor& out) {
+    const ScaledArgs args = kPack(arguments...);
+    args.means_fp8() ? call_flat(args, ScaledGemmOperator::call_public_out, out)
+                     : call_flat(unscaled(args), ScaledOperator<Op>::call_public_out, out);
+    return out;
+  }
+
+ private:
+  static decltype(auto) unscaled(const ScaledArgs& args) {
+    if constexpr (std::is_same_v<Op, Gemm>) {
+      return (args.product);
+    } else {
+      return args.grouped();
+    }
+  }
+};
+
+}  // namespace torch_ext::ops

@@ -1,0 +1,99 @@
+#include "ops/quantize/formulas.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/full.h>
+
+namespace torch_ext::ops {
+namespace {
+
+// One of the last two dimensions becomes [blocks, 128].
+Tensor in_blocks(const Tensor& x, int64_t dim) {
+  const c10::SymInt blocks = count_blocks(x.sym_size(dim));
+  c10::SymDimVector padding(-2 * dim, 0);
+  padding.back() = blocks * kScaleBlock - x.sym_size(dim);
+  return at::constant_pad_nd_symint(x, padding).unflatten_symint(dim, {blocks, kScaleBlock});
+}
+
+Quantized quantize_rows(const Tensor& x, Grain grain) {
+  constexpr float kLargest = 448;
+  const Tensor blocks = in_blocks(x.to(at::kFloat), -1);
+  Tensor largest = blocks.abs().masked_fill(blocks.isnan(), 0).amax(-1);
+  if (grain == Grain::Block) largest = in_blocks(largest, -2).amax(-2);
+  // By a tensor, since CUDA would multiply by the inverse of a number.
+  const Tensor scales = largest.div(at::full({}, kLargest, largest.options()))
+                            .clamp_min(std::numeric_limits<float>::min());
+  const Tensor inverse = spread_over_blocks(scales.reciprocal(), -2, x.sym_size(-2));
+  return {blocks.mul(inverse.unsqueeze(-1)).flatten(-2).to(at::kFloat8_e4m3fn), scales.mT()};
+}
+
+void fill_operand(const Tensor& x, const Quantized& out) {
+  if (!out.values.defined()) return;
+  const Quantized made =
+      quantize_rows(x, out.scales.size(-1) == x.size(-2) ? Grain::Row : Grain::Block);
+  out.values.copy_(made.values);
+  out.scales.copy_(made.scales);
+}
+
+// The gate is undefined if there is none.
+std::pair<Tensor, Tensor> gate_and_up(const HiddenStep& step) {
+  return step.is_gated ? halves_of(step.pre_activations)
+                       : std::pair(Tensor(), step.pre_activations);
+}
+
+// In fp32, without the scores.
+Tensor wide_hidden(const HiddenStep& step) {
+  const auto [gate, up] = gate_and_up(step);
+  const Tensor activated = activate_rounded(step.activation, step.is_gated ? gate : up);
+  return step.is_gated ? activated.mul(up) : activated;
+}
+
+Tensor scored(const Tensor& x, const HiddenStep& step) {
+  return step.scores.defined() ? x.mul(step.scores.unsqueeze(1)) : x;
+}
+
+}  // namespace
+
+Tensor rounded_to_fp8(const Tensor& x, Grain grain) {
+  if (x.dim() == 1) return rounded_to_fp8(x.unsqueeze(0), grain).squeeze(0);
+  const Tensor wide = x.to(at::kFloat);
+  const Tensor fixed = wide.detach();
+  return quantize_rows(fixed, grain).dequantized(x.sym_size(-1)).add(wide.sub(fixed));
+}
+
+void quantize_by_formula(const Tensor& x, const Tensor& index, const Layouts& out) {
+  Tensor rows = x;
+  if (index.defined()) {
+    const Tensor is_outside = index.lt(0).logical_or(index.ge(x.size(0)));
+    rows = at::constant_pad_nd(x, {0, 0, 0, 1})
+               .index_select(0, index.masked_fill(is_outside, x.size(0)));
+  }
+  fill_operand(rows, out.plain);
+  fill_operand(rows.mT(), out.transposed);
+  if (out.sums.defined()) out.sums.copy_(in_blocks(rows.to(at::kFloat), -2).sum(-2));
+}
+
+void quantize_hidden_by_formula(const HiddenStep& step, const Layouts& out) {
+  quantize_by_formula(scored(wide_hidden(step), step).to(step.pre_activations.scalar_type()), {},
+                      out);
+}
+
+void quantize_hidden_backward_by_formula(const HiddenStep& step, const Tensor& grad,
+                                         const HiddenGradients& out) {
+  const auto [gate, up] = gate_and_up(step);
+  const Tensor wide = scored(grad.to(at::kFloat), step);
+  const Tensor grads =
+      step.is_gated
+          ? at::cat({activate_backward(step.activation, wide.mul(up), gate.to(at::kFloat)),
+                     wide.mul(activate_rounded(step.activation, gate))},
+                    1)
+          : activate_backward(step.activation, wide, up.to(at::kFloat));
+  quantize_by_formula(grads.to(grad.scalar_type()), {}, out.pre_activation_grads);
+  if (out.hidden.transposed.values.defined()) quantize_hidden_by_formula(step, out.hidden);
+  if (out.score_grads.defined()) {
+    out.score_grads.copy_(in_blocks(wide_hidden(step).mul(grad), -1).sum(-1).t());
+  }
+}
+
+}  // namespace torch_ext::ops

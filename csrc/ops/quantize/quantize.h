@@ -1,0 +1,93 @@
+// The private operators that quantise.
+#pragma once
+
+#include <torch/library.h>
+
+#include "ops/common/activation.h"
+#include "ops/quantize/scales.h"
+
+namespace torch_ext::ops {
+
+// What shares a scale: 128 values of one row, or of 128 rows. None leaves a layout out.
+enum class Grain : uint8_t { None, Row, Block };
+
+// The recipe, which docs/accuracy.md gives reasons for. A layer's input and its result's gradient
+// have Grain::Row but for this.
+inline constexpr Grain kWeightGrain = Grain::Block;
+inline constexpr Grain kTransposedInputGrain = Grain::Block;
+
+inline Grain only_if(bool is_wanted, Grain grain) { return is_wanted ? grain : Grain::None; }
+
+// An operand in e4m3.
+struct Quantized {
+  Tensor values;  // [..., rows, K], with K padded to blocks
+  Tensor scales;  // [..., blocks of K, rows or blocks of them]
+
+  // In fp32, without the padding.
+  Tensor dequantized(const c10::SymInt& k) const {
+    return dequantize(values, scales.mT()).narrow_symint(-1, 0, k);
+  }
+};
+
+struct Wanted {
+  Grain plain = Grain::None;
+  Grain transposed = Grain::None;
+  // Only beside `transposed`.
+  bool sums = false;
+};
+
+// Of one matrix. Those that were not wanted are undefined.
+struct Layouts {
+  Quantized plain, transposed;
+  // The column sums of each block of rows, in fp32.
+  Tensor sums;
+};
+
+// Of the rows of `x` at `index`, if that is defined, with zeros for -1. The rows of `below` follow,
+// if that is defined; `x` then ends on a block.
+Layouts quantize(const Tensor& x, const Wanted& wanted, const Tensor& index = {},
+                 const Tensor& below = {});
+
+// The pointwise step of an MLP whose inner width is whole blocks.
+struct HiddenStep {
+  // The gate's half first, if there is one.
+  Tensor pre_activations;
+  bool is_gated;
+  Activation activation;
+  // Undefined, or an fp32 factor for each row of the hidden values. Only beside a gate.
+  Tensor scores;
+};
+
+Quantized quantize_hidden(const HiddenStep& step);
+
+struct HiddenGradients {
+  Layouts pre_activation_grads;
+  // The hidden values again, transposed.
+  Layouts hidden;
+  // Beside scores, a part of their gradient for each block of columns.
+  Tensor score_grads;
+};
+
+HiddenGradients quantize_hidden_backward(const HiddenStep& step, const Tensor& grad,
+                                         const Wanted& wanted, Grain of_hidden);
+
+// What quantising leaves of x, in fp32 and in differentiable operators. Gradients pass straight
+// through.
+Tensor rounded_to_fp8(const Tensor& x, Grain grain);
+
+// Each returns false, having done nothing, if it does not serve the call, and ATen's operators then
+// run. They never see empty results, and write those that are defined.
+struct QuantizeKernels {
+  bool (*matrix)(const Tensor& x, const Tensor& index, const Layouts& out);
+  bool (*hidden)(const HiddenStep& step, const Layouts& out);
+  bool (*hidden_backward)(const HiddenStep& step, const Tensor& grad, const HiddenGradients& out);
+};
+
+// Null for meta tensors.
+void implement_quantize(torch::Library& library, c10::DispatchKey backend,
+                        const QuantizeKernels* kernels);
+
+// The layouts of some rows (dim -2) or columns (dim -1), from the start of a block.
+Layouts part_of(const Layouts& whole, int64_t dim, int64_t first, int64_t count);
+
+}  // namespace torch_ext::ops
