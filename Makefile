@@ -17,7 +17,7 @@ CONVERT_TESTS := $(filter-out %_graphs.py %/test_graph_calls.py %/test_graph_too
 	$(wildcard tests/convert/test_*.py tests/stacks/test_*.py))
 NATIVE := $(shell find csrc -type f) $(wildcard benchmarks/*/*.cu examples/*/*.c[pu]*)
 
-.PHONY: build check-ptxas demo test test-newest test-old-pyg benchmark test-long sanitize sanitize-cpu soak test-install lint format
+.PHONY: build check-ptxas demo test test-quick test-newest test-old-pyg benchmark test-long sanitize sanitize-cpu soak test-install lint format
 
 build: $(SETUP)
 	@echo Building torch_ext. The first build takes some minutes.
@@ -33,6 +33,9 @@ demo: build
 
 test: build
 	$(PYTEST)
+
+test-quick: build
+	$(PYTEST) -m "not gpu and not inductor"
 
 # What people install today, beside the pinned versions. Of PyTorch, only the headers are used.
 test-newest: build
@@ -69,6 +72,7 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -m checks.layers
 	clang-format --dry-run --Werror $(NATIVE)
 	$(PYTHON) -m checks.clang_tidy
 

@@ -4,8 +4,10 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,12 @@ DEFAULT_ARCHITECTURES = "8.0+PTX;9.0"
 OLDEST_CUDA = (12, 5)
 # Sources that need the CUDA toolkit, besides the .cu files.
 CUDA_HOST_SOURCES = re.compile(r"cuda\.cpp$|/(cublas\w*|route|run)\.cpp$|/hopper/")
+# The folders of csrc/ops that are compiled together. Any other is a unit of its own.
+UNITS = {
+    "base": ("ops", "common", "splitk", "quantize"),
+    "reductions": ("reduce", "edges"),
+    "blocks": ("blocks", "mlp", "loss", "moe"),
+}
 
 
 def why_no_cuda() -> str | None:
@@ -107,12 +115,14 @@ def make_extension(gencode: list[str]) -> Extension:
 
 
 def merge_operator_sources(sources: list[str], folder: Path) -> list[str]:
-    """One translation unit for each folder of csrc/ops, whose build is mostly PyTorch's headers."""
+    """A few translation units for csrc/ops, since each spends 20 s on PyTorch's headers."""
+    unit_of = {member: unit for unit, members in UNITS.items() for member in members}
     groups: dict[str, list[Path]] = {}
     others = []
     for path in map(Path, sources):
-        if path.parent.parent == CSRC / "ops":
-            groups.setdefault(path.parent.name, []).append(path.relative_to(CSRC))
+        if path.is_relative_to(CSRC / "ops"):
+            name = unit_of.get(path.parent.name, path.parent.name)
+            groups.setdefault(name, []).append(path.relative_to(CSRC))
         else:
             others.append(str(path))
     folder.mkdir(parents=True, exist_ok=True)
@@ -153,8 +163,11 @@ def setup_arguments() -> dict[str, Any]:
         nvcc = f"{cpp_extension.CUDA_HOME}/bin/nvcc"
         check_nvcc(nvcc)
         gencode = gencode_flags(os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES)
-        if shutil.which("ccache"):
-            os.environ.setdefault("PYTORCH_NVCC", f"ccache {nvcc}")
+        wrapper = shlex.join(
+            [sys.executable, "-I", str(Path(__file__).resolve().with_name("nvcc.py"))]
+        )
+        compiler = f"ccache {nvcc}" if shutil.which("ccache") else nvcc
+        os.environ["PYTORCH_NVCC"] = f"{wrapper} {os.environ.get('PYTORCH_NVCC', compiler)}"
     os.environ.setdefault("MAX_JOBS", str(os.cpu_count() or 1))
     return {
         "ext_modules": [make_extension(gencode)],

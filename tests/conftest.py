@@ -17,6 +17,17 @@ settings.load_profile("quick")
 HAS_CUDA = torch.cuda.is_available()
 
 
+def pytest_collection_modifyitems(items):
+    """A test's fixtures say what it needs, so that `-m` can leave it out."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        devices = [parameters.get(name, "cpu") for name in ("device", "gemm_device")]
+        if "cuda" in item.fixturenames or devices != ["cpu", "cpu"]:
+            item.add_marker("gpu")
+        if "fresh_compiler" in item.fixturenames or item.path.parent.name == "compile":
+            item.add_marker("inductor")
+
+
 def _require_cuda():
     if not HAS_CUDA:
         pytest.skip("needs a CUDA device")
