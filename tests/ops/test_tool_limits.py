@@ -37,6 +37,9 @@ def test_every_form_of_product_counts_2mnk(device):
 @pytest.mark.parametrize(
     "scripted", [tx.nn.Linear(2, 2), tx.compat.segment_csr], ids=["nn", "compat"]
 )
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
 def test_torchscript_raises(scripted):
+    # It leaves a type of the same name behind.
+    torch.jit.trace(tx.nn.Linear(2, 2), torch.ones(2))
     with pytest.raises((RuntimeError, torch.jit.frontend.FrontendError)):
         torch.jit.script(scripted)

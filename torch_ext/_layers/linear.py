@@ -1,5 +1,7 @@
 """``torch.nn.Linear`` on our kernels."""
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor
 
@@ -83,6 +85,10 @@ class Linear(torch.nn.Linear):
 
     # Tells a block that no subclass or tool has replaced it.
     _our_forward = forward
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        # After a trace, TorchScript would take this for a reverted layer, and drop its options.
+        raise RuntimeError("Linear: torch.jit.script is not supported; use torch.export")
 
     def extra_repr(self) -> str:
         options = {"split_k": self.split_k, "fuse_wgrad_accumulation": self.fuse_wgrad_accumulation}
