@@ -7,19 +7,22 @@ import os
 import statistics
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks.blocks import loss_and_mlp, moe
-from benchmarks.harness.timing import OURS, REFERENCE, Case, Result, race
+from benchmarks.harness.timing import OURS, REFERENCE, Case, Result, on_other_gpus, race
 from benchmarks.products import awkward, crowded, fp8, fused, gemm, grouped, layers
 from benchmarks.reductions import gather, reduce, segment
 from benchmarks.steps import graphs, models
 from benchmarks.steps.jobs import race as jobs
 from benchmarks.steps.jobs.catalog import JOBS
 from benchmarks.steps.jobs.contenders import CONTENDERS
+
+BLOCKS = loss_and_mlp.FAMILIES | moe.FAMILIES
 
 
 def show(value: float | None, digits: int = 2) -> str:
@@ -89,9 +92,10 @@ def main() -> None:
 
     known: dict[str, Callable[[], Iterable[Case | Result]]] = {}
     known |= gemm.families(args.seed) | fused.FAMILIES | reduce.FAMILIES | segment.FAMILIES
-    known |= crowded.FAMILIES | layers.FAMILIES | loss_and_mlp.FAMILIES | gather.FAMILIES
-    known |= grouped.FAMILIES | moe.FAMILIES | fp8.FAMILIES | graphs.FAMILIES
+    known |= crowded.FAMILIES | layers.FAMILIES | BLOCKS | gather.FAMILIES
+    known |= grouped.FAMILIES | fp8.FAMILIES | graphs.FAMILIES
     known |= awkward.families(args.seed) | models.FAMILIES
+    known |= {f"{x}-elsewhere": partial(on_other_gpus, cases) for x, cases in BLOCKS.items()}
     known["jobs"] = race_jobs
     for pattern in args.families:
         if not any(fnmatch(name, pattern) for name in known):

@@ -26,7 +26,7 @@ from checks import variants
 FAT_BINARY = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 # An entry starts with its kind, version, header size and length.
 ENTRY, ELF_KIND, ARCHITECTURE_OFFSET = struct.Struct("<HHIQ"), 2, 28
-HOPPER_ONLY = "hopper|::(loss|target|direct|quantize|pack_fp8)_kernel"
+HOPPER_ONLY = "hopper|::(direct|quantize|pack_fp8)_kernel"
 
 
 def hide_binaries(library: Path) -> None:
@@ -50,10 +50,19 @@ class CompareWithCpu(TorchDispatchMode):
             expected = op(*cpu_args, **cpu_kwargs)
             # A block also rounds between its products, to the type of its input.
             is_block = re.search("mlp|moe|cross_entropy", op.name())
-            for actual, wanted in zip(tree_leaves(result), tree_leaves(expected), strict=True):
+            outputs = normalised if "cross_entropy_forward" in op.name() else tree_leaves
+            for actual, wanted in zip(outputs(result), outputs(expected), strict=True):
                 if wanted is not None:
                     compare(actual.cpu(), wanted, op, args[0].dtype if is_block else wanted.dtype)
         return result
+
+
+def normalised(outputs: list[Tensor]) -> list[Tensor]:
+    """The loss and the input's gradient. A kernel may leave a factor of each row apart."""
+    loss, row_factors, input_sums, *_ = outputs
+    # Each part of the state ends in two spare elements.
+    factors = row_factors[:-2, None]
+    return [loss, input_sums[:-2].view(len(factors), -1) * factors]
 
 
 def compare(actual: Tensor, wanted: Tensor, op: Any, rounded_to: torch.dtype) -> None:

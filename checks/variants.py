@@ -17,6 +17,7 @@ from torch import Tensor
 
 import torch_ext as tx
 from torch_ext._library import ops
+from torch_ext._ops.devices import can
 from torch_ext._ops.edges import scatter_reduce, take_rows
 from torch_ext._ops.plan import LightPlan, Plan, forced
 from torch_ext._ops.products import ACTIVATIONS
@@ -100,7 +101,7 @@ def light_products() -> None:
         return values(count + -count % (16 // dtype.itemsize), dtype=dtype)[:count].view(2, *shape)
 
     torch.backends.cuda.matmul.fp32_precision = "ieee"
-    has_direct = not ops._runs_on_cublas(torch.device("cuda", 0), torch.bfloat16)
+    has_direct = can(torch.device("cuda", 0), "multiply")
     # (row warps, column warps, lanes along K, slices): alone, in a cluster, and with partials.
     sharings = [(2, 2, 1, 1), (1, 1, 4, 3), (2, 1, 2, 10)]
     layouts = itertools.cycle(itertools.product([False, True], repeat=2))
@@ -113,6 +114,17 @@ def light_products() -> None:
             a, b = map(operand, [(m, k), (k, n)], next(layouts), [dtype] * 2)
             with forced(plan):
                 tx.gemm(a, b, values(m, n, dtype=dtype), bias=values(n, dtype=dtype))
+
+
+def segmented_products() -> None:
+    # The lengths of the segments of N, and of K.
+    shapes = [((136, 72, 8), (72,)), ((136,), (200, 8))]
+    for dtype, (widths, depths), cluster_rows in itertools.product(FLOATS[:2], shapes, (1, 2)):
+        inputs = [values(150, k, dtype=dtype) for k in depths]
+        weights = [values(n, k, dtype=dtype) for k in depths for n in widths]
+        with forced(Plan(64, 128, cluster_rows=cluster_rows)):
+            ops._segmented_gemm(inputs, weights, None)
+            ops._segmented_gemm(inputs, [x.T.contiguous().T for x in weights], None)
 
 
 def grouped_products() -> None:
@@ -179,18 +191,22 @@ def blocks() -> None:
         # No fused kernel has this tile.
         with forced(Plan(64, 64)):
             mlps(dtype)
+        with forced(cublas=True):
+            losses(dtype, softcap=30.0)
 
 
 def mixtures_of_experts() -> None:
     activations = itertools.cycle(ACTIVATIONS)
 
-    def run(dtype: torch.dtype, ids: Tensor, experts: int, inner: int, biased: bool) -> None:
+    def run(
+        dtype: torch.dtype, ids: Tensor, experts: int, inner: int, biased: bool, **options: Any
+    ) -> None:
         shapes = [(len(ids), 72), ids.shape, (experts, 2 * inner, 72), (experts, 72, inner)]
         shapes += [(experts, 2 * inner), (experts, 72)] if biased else []
         x, weights, up, down, *biases = (
             (values(*shape, dtype=dtype) / 8).requires_grad_() for shape in shapes
         )
-        options: dict[str, Any] = dict(zip(("up_bias", "down_bias"), biases, strict=False))
+        options |= dict(zip(("up_bias", "down_bias"), biases, strict=False))
         options["activation"] = next(activations)
         moe = partial(tx.moe, x, ids, weights, up, down, **options)
         moe().sum().backward()
@@ -208,7 +224,11 @@ def mixtures_of_experts() -> None:
     for tokens, index_dtype in itertools.product((1, 2500), (torch.int32, torch.int64)):
         many = torch.randint(-1, 301, (tokens, 8), dtype=index_dtype).cuda()
         run(torch.bfloat16, many, 300, 64, biased=False)
-    run(torch.float32, ids, 5, 75, biased=True)
+    for dtype in FLOATS:
+        run(dtype, ids, 5, 75, biased=True)
+        run(dtype, ids, 5, 64, biased=False, limit=0.5, up_offset=1.0, interleaved=True)
+    with forced(cublas=True):
+        run(torch.bfloat16, ids, 5, 64, biased=False)
 
 
 def fp8_products() -> None:
@@ -371,6 +391,7 @@ def gathered_reductions() -> None:
 def launch_all() -> None:
     products()
     light_products()
+    segmented_products()
     grouped_products()
     fp8_products()
     # initcheck does not see TMA's stores, which later kernels of a block read. This mode fills new
@@ -379,7 +400,7 @@ def launch_all() -> None:
     blocks()
     mixtures_of_experts()
     # Elsewhere they have no kernel of their own, and one other rounding moves a value by 6%.
-    if not ops._runs_on_cublas(torch.device("cuda", 0), torch.bfloat16):
+    if can(torch.device("cuda", 0), "multiply"):
         fp8_blocks()
     torch.use_deterministic_algorithms(False)
     dense_reductions()

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ext._ops.plan import forced
+
 OURS = "ours"
 # A candidate that does only a part of the work. It is timed, but is no peer and is not checked.
 REFERENCE = "products"
@@ -47,6 +49,12 @@ class Case:
 
 
 Families = dict[str, Callable[[], Iterator[Case]]]
+
+
+def on_other_gpus(family: Callable[[], Iterator[Case]]) -> Iterator[Case]:
+    """Each case is raced while our operators take the path that they take off Hopper."""
+    with forced(cublas=True):
+        yield from family()
 
 
 @dataclass

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness.timing import OURS, Case, Families, Inputs, relative_error
-from torch_ext._ops.plan import forced
+from benchmarks.harness.timing import OURS, Case, Families, Inputs, on_other_gpus, relative_error
 from torch_ext._ops.products import plain_linear
 
 # (M, N, K)
@@ -46,9 +45,8 @@ def layer_case(shape: tuple[int, int, int], dtype: torch.dtype, device: str, tra
     )
 
 
-def elsewhere() -> Iterator[Case]:
-    with forced(cublas=True):
-        yield from (layer_case(shape, torch.bfloat16, "cuda", False) for shape in ELSEWHERE)
+def gpu_layers() -> Iterator[Case]:
+    return (layer_case(shape, torch.bfloat16, "cuda", False) for shape in ELSEWHERE)
 
 
 def on_cpu() -> Iterator[Case]:
@@ -56,4 +54,4 @@ def on_cpu() -> Iterator[Case]:
         yield from (layer_case(s, dtype, "cpu", trains) for trains in (False, True) for s in ON_CPU)
 
 
-FAMILIES: Families = {"elsewhere": elsewhere, "cpu-linear": on_cpu}
+FAMILIES: Families = {"elsewhere": partial(on_other_gpus, gpu_layers), "cpu-linear": on_cpu}

@@ -1,18 +1,20 @@
-// Runs softcap.cu on every path of the GEMM, without PyTorch, and checks it.
+// Runs softcap.cu in the Hopper kernel and as a pass, without PyTorch, and checks it.
 #include <cublasLt.h>
 #include <cuda_bf16.h>
 
 #include <cmath>
 #include <cstdio>
+#include <vector>
 
-#include "kernels/gemm/compiled_epilogue.h"
-#include "kernels/gemm/route.h"
+#include "kernels/epilogues/launcher.h"
 
-namespace torch_ext::gemm {
-extern const CompiledEpilogue kSoftcap;  // The one line that names it.
+namespace torch_ext::epilogues {
+void softcap(const Product& product, float cap, const __nv_bfloat16* gains, const MatrixView& out,
+             Context& context);
 }
 
 using namespace torch_ext;
+using Values = std::vector<__nv_bfloat16>;
 
 // Its memory is never freed.
 struct PlainContext : Context {
@@ -22,7 +24,7 @@ struct PlainContext : Context {
 
   void* allocate(size_t bytes) override {
     void* memory = nullptr;
-    check_cuda(cudaMallocManaged(&memory, bytes));
+    check_cuda(cudaMalloc(&memory, bytes));
     return memory;
   }
 
@@ -32,34 +34,41 @@ struct PlainContext : Context {
 };
 
 int main() {
-  constexpr int kM = 200, kN = 264, kK = 320;
+  constexpr int kM = 200, kN = 320, kK = 320;
   constexpr float kCap = 30;
   cudaDeviceProp properties;
   check_cuda(cudaGetDeviceProperties(&properties, 0));
   PlainContext context(properties);
-  auto* a = context.allocate_array<__nv_bfloat16>(kM * kK);
-  auto* b = context.allocate_array<__nv_bfloat16>(kN * kK);
+  Values a(kM * kK), b(kN * kK), gains(kN), result(kM * kN);
   for (int i = 0; i < kM * kK; ++i) a[i] = i * 7 % 11 - 5;
   for (int i = 0; i < kN * kK; ++i) b[i] = i * 3 % 13 - 6;
+  for (int i = 0; i < kN; ++i) gains[i] = i % 5 - 2;
+  const auto on_device = [&](const Values& x) {
+    auto* copy = context.allocate_array<__nv_bfloat16>(x.size());
+    check_cuda(cudaMemcpy(copy, x.data(), x.size() * sizeof(x[0]), cudaMemcpyDefault));
+    return copy;
+  };
 
   const Coord size{1, 1, kM, kN};
   const auto operand = [&](void* data, int rows) {
     return gemm::Operand({data, DType::BFloat16, {.row = kK, .col = 1}}, size, rows, kK);
   };
-  const std::pair<const char*, gemm::Options> paths[] = {
-      {"whole tiles", {.split_k = 1}}, {"split K", {.split_k = 3}}, {"cuBLAS", {{}, {true}}}};
+  const gemm::Problem problem{size, operand(on_device(a), kM), operand(on_device(b), kN)};
+  const std::pair<const char*, gemm::Forced> paths[] = {
+      {"fused", {.plan = gemm::Plan{.consumer = {64, 128}}}},
+      {"after the Hopper kernel", {.plan = gemm::Plan{.consumer = {64, 64}}}},
+      {"after cuBLAS", {.cublas = true}}};
   bool is_right = true;
-  for (const auto& [name, options] : paths) {
-    const MatrixView out = allocate_matrix(size, DType::Float, kVectorBytes, context);
-    gemm::run(
-        {size, operand(a, kM), operand(b, kN), {.out = out, .alpha = {kCap}}, &gemm::kSoftcap},
-        options, context);
-    check_cuda(cudaDeviceSynchronize());
+  for (const auto& [name, forced] : paths) {
+    const MatrixView out = allocate_matrix(size, DType::BFloat16, kLineBytes, context);
+    epilogues::softcap({problem, forced}, kCap, on_device(gains), out, context);
+    check_cuda(cudaMemcpy(result.data(), out.data, kM * kN * sizeof(result[0]), cudaMemcpyDefault));
     int wrong = 0;
     for (int i = 0; i < kM * kN; ++i) {
-      double sum = 0;
+      float sum = 0;
       for (int k = 0; k < kK; ++k) sum += float(a[i / kN * kK + k]) * float(b[i % kN * kK + k]);
-      wrong += !(std::abs(static_cast<float*>(out.data)[i] - kCap * std::tanh(sum / kCap)) < 1e-5);
+      const float exact = float(gains[i % kN]) * kCap * std::tanh(float(__nv_bfloat16(sum)) / kCap);
+      wrong += !(std::abs(float(result[i]) - exact) <= std::abs(exact) / 250);
     }
     std::printf("%s: %d wrong\n", name, wrong);
     is_right &= wrong == 0;

@@ -1,33 +1,33 @@
-// A new epilogue: alpha * tanh(x / alpha), as Gemma caps its logits.
-#include "kernels/gemm/compile_epilogue.cuh"
+// A new epilogue: cap * tanh(x / cap), as Gemma caps its logits, times a gain for each column.
+#include "kernels/epilogues/launcher.cuh"
 
-namespace torch_ext::gemm {
-namespace {
+namespace torch_ext::epilogues {
 
-template <class Compute>
-class Softcap {
- public:
-  TX_DEVICE explicit Softcap(const Output& output) : cap_(output.alpha.value) {}
+using T = __nv_bfloat16;
 
-  TX_DEVICE bool reads_c() const { return false; }
-
-  template <Values V>
-  TX_DEVICE void operator()(V& values) const {
-    values.store(true, [&]<int kSize>(const Fragment<Compute, kSize>& x) {
-      return make_fragment<kSize>([&](int i) { return cap_ * tanh(x[i] / cap_); });
-    });
-  }
-
- private:
-  Compute cap_;
-};
-
-constexpr bool has_tile(Math math, ConsumerShape shape) {
-  return math == Math::Bf16 && shape == ConsumerShape{64, 128};
+// Each tile of the Hopper kernel takes seconds to compile, and this example needs only one.
+constexpr bool one_tile(gemm::Math /*math*/, gemm::ConsumerShape shape) {
+  return shape == gemm::ConsumerShape{64, 128};
 }
 
-}  // namespace
+struct Softcap {
+  static constexpr Traits kTraits{.tiles_out = 1, .has_tile = one_tile};
+  float cap;
+  ColumnIn<T> gains;
+  TileOut<T> out;
 
-extern const CompiledEpilogue kSoftcap = compile_epilogue<Softcap, has_tile>();
+  TX_DEVICE void operator()(auto& values) const {
+    const auto each = [&](const auto& part, const auto& x, const auto& gain) {
+      const auto capped = [&](int i) { return gain[i] * cap * tanhf(x[i] / cap); };
+      out.store(part, make_fragment<kVectorSize<T>>(capped));
+    };
+    values.each_part(each, gains);
+  }
+};
 
-}  // namespace torch_ext::gemm
+void softcap(const Product& product, float cap, const T* gains, const MatrixView& out,
+             Context& context) {
+  Launcher(product, Softcap::kTraits, {out}, context).run<T>(Softcap{cap, {gains}, {out}}, out);
+}
+
+}  // namespace torch_ext::epilogues

@@ -17,6 +17,8 @@ HUGGING_FACE = {
     "gelu_fast": "gelu_tanh",
     "gelu_accurate": "gelu_tanh",
     "gelu_python_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "relu2": "relu2",
 }
 SPELLINGS = {
     **{name: (function, name) for name, function in ACTIVATIONS.items()},
@@ -30,7 +32,7 @@ SPELLINGS = {
 # Each differs from the activation that it resembles at some of PRODUCTS.
 LOOKALIKES = {
     "soft cap": lambda y: F.silu(30000 * (y / 30000).tanh()),
-    "quick gelu": ACT2FN["quick_gelu"],
+    "nearly quick gelu": lambda y: y * (1.7 * y).sigmoid(),
     "steep gate": lambda y: y * (100 * y).sigmoid(),
     "small extra term": lambda y: F.silu(y) + 1e-12 * y**3,
     "short constant": lambda y: y / 2 * (1 + (y * 0.7071).erf()),

@@ -51,6 +51,7 @@ SPELLINGS = {
     "gelu_new": (ACT2FN["gelu_new"], "gelu_tanh"),
     "gelu_fast": (ACT2FN["gelu_fast"], "gelu_tanh"),
     "gelu_python": (ACT2FN["gelu_python"], "gelu"),
+    "times itself": (lambda y: (h := F.relu(y)) * h, "relu2"),
 }
 # Of the results of two layers.
 INNER = {
@@ -65,8 +66,8 @@ INNER = {
 NOT_INNER = {
     "dropout": lambda g, u: F.dropout(F.silu(g) * u, 0.3),
     "default dropout": lambda g, u: F.dropout(F.silu(g)) * u,
-    "quick gelu": lambda g, u: ACT2FN["quick_gelu"](g) * u,
-    "squared": lambda g, u: (h := F.relu(g)) * h,
+    "mish": lambda g, u: F.mish(g) * u,
+    "cubed": lambda g, u: (h := F.relu(g)) * h * h,
     "gated by itself": lambda g, u: F.silu(g) * g,
     "sum": lambda g, u: F.silu(g) + u,
     "both activated": lambda g, u: F.silu(g) * F.silu(u),

@@ -20,14 +20,14 @@ KINDS = {
     "gelu": ("Mixtral", {"hidden_act": "gelu"}, None),
     "spelled-out": ("Mixtral", {"hidden_act": "gelu_new"}, None),
     "mish": ("Mixtral", {"hidden_act": "mish"}, OWN_GATE),
-    "clamped": ("DeepseekV4", {"swiglu_limit": 0.5}, OWN_GATE),
-    "gpt-oss": ("GptOss", {"swiglu_limit": 0.5}, "has transposed weights"),
-    "transposed": ("AriaText", {}, "has transposed weights"),
+    "clamped": ("DeepseekV4", {"swiglu_limit": 0.5}, None),
+    "gpt-oss": ("GptOss", {"swiglu_limit": 0.5}, None),
+    "transposed": ("AriaText", {}, None),
     "no-gate": ("NemotronH", {}, "has no gate"),
     "norm": ("MuseSparkText", {}, "has a norm after each expert"),
     "norm-by-id": ("Ergo", {}, "has no gate"),
 }
-PATHS = ["Mixtral", "GptOss"]
+PATHS = ["Mixtral", "GptOss", "NemotronH"]
 
 
 def reasons(experts, call):

@@ -143,7 +143,7 @@ def test_experts_with_a_table_of_their_own_keep_the_config():
     assert [cure for _, cure in misses(model)] == ["dequantise them"]
 
 
-@pytest.mark.parametrize("family", [mixtures.mixtral, mixtures.gpt_oss])
+@pytest.mark.parametrize("family", [mixtures.mixtral, mixtures.gpt_oss, mixtures.mish])
 def test_coverage_counts_the_experts(device, family):
     stock, tokens = build(family, device), models.tokens(device)
     before, after = (tx.nn.coverage(model, tokens) for model in (stock, converted(stock)))

@@ -80,15 +80,16 @@ def test_families(device, any_width, family, blocks):
     assert_follows(ours, stock, tokens)
 
 
-def test_experts(device, any_width):
-    stock, tokens = mixtures.build(mixtures.qwen3, device), models.tokens(device)
+@pytest.mark.parametrize("family", [mixtures.qwen3, mixtures.gpt_oss])
+def test_experts(device, any_width, family):
+    stock, tokens = mixtures.build(family, device), models.tokens(device)
     ours = in_fp8(stock)
     assert sum(name.endswith("experts") for name in tx.nn.coverage(ours, tokens).fp8) == 2
     with count_products() as products:
         ours(tokens)
     assert (products.mixtures, products.scaled) == (2, 2 * (4 + 2))
     assert_follows(ours, stock, tokens)
-    unusual = left_out(in_fp8(mixtures.build(mixtures.gpt_oss, device)), tokens)
+    unusual = left_out(in_fp8(mixtures.build(mixtures.mish, device)), tokens)
     assert unusual["model.layers.0.mlp.experts"] == precision.SPECIAL
 
 

@@ -32,6 +32,10 @@ def gated(gate, values):
     return F.silu(gate) * values
 
 
+def clamped(gate, values):
+    return gated(gate.clamp(max=0.1), torch.clamp(values, min=-0.1, max=0.1))
+
+
 def in_place(m, x):
     hidden = m.a(x)
     F.relu(hidden, inplace=True)
@@ -64,15 +68,25 @@ MLPS = {
     "split": lambda m, x: m.out(gated(*torch.split(m.joined(x), 8, dim=-1))),
     "in place": in_place,
     "spelled out": spelled_out,
+    "squared relu": lambda m, x: m.out(F.relu(m.a(x)) ** 2),
+    "shifted values": lambda m, x: m.out(F.silu(m.a(x)) * (m.b(x) + 1)),
+    "clamped": lambda m, x: m.out(clamped(m.a(x), m.b(x))),
+    "clamped halves": lambda m, x: m.out(clamped(*m.joined(x).chunk(2, -1))),
 }
 LOOK_ALIKES = {
     "clamp": lambda m, x: m.out(F.silu(m.a(x).clamp(max=0.1)) * m.b(x)),
     "inner multiplier": lambda m, x: m.out(F.silu(m.a(x) * 2) * m.b(x)),
     "outer multiplier": lambda m, x: m.out(F.silu(m.a(x)) * m.b(x)) * 2,
-    "shifted values": lambda m, x: m.out(F.silu(m.a(x)) * (m.b(x) + 1)),
+    "two limits": lambda m, x: m.out(F.silu(m.a(x).clamp(max=0.1)) * m.b(x).clamp(-0.2, 0.2)),
+    "gate clamped below": lambda m, x: m.out(gated(*(f(x).clamp(-0.1, 0.1) for f in (m.a, m.b)))),
+    "clamped late": lambda m, x: m.out(F.silu(m.a(x)).clamp(max=0.1) * m.b(x).clamp(-0.1, 0.1)),
+    "shifted, then clamped": lambda m, x: m.out(clamped(m.a(x), m.b(x) + 1)),
+    "clamped without a gate": lambda m, x: m.out(F.silu(m.a(x).clamp(max=0.1))),
+    "interleaved": lambda m, x: m.out(gated((y := m.joined(x))[..., ::2], y[..., 1::2])),
+    "scaled values": lambda m, x: m.out(F.silu(m.a(x)) * (2 * m.b(x) + 1)),
     "inner norm": lambda m, x: m.out(m.norm(F.gelu(m.a(x)))),
     "inner dropout": lambda m, x: m.out(m.drop(F.gelu(m.a(x)))),
-    "squared relu": lambda m, x: m.out(F.relu(m.a(x)) ** 2),
+    "cubed relu": lambda m, x: m.out(F.relu(m.a(x)) ** 3),
     "sigmoid gate": lambda m, x: m.out(torch.sigmoid(m.a(x)) * m.b(x)),
     "no activation": lambda m, x: m.out(m.a(x)),
     "two activations": lambda m, x: m.out(F.silu(m.a(x)) * F.silu(m.b(x))),
@@ -115,8 +129,11 @@ def test_a_block_is_known_by_what_it_computes(device, name):
 @pytest.mark.parametrize(
     ("name", "is_known"),
     [(name, True) for name in ("gelu", "gelu_new", "gelu_fast", "gelu_python", "relu", "swish")]
-    + [(name, True) for name in ("gelu_pytorch_tanh", "gelu_accurate", "silu")]
-    + [(name, False) for name in ("quick_gelu", "gelu_10", "relu2", "mish", "prelu", "laplace")],
+    + [
+        (name, True)
+        for name in ("gelu_pytorch_tanh", "gelu_accurate", "silu", "quick_gelu", "relu2")
+    ]
+    + [(name, False) for name in ("gelu_10", "mish", "prelu", "laplace")],
 )
 def test_sequential_with_hugging_faces_activations(device, name, is_known):
     stock = nn.Sequential(nn.Linear(8, 12), transformers.activations.ACT2FN[name], nn.Linear(12, 4))

@@ -15,6 +15,7 @@ import torch_ext as tx
 from tests.helpers import mixtures, models
 from tests.helpers.block_calls import assert_same_bits
 from tests.helpers.products import count_products
+from tests.helpers.support import assert_as_accurate
 from torch_ext._layers import precision
 from torch_ext._ops import devices
 from torch_ext._ops.plan import forced
@@ -28,14 +29,18 @@ def off_hopper(device, monkeypatch):
         with forced(cublas=True):
             yield device
     else:
-        query = SimpleNamespace(default=lambda *_: True)
-        monkeypatch.setattr(devices, "ops", SimpleNamespace(_runs_on_cublas=query))
+        query = SimpleNamespace(default=lambda *_: False)
+        monkeypatch.setattr(devices, "ops", SimpleNamespace(_device_can=query))
+        monkeypatch.setattr(devices, "_is_real_gpu", lambda _: True)
+        monkeypatch.setattr(
+            devices, "_RUNS", {torch.device(kind): True for kind in ("cpu", "meta")}
+        )
         yield device
 
 
 @pytest.fixture
 def old_gpu(device, monkeypatch):
-    monkeypatch.setitem(devices._HAS_KERNELS, torch.empty(0, device=device).device, False)
+    monkeypatch.setitem(devices._RUNS, torch.empty(0, device=device).device, False)
     return device
 
 
@@ -44,27 +49,48 @@ def our_operators(function):
         function()
     ours = {event.name for event in profile.events() if event.name.startswith("torch_ext::")}
     # It only asks about the device.
-    return ours - {"torch_ext::_runs_on_cublas"}
+    return ours - {"torch_ext::_device_can"}
 
 
-@pytest.mark.parametrize("previous", [mixtures.DEFAULT, "batched_mm", "eager"])
-@pytest.mark.parametrize("name", ["Mixtral", "GptOss"])
-def test_the_experts_stay_those_of_transformers(off_hopper, name, previous):
+@pytest.mark.parametrize(
+    ("name", "previous", "trains"),
+    [("Mixtral", previous, False) for previous in (mixtures.DEFAULT, "eager")]
+    + [("Mixtral", "batched_mm", True), ("NemotronH", "eager", True)]
+    + [("GptOss", previous, True) for previous in (mixtures.DEFAULT, "batched_mm", "eager")],
+)
+def test_the_experts_stay_those_of_transformers(off_hopper, name, previous, trains):
     stock = mixtures.layer(name, "cpu", torch.bfloat16)
     stock.config._experts_implementation = previous
     ours, call = (
         mixtures.converted(stock).to(off_hopper),
         mixtures.routed(off_hopper, torch.bfloat16),
     )
-    assert not our_operators(lambda: mixtures.outcome(ours, *call))
-    assert_same_bits(ours(*call[:3]), stock.to(off_hopper)(*call[:3]))
-    assert {miss.reason for miss in tx.nn.coverage(ours, *call[:3]).misses} == {OFF_HOPPER}
+    with torch.set_grad_enabled(trains):
+        assert not our_operators(
+            lambda: mixtures.outcome(ours, *call) if trains else ours(*call[:3])
+        )
+        assert_same_bits(ours(*call[:3]), stock.to(off_hopper)(*call[:3]))
+        assert {miss.reason for miss in tx.nn.coverage(ours, *call[:3]).misses} == {OFF_HOPPER}
+
+
+@pytest.mark.parametrize("previous", [mixtures.DEFAULT, "eager"])
+def test_experts_without_biases_train_as_one_moe(off_hopper, previous):
+    stock = mixtures.layer("Mixtral", off_hopper, torch.bfloat16)
+    call = mixtures.routed(off_hopper, torch.bfloat16)
+    wide = [x.double() if x.is_floating_point() else x for x in call]
+    exact = mixtures.outcome(copy.deepcopy(stock).double(), *wide)
+    stock.config._experts_implementation = previous
+    ours = mixtures.converted(stock)
+    with count_products() as products:
+        actual = mixtures.outcome(ours, *call)
+    assert products.mixtures == 1
+    assert_as_accurate(actual, mixtures.outcome(stock, *call), exact, torch.bfloat16)
 
 
 def test_experts_that_were_chosen_by_name_are_ours(off_hopper):
     experts = mixtures.layer("Mixtral", off_hopper, torch.bfloat16)
     experts.config._experts_implementation = "torch_ext"
-    with count_products() as products:
+    with count_products() as products, torch.no_grad():
         tx.nn.convert(experts)(*mixtures.routed(off_hopper, torch.bfloat16)[:3])
     assert products.mixtures == 1
 
@@ -129,12 +155,12 @@ def test_a_compiled_model_makes_the_same_choices(off_hopper, fresh_compiler, mon
 
 @pytest.mark.parametrize(("capability", "expected"), [((7, 0), 0), ((7, 5), 0), ((8, 0), 1)])
 def test_which_gpus_have_our_kernels(capability, expected, monkeypatch):
-    monkeypatch.setattr(devices, "_HAS_KERNELS", {})
+    monkeypatch.setattr(devices, "_RUNS", {})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(
         torch.cuda, "get_device_capability", lambda d: [(9, 0), capability][d.index]
     )
-    assert [devices.has_kernels(torch.device("cuda", i)) for i in (0, 1)] == [True, expected]
+    assert [devices.can(torch.device("cuda", i), "run") for i in (0, 1)] == [True, expected]
 
 
 @pytest.mark.filterwarnings("ignore:torch_ext")

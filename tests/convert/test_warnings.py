@@ -187,7 +187,7 @@ def test_fp8_that_reaches_no_layer():
 
 def test_fp8_that_leaves_some_layers(any_width):
     with says(precision.SPECIAL):
-        tx.nn.convert(mixtures.gpt_oss(), precision="fp8")
+        tx.nn.convert(mixtures.mish(), precision="fp8")
     model = tx.nn.convert(mixtures.qwen3(), precision="fp8")
     for experts in mixtures.experts_of(model):
         experts.act_fn.register_forward_hook(lambda *_: None)

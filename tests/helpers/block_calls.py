@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ext as tx
-from tests.helpers.support import ACTIVATIONS, guarded, poisoned
+from tests.helpers.support import ACTIVATIONS, gated, guarded, poisoned
 from torch_ext._ops.plan import forced
 
 BIASES = ("up_bias", "gate_bias", "down_bias")
@@ -148,19 +148,27 @@ class Mlp(Call):
         upstream = guarded((*tokens, outputs), result_dtype, device, **layout)
         super().__init__(tensors, {"activation": activation}, upstream)
 
+    def clamped(self, **options):
+        """The derivative jumps at the limit, so it lies where no rounding carries a value over."""
+        self.options |= {"limit": 0.75 + torch.finfo(self.dtype).eps / 4} | options
+        return self
+
     @staticmethod
-    def stock(input, up, down, gate=None, *, activation, residual=0, **biases):
-        activate = ACTIVATIONS.get(activation, lambda x: x)
-        hidden = F.linear(input, up, biases.get("up_bias"))
+    def stock(input, up, down, gate=None, *, activation, limit=None, up_offset=0, **addends):
+        activate = ACTIVATIONS.get(activation, activation)
+        hidden = F.linear(input, up, addends.get("up_bias"))
         if gate is None:
             hidden = activate(hidden)
         else:
-            hidden = activate(F.linear(input, gate, biases.get("gate_bias"))) * hidden
-        return F.linear(hidden, down, biases.get("down_bias")) + residual
+            gates = F.linear(input, gate, addends.get("gate_bias"))
+            hidden = gated(activate, gates, hidden, limit, up_offset)
+        return F.linear(hidden, down, addends.get("down_bias")) + addends.get("residual", 0)
 
     def bounds(self, exact):
-        def multilinear(activation, **tensors):
-            return self.stock(**tensors, activation=None)
+        def multilinear(activation, limit=None, up_offset=0, **arguments):
+            # A square doubles the relative error of its argument.
+            of_square = (lambda x: 4 * x.square()) if activation == "relu2" else (lambda x: x)
+            return self.stock(**arguments, activation=of_square, up_offset=up_offset**2)
 
         # On squares, the formula without its activation sums the squares of each element's terms.
         squares = self.outcome(multilinear, lambda x: x.double().square())

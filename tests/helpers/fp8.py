@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.helpers.support import ACTIVATIONS, NAN
+from tests.helpers.support import ACTIVATIONS, NAN, factors, gated
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BLOCK = 128
@@ -96,12 +96,13 @@ def stored(x, dtype):
     return x if dtype is None else x.to(dtype).double()
 
 
-def hidden_values(dtype, inner, x, up, gate, up_bias, gate_bias, activation):
+def hidden_values(dtype, inner, x, up, gate, up_bias, gate_bias, activation, **gating):
     """`inner` is the type of the values between the layers."""
     values = stored(layer(x, up, up_bias, dtype), inner)
     if gate is None:
         return ACTIVATIONS[activation](values)
-    return ACTIVATIONS[activation](stored(layer(x, gate, gate_bias, dtype), inner)) * values
+    gates = stored(layer(x, gate, gate_bias, dtype), inner)
+    return gated(ACTIVATIONS[activation], gates, values, **gating)
 
 
 def linear(dtype, input, weight, bias=None, residual=0, alpha=1, beta=1, activation=None):
@@ -122,8 +123,9 @@ def mlp(
     down_bias=None,
     residual=0,
     activation="silu",
+    **gating,
 ):
-    hidden = hidden_values(dtype, dtype, input, up, gate, up_bias, gate_bias, activation)
+    hidden = hidden_values(dtype, dtype, input, up, gate, up_bias, gate_bias, activation, **gating)
     return layer(stored(hidden, dtype), down, down_bias, dtype) + residual
 
 
@@ -137,15 +139,19 @@ def moe(
     up_bias=None,
     down_bias=None,
     activation="silu",
+    interleaved=False,
+    **gating,
 ):
     x, ids, weights = (each.flatten(0, -2) for each in (input, expert_ids, expert_weights))
     result, inner = torch.zeros_like(x), torch.bfloat16 if dtype == torch.float16 else dtype
     for expert in range(len(up)):
         tokens, slots = (ids == expert).nonzero(as_tuple=True)
-        gate, values = up[expert].chunk(2)
-        gate_bias, bias = (None, None) if up_bias is None else up_bias[expert].chunk(2)
+        gate, values = factors(up[expert], interleaved)
+        gate_bias, bias = (None, None) if up_bias is None else factors(up_bias[expert], interleaved)
         score = weights[tokens, slots, None]
-        hidden = hidden_values(dtype, inner, x[tokens], values, gate, bias, gate_bias, activation)
+        hidden = hidden_values(
+            dtype, inner, x[tokens], values, gate, bias, gate_bias, activation, **gating
+        )
         rows = layer(stored(hidden * score, inner), down[expert], None, dtype)
         result = result.index_add(
             0, tokens, rows + (0 if down_bias is None else score * down_bias[expert])

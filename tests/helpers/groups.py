@@ -7,8 +7,8 @@ import torch
 
 import torch_ext as tx
 from tests.helpers.support import (
-    ACTIVATIONS,
     NAN,
+    activated,
     assert_only_view_written,
     assert_rounded,
     guarded,
@@ -95,7 +95,7 @@ def reference(a, b, offsets, c=None, *, alpha=1, beta=1, bias=None, activation=N
     product, biases = separate_products(x, y, offsets, bias)
     magnitude, _ = separate_products(x.abs(), y.abs(), offsets)
     exact, magnitude = scaled_reference(product, magnitude, c, alpha, beta, biases)
-    return ACTIVATIONS[activation](exact) if activation else exact, magnitude
+    return activated(exact, magnitude, activation)
 
 
 def assert_grouped(result, expected, operand_dtype):

@@ -16,13 +16,14 @@ from tests.helpers.support import assert_as_accurate
 from torch_ext._compile.lowering import LoweringPass
 from torch_ext._match.rewriting import fuse_blocks
 from torch_ext._match.steps import AUTOCAST_SWITCHES
+from torch_ext._ops.devices import can
 
 # For tests of products, whose layers would otherwise make an MLP on some devices.
 without_blocks = mock.patch("torch_ext._match.rewriting.fuse_blocks", lambda graph: None)
 
 
 def skip_unless_fusing(device):
-    if torch.ops.torch_ext._runs_on_cublas(torch.empty(0, device=device).device, torch.float16):
+    if not can(torch.empty(0, device=device).device, "fuse"):
         pytest.skip("of the GPUs, the backend fuses blocks only on Hopper")
 
 

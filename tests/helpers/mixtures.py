@@ -34,6 +34,8 @@ deepseek = models.causal(
     first_k_dense_replace=0,
 )
 gpt_oss = models.causal("GptOss", **_COMMON, num_local_experts=EXPERTS, head_dim=16)
+# moe lacks its activation, so it runs on grouped products.
+mish = models.causal("Mixtral", **_COMMON, num_local_experts=EXPERTS, hidden_act="mish")
 
 
 def fixed_routes(experts, arguments):

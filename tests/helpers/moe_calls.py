@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import torch_ext as tx
 from tests.helpers.block_calls import Call, Mlp
-from tests.helpers.support import ACTIVATIONS, guarded
+from tests.helpers.support import ACTIVATIONS, factors, gated, guarded
 
 EXPERT_BIASES = ("up_bias", "down_bias")
 
@@ -56,8 +56,10 @@ class Moe(Mlp):
         return self
 
     @staticmethod
-    def stock(input, expert_ids, expert_weights, up, down, *, activation, **biases):
-        activate = ACTIVATIONS.get(activation, lambda x: x)
+    def stock(input, expert_ids, expert_weights, up, down, *, activation, **options):
+        activate = ACTIVATIONS.get(activation, activation)
+        biases = {name: options.pop(name) for name in EXPERT_BIASES if name in options}
+        interleaved = options.pop("interleaved", False)
         count, k = math.prod(input.shape[:-1]), expert_ids.shape[-1]
         rows, ids = input.reshape(count, input.shape[-1]), expert_ids.reshape(count, k)
         up_bias, down_bias = (biases.get(name, [None] * len(up)) for name in EXPERT_BIASES)
@@ -69,8 +71,8 @@ class Moe(Mlp):
         layers = list(zip(up, up_bias, down, down_bias, strict=True))
         for expert in set(ids.unique().tolist()) & set(range(len(up))):
             tokens, slots = (ids == expert).nonzero(as_tuple=True)
-            gate, other = F.linear(rows[tokens], *layers[expert][:2]).tensor_split(2, 1)
-            output = F.linear(activate(gate) * other, *layers[expert][2:])
+            gate, other = factors(F.linear(rows[tokens], *layers[expert][:2]).T, interleaved)
+            output = F.linear(gated(activate, gate.T, other.T, **options), *layers[expert][2:])
             weights = expert_weights.reshape(count, k)[tokens, slots, None]
             result = result.index_add(0, tokens, (weights * output).to(result.dtype))
         return result.view(input.shape)

@@ -25,7 +25,20 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu2": lambda x: torch.square(F.relu(x)),
 }
+
+
+def gated(activate, gate, up, limit=None, up_offset=0):
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return activate(gate) * (up + up_offset if up_offset else up)
+
+
+def factors(both, interleaved=False):
+    """The gate's part of an expert's rows, and the other."""
+    return (both[0::2], both[1::2]) if interleaved else both.tensor_split(2)
 
 
 def poisoned(shape, dtype, device, *, transposed=False, aligned=True):
@@ -65,7 +78,8 @@ def assert_rounded(actual, exact, magnitude, compute_dtype):
     assert actual.shape == exact.shape
     result, compute = torch.finfo(actual.dtype), torch.finfo(compute_dtype)
     bound = result.eps / 2 * (exact.abs() + result.tiny) + 8 * compute.eps * magnitude
-    wrong = ~((actual.double() - exact).abs() <= bound)
+    overflows = actual.isinf() & exact.isfinite() & (actual == exact.to(actual.dtype))
+    wrong = ~((actual.double() - exact).abs() <= bound) & ~overflows
     assert not wrong.any(), (
         f"{wrong.sum()} of {wrong.numel()} wrong, first at {wrong.nonzero()[0].tolist()}: "
         f"{actual[wrong][0]} for {exact[wrong][0]}"
@@ -96,12 +110,18 @@ def scaled_reference(accumulated, magnitude, c=None, alpha=1, beta=1, bias=None)
     return exact, magnitude
 
 
+def activated(exact, magnitude, activation):
+    """A square multiplies its argument's error by its slope."""
+    if activation == "relu2":
+        magnitude = magnitude * (2 * exact.abs() + 1)
+    return ACTIVATIONS[activation](exact) if activation else exact, magnitude
+
+
 def check_gemm(a, b, c=None, *, alpha=1, beta=1, bias=None, out=None, **options):
     """Runs gemm, by default into a poisoned output, and compares it with fp64."""
     x, y = a.double(), b.double()
     exact, magnitude = scaled_reference(x @ y, x.abs() @ y.abs(), c, alpha, beta, bias)
-    if activation := options.get("activation"):
-        exact = ACTIVATIONS[activation](exact)
+    exact, magnitude = activated(exact, magnitude, options.get("activation"))
     if out is None:
         out = poisoned(exact.shape, options.get("out_dtype") or a.dtype, a.device)
     assert tx.gemm(a, b, c, alpha=alpha, beta=beta, bias=bias, out=out, **options) is out

@@ -1,5 +1,6 @@
 """GPUs other than Hopper: the cuBLAS path, and kernels compiled from PTX."""
 
+import re
 import subprocess
 import sys
 
@@ -7,6 +8,9 @@ import pytest
 import torch
 
 import torch_ext as tx
+from tests.helpers.block_calls import Loss, Mlp
+from tests.helpers.groups import FORMS, SIZES, check_grouped, problem
+from tests.helpers.moe_calls import Moe
 from tests.helpers.support import (
     FLOATS,
     NAN,
@@ -14,6 +18,7 @@ from tests.helpers.support import (
     check_gemm,
     guarded,
     kernel_names,
+    no_synchronisation,
     operands,
     run_python,
 )
@@ -83,6 +88,34 @@ def test_only_a_large_product_aligns_its_operands(cublas):
         a, b = operands(rows, 1024, 1025, torch.bfloat16, cublas, aligned=False)
         assert tx.gemm_plan(a, b).packs == packs
         assert any("pack" in name for name in own_kernels(lambda: tx.gemm(a, b))) == packs  # noqa: B023
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_each_block_is_products_and_one_pass_each_way(cublas, dtype):
+    for call, passes in [
+        (Loss((256, 64, 512), dtype, cublas, bias=False), 1),
+        (Mlp((256, 64, 128, 64), dtype, cublas), 2),
+        (Moe((256, 2, 4, 64, 128), dtype, cublas), 2),
+    ]:
+        names = kernel_names(call.outcome)
+        assert sum("pass_kernel" in name for name in names) == passes
+        assert not [name for name in names if re.search("(?i)softmax|silu|sigmoid|exp_k", name)]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_one_grouped_kernel_of_pytorchs_does_not_synchronise(hopper, cublas, form):
+    layout = "nt" if form == "rows" else "tn"
+    inputs = problem(form, SIZES, 72, 136, torch.bfloat16, cublas, layout, margins=(3, 6))
+    check_grouped(inputs)
+    with no_synchronisation():
+        tx.grouped_gemm(inputs.a, inputs.b, offsets=inputs.offsets)
+
+
+def test_nor_do_experts_on_it(hopper, cublas):
+    call = Moe((256, 2, 4, 64, 128), torch.bfloat16, cublas).with_foreign_slots()
+    with no_synchronisation():
+        outcome = call.outcome()
+    call.assert_right(outcome)
 
 
 def test_relu_keeps_a_nan(gemm_device):

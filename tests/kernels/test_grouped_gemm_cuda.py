@@ -7,7 +7,14 @@ import torch
 
 import torch_ext as tx
 from tests.helpers.groups import FORMS, SIZES, assert_grouped, check_grouped, problem, reference
-from tests.helpers.support import ACTIVATIONS, HALVES, LAYOUTS, capture, no_synchronisation
+from tests.helpers.support import (
+    ACTIVATIONS,
+    HALVES,
+    LAYOUTS,
+    activated,
+    capture,
+    no_synchronisation,
+)
 from torch_ext._ops.plan import Plan, forced
 
 pytestmark = pytest.mark.parametrize("form", FORMS)
@@ -30,7 +37,7 @@ def test_every_plan(hopper, form, dtype, layout):
     epilogue = {"alpha": 0.5, "beta": 2, "bias": inputs.bias()}
     exact, magnitude = reference(*inputs, c, **epilogue)
     for plan, activation in zip(PLANS, itertools.cycle([None, *ACTIVATIONS]), strict=False):
-        expected = ACTIVATIONS[activation](exact) if activation else exact, magnitude
+        expected = activated(exact, magnitude, activation)
         options = {"activation": activation, "out_dtype": out_dtype, "expected": expected}
         with forced(plan):
             try:

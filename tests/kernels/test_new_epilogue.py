@@ -1,4 +1,4 @@
-"""An epilogue in a file of its own gets every path of the GEMM: examples/epilogue."""
+"""An epilogue in a file of its own runs in the Hopper kernel and as a pass: examples/epilogue."""
 
 import shutil
 import subprocess
@@ -22,6 +22,16 @@ def compile_into(folder, source, *flags):
     return target, process.stderr
 
 
+def build_example(folder):
+    patterns = ["gemm/**/*.c[pu]*", "epilogues/*.cpp", "core/*.cu", "reduce/splitk.cu"]
+    sources = [*ROOT.glob("examples/epilogue/*.cu")]
+    sources += [path for each in patterns for path in KERNELS.glob(each) if path.suffix != ".cuh"]
+    with ThreadPoolExecutor() as pool:
+        objects = [target for target, _ in pool.map(lambda s: compile_into(folder, s), sources)]
+    subprocess.run([*NVCC, *objects, "-lcublasLt", "-o", folder / "main"], check=True)
+    return folder / "main"
+
+
 def test_it_compiles_to_the_one_tile_that_it_names(tmp_path):
     _, report = compile_into(tmp_path, ROOT / "examples/epilogue/softcap.cu", "-Xptxas=-v")
     kernels = [line for line in report.splitlines() if "Compiling entry" in line]
@@ -29,12 +39,5 @@ def test_it_compiles_to_the_one_tile_that_it_names(tmp_path):
 
 
 def test_it_runs_on_every_path(hopper, tmp_path):
-    sources = [*ROOT.glob("examples/epilogue/*.cu"), *KERNELS.glob("gemm/*.c[pu]*")]
-    sources += [*KERNELS.glob("gemm/hopper/*.c[pu]*"), *KERNELS.glob("gemm/light/*.c[pu]*")]
-    sources += [KERNELS / "core/target.cu"]
-    sources = [path for path in (*sources, KERNELS / "reduce/splitk.cu") if path.suffix != ".cuh"]
-    with ThreadPoolExecutor() as pool:
-        objects = [target for target, _ in pool.map(lambda s: compile_into(tmp_path, s), sources)]
-    subprocess.run([*NVCC, *objects, "-lcublasLt", "-o", tmp_path / "main"], check=True)
-    process = subprocess.run([tmp_path / "main"], capture_output=True, text=True, timeout=60)
+    process = subprocess.run([build_example(tmp_path)], capture_output=True, text=True, timeout=60)
     assert (process.returncode, process.stdout.count(": 0 wrong")) == (0, 3), process

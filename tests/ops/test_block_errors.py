@@ -8,6 +8,8 @@ from tests.helpers.block_calls import BIASES, REDUCTIONS, Loss, Mlp
 from tests.helpers.moe_calls import EXPERT_BIASES, Moe
 from tests.helpers.support import INF, NAN, run_python
 
+BAD_GATING = [("limit", 0.0), ("limit", -1.0), ("limit", NAN), ("up_offset", INF)]
+
 
 def assert_refused(call, name, change):
     """The message names the operator and the argument."""
@@ -36,6 +38,7 @@ def assert_refused(call, name, change):
         *((name, lambda x: x[1:]) for name in (*BIASES, "residual")),
         *((name, torch.Tensor.half) for name in (*BIASES, "residual")),
         ("activation", "tanh"),
+        *BAD_GATING,
     ],
 )
 def test_bad_argument_of_mlp(device, name, change):
@@ -92,10 +95,16 @@ def test_bad_argument_of_the_loss(device, name, change):
         *((name, lambda x: x[:, 1:]) for name in EXPERT_BIASES),
         *((name, torch.Tensor.half) for name in EXPERT_BIASES),
         ("activation", "tanh"),
+        *BAD_GATING,
     ],
 )
 def test_bad_argument_of_moe(device, name, change):
     assert_refused(Moe((5, 2, 3, 8, 16), torch.bfloat16, device, EXPERT_BIASES), name, change)
+
+
+@pytest.mark.parametrize("name", ["limit", "up_offset"])
+def test_the_options_of_a_gate_need_one(name):
+    assert_refused(Mlp((5, 8, 16, 4), torch.bfloat16, "cpu", ()), name, 1.0)
 
 
 def test_moe_refuses_more_experts_or_slots_than_it_can_number():

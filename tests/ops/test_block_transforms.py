@@ -17,6 +17,8 @@ MAKERS = {
     "sum": lambda n, *where: Loss((n, 3, 7), *where, reduction="sum", label_smoothing=0.1),
     "none": lambda n, *where: Loss((n, 3, 7), *where, reduction="none", softcap=2.0),
     "moe": lambda n, *where: Moe((n, 2, 4, 3, 7), *where, EXPERT_BIASES).with_foreign_slots(),
+    "clamped": lambda n, *where: Mlp((n, 3, 7, 4), *where).clamped(up_offset=1.0),
+    "clamped-moe": lambda n, *where: Moe((n, 2, 4, 3, 7), *where).clamped(interleaved=True),
 }
 every_kind = pytest.mark.parametrize("kind", MAKERS)
 TRANSFORMS = {
@@ -134,7 +136,7 @@ def test_compiled_under_autocast_and_in_chunks(device, fresh_compiler, kind):
     call.assert_right(outcome)
 
 
-@pytest.mark.parametrize("kind", ["gated", "sum", "none", "moe"])
+@pytest.mark.parametrize("kind", ["gated", "sum", "none", "moe", "clamped", "clamped-moe"])
 def test_export_with_any_token_count(device, kind):
     example, call = (dense(MAKERS[kind](n, torch.bfloat16, device)) for n in (5, 300))
 

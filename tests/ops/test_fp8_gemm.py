@@ -14,6 +14,7 @@ from tests.helpers.support import (
     ACTIVATIONS,
     LAYOUTS,
     NAN,
+    activated,
     assert_only_view_written,
     assert_rounded,
     capture,
@@ -41,8 +42,7 @@ def check(a, b, scaling, c=None, *, dtype=torch.float32, out=None, **options):
     scales, x, y = scaled(a, b, scaling)
     epilogue = {name: options[name] for name in ("alpha", "beta", "bias") if name in options}
     exact, magnitude = scaled_reference(x @ y, x.abs() @ y.abs(), c, **epilogue)
-    if activation := options.get("activation"):
-        exact = ACTIVATIONS[activation](exact)
+    exact, magnitude = activated(exact, magnitude, options.get("activation"))
     out = poisoned(exact.shape, dtype, a.device) if out is None else out
     assert tx.gemm(a, b, c, out=out, **scales, **options) is out
     assert_rounded(out, exact, magnitude, torch.float32)

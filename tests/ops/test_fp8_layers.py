@@ -67,6 +67,15 @@ def test_activations(device, activation, kind):
     )
 
 
+@pytest.mark.parametrize(
+    ("block", "options"), [("mlp", {}), ("moe", {}), ("moe", {"interleaved": True})], ids=str
+)
+@pytest.mark.parametrize("inner", [75, 256])
+def test_a_clamped_gate(gemm_device, block, options, inner):
+    tensors = arguments(block, gemm_device, tokens=(200,), inner=inner)
+    check(block, tensors, activation="quick_gelu", limit=2.5, up_offset=1.0, **options)
+
+
 @pytest.mark.parametrize("activation", [None, "relu", "gelu"])
 def test_the_options_of_linear(device, activation):
     tensors = arguments("linear", device, torch.float32, tokens=(2, 70))

@@ -41,7 +41,9 @@ def test_value_and_slope_over_the_whole_range(gemm_device, activation, k):
     y = tx.gemm(a, b, bias=x, activation=activation)[0]
     exact_x = x.detach().double().requires_grad_()
     exact = ACTIVATIONS[activation](exact_x)
-    assert ((y - exact).abs() <= 4e-7 * x.abs()).all()
+    # A square has one rounding, but is not of its argument's size.
+    size = x.abs().clamp(min=1) if activation == "relu2" else 1
+    assert ((y - exact).abs() <= 4e-7 * x.abs() * size).all()
     slope, exact_slope = torch.autograd.grad([y.sum(), exact.sum()], [x, exact_x])
     assert (slope - exact_slope).abs().max() < 2e-6
 
@@ -52,7 +54,7 @@ def test_nan_and_huge_values(gemm_device, activation):
     zeros = torch.zeros(4, 4, device=gemm_device)
     y = tx.gemm(zeros, zeros, bias=bias, activation=activation)[0]
     assert y[0].isnan()
-    assert y[1:3].tolist() == [bias[1], 0]
+    assert y[1:3].tolist() == [INF if activation == "relu2" else bias[1], 0]
     assert not y[3].isfinite()
 
 
@@ -90,6 +92,8 @@ def test_gradients_against_fp64(device, activation, dtype, rows, n, wide):
     exact = ACTIVATIONS.get(activation, torch.clone)(alpha * x @ weight.T + beta * residual + bias)
     # Like the result, so that the sums do not cancel.
     upstream = guarded(y.shape, y.dtype, device, transposed=n == 77).copy_(y.detach() + 1)
+    if activation == "relu2":
+        upstream /= 64  # Sums of cubes would overflow fp16.
     actual = torch.autograd.grad(y, inputs, upstream)
     expected = torch.autograd.grad(exact, exact_inputs, upstream.double())
     # Three roundings (pre-activation, its gradient, result), and the random walk of an fp32 sum.
@@ -159,4 +163,5 @@ def test_the_gradient_far_from_zero(device, activation, dtype, way):
         grad = torch.func.grad(loss)(bias)
     else:
         (grad,) = torch.autograd.grad(loss(bias), bias, create_graph=way == "create_graph")
-    assert grad.tolist() == [0, 1]
+    slope = 2 * (x * x) if activation == "relu2" else 1
+    assert grad.tolist() == [0, slope]

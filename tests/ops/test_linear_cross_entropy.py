@@ -161,6 +161,16 @@ def test_chunks_of_tokens(gemm_device, dtype, limit, options, reduction):
         call.check()
 
 
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
+@every_option
+def test_blocks_of_classes(gemm_device, dtype, options):
+    """Where the epilogue is a pass, it has an eighth of the bytes for its fp32 sums."""
+    call = Loss((150, 24, 2003), dtype, gemm_device, reduction="none", **options)
+    call.tensors["input"][5::50] *= 200
+    with logits_limited(3 << 20):
+        call.check()
+
+
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @every_reduction
 def test_many_chunks_are_as_accurate_as_one(gemm_device, dtype, reduction):

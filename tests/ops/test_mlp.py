@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ext as tx
 from tests.helpers.block_calls import BIASES, Mlp, assert_same_bits
-from tests.helpers.support import ACTIVATIONS, FLOATS, HALVES, NAN, guarded
+from tests.helpers.support import ACTIVATIONS, FLOATS, HALVES, INF, NAN, guarded
 
 GATED = ("gate", *BIASES, "residual")
 PLAIN = ("up_bias", "down_bias", "residual")
@@ -22,6 +22,26 @@ both_kinds = pytest.mark.parametrize("given", [GATED, PLAIN], ids=["gated", "pla
 @pytest.mark.parametrize("given", [(), ("gate",), PLAIN, GATED], ids="+".join)
 def test_every_type_and_activation(gemm_device, dtype, activation, given):
     Mlp((2, 35, 40, 100, 56), dtype, gemm_device, given, activation).check()
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"up_offset": 1.0}, {"limit": None, "up_offset": -0.5}], ids=str
+)
+@pytest.mark.parametrize("inner", [75, 128])
+def test_a_clamped_gate(gemm_device, dtype, options, inner):
+    Mlp((70, 40, inner, 56), dtype, gemm_device, GATED).clamped(**options).check()
+
+
+def test_a_limit_keeps_nan_and_tames_inf(gemm_device):
+    call = Mlp((70, 40, 64, 56), torch.float16, gemm_device, GATED).clamped()
+    call.tensors["up_bias"][:2] = call.tensors["gate_bias"][1:3] = INF
+    assert all(x.isfinite().all() for x in call.check().values())
+    for name in ("up_bias", "gate_bias"):
+        spoilt = call.tensors | {
+            name: call.tensors[name].index_fill(0, torch.tensor(5, device=gemm_device), NAN)
+        }
+        assert tx.mlp(**spoilt, **call.options).isnan().all()
 
 
 @pytest.mark.parametrize("addend", GATED[1:])
@@ -147,7 +167,7 @@ def test_nan_reaches_what_it_does_in_pytorch(gemm_device, name, given):
 def test_saturated_activations(gemm_device, activation, given):
     call = Mlp((20, 16, 72, 16), torch.float16, gemm_device, given, activation)
     bias = call.tensors.get("gate_bias", call.tensors["up_bias"])
-    bias[::3], bias[1::3] = -60000, 100
+    bias[::3], bias[1::3] = -60000, 10 if activation == "relu2" else 100
     assert all(x.isfinite().all() for x in call.check().values())
 
 

@@ -25,6 +25,18 @@ def test_every_type_and_activation(gemm_device, dtype, activation, given):
     Moe((2, 35, 3, 5, *FUSED), dtype, gemm_device, given, activation).check()
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"up_offset": 1.0, "interleaved": True}, {"limit": None, "interleaved": True}],
+    ids=["deepseek", "gpt-oss", "interleaved"],
+)
+@both_widths
+def test_clamped_and_interleaved_gates(gemm_device, dtype, options, widths):
+    call = Moe((70, 3, 5, *widths), dtype, gemm_device, EXPERT_BIASES, "quick_gelu")
+    call.with_foreign_slots().clamped(**options).check()
+
+
 @pytest.mark.parametrize("bias", EXPERT_BIASES)
 @pytest.mark.parametrize("addend_dtype", [torch.bfloat16, torch.float32], ids=str)
 @both_widths
@@ -43,6 +55,15 @@ def test_groups_of_any_size(device, dtype, widths):
     empty = [expert for expert, length in enumerate(GROUPS) if length == 0]
     for name in ("up", "down", *EXPERT_BIASES):
         assert not outcome[name][empty].any(), name
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_groups_without_biases(gemm_device, dtype, transposed):
+    """Off Hopper these are PyTorch's grouped products."""
+    call = Moe.of_groups(GROUPS, 3, 136, 192, dtype, gemm_device, transposed=transposed)
+    outcome = call.with_foreign_slots().check()
+    assert not outcome["up"][0].any() and not outcome["down"][-1].any()
 
 
 @pytest.mark.parametrize("tokens", [(), (1,), (3, 1, 2)], ids=str)
@@ -197,7 +218,7 @@ def test_every_subset_of_frozen_arguments(device):
 def test_saturated_activations(device, activation):
     call = Moe((20, 2, 3, 16, 64), torch.float16, device, EXPERT_BIASES, activation)
     gate_bias = call.tensors["up_bias"][:, :64]
-    gate_bias[:, ::3], gate_bias[:, 1::3] = -60000, 100
+    gate_bias[:, ::3], gate_bias[:, 1::3] = -60000, 10 if activation == "relu2" else 100
     assert all(x.isfinite().all() for x in call.check().values())
 
 

@@ -15,7 +15,7 @@ from tests.helpers.support import ROOT, run_python
 from tests.released import record
 
 RELEASES = ROOT / "tests/released"
-# They serve gemm_plan and the tests, and no traced program can hold one.
+# They take no tensor or serve only gemm_plan and the tests, so no traced program can hold one.
 PLANNER_OPERATORS = (
     "_block_consumer_shapes",
     "_estimate_gemm_times",
@@ -27,6 +27,7 @@ PLANNER_OPERATORS = (
     "_rank_gemm_plans",
     "_list_gemm_work",
     "_gemm_consumer_shapes",
+    "_runs_on_cublas",
 )
 
 

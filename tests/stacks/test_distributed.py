@@ -91,9 +91,7 @@ def fsdp_llama_with_checkpointing(mesh):
 
 def fsdp_mixtures(mesh):
     """The experts are units of their own, or part of their layers."""
-    fused, grouped = (
-        mixtures.build(f, mesh.device_type) for f in (mixtures.qwen3, mixtures.gpt_oss)
-    )
+    fused, grouped = (mixtures.build(f, mesh.device_type) for f in (mixtures.qwen3, mixtures.mish))
     settings = [(torch.bfloat16, False)]
     check_fsdp_with_checkpointing(mesh, fused, settings, mixtures.experts_of, mixtures=4)
     check_fsdp_with_checkpointing(mesh, grouped, settings, grouped=16)

@@ -12,8 +12,8 @@ from tests.helpers.models import PRECISIONS, assert_generates_alike
 from tests.helpers.products import count_products
 from tests.helpers.support import assert_as_accurate
 
-FUSED = [mixtures.qwen3, mixtures.mixtral, mixtures.olmoe, mixtures.deepseek]
-PATHS = [mixtures.qwen3, mixtures.gpt_oss]
+FUSED = [mixtures.qwen3, mixtures.mixtral, mixtures.olmoe, mixtures.deepseek, mixtures.gpt_oss]
+PATHS = [mixtures.qwen3, mixtures.gpt_oss, mixtures.mish]
 
 
 def step(model, tokens, autocast=False, result="logits"):
@@ -36,7 +36,7 @@ def check_step(ours, stock, precision="fp32"):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("family", [*FUSED, mixtures.gpt_oss])
+@pytest.mark.parametrize("family", [*FUSED, mixtures.mish])
 def test_the_logits_and_every_gradient(device, family, precision):
     stock = build(family, device).to(PRECISIONS[precision][0])
     products = check_step(converted(stock), stock, precision)

@@ -18,7 +18,8 @@ FAMILIES = {
     models.gpt2: (2, 0, 1),
     models.phi3: (2, 0, 1),
     mixtures.qwen3: (0, 2, 1),
-    mixtures.gpt_oss: (0, 0, 1),
+    mixtures.gpt_oss: (0, 2, 1),
+    mixtures.mish: (0, 0, 1),
     models.bert: (0, 0, 0),
 }
 

@@ -7,7 +7,6 @@ import torch
 from torch._inductor import config
 from torch.fx import Node
 
-from torch_ext._library import ops
 from torch_ext._match.activations import find_activation
 from torch_ext._match.graph import (
     CAST,
@@ -25,6 +24,7 @@ from torch_ext._match.graph import (
 )
 from torch_ext._ops.blas import is_supported
 from torch_ext._ops.catalogue import GEMM_OPS
+from torch_ext._ops.devices import can
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Fusion:
 def _may_drop_roundings(fusion: Fusion) -> bool:
     """On the cuBLAS path a longer epilogue would take an fp32 copy of a 16-bit result."""
     a = value(fusion.a)
-    is_slow = a.dtype.itemsize == 2 and ops._runs_on_cublas(a.device, a.dtype)
+    is_slow = a.dtype.itemsize == 2 and not can(a.device, "multiply", a.dtype)
     return not (is_slow or config.emulate_precision_casts)
 
 

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from torch_ext._library import ops
 from torch_ext._match.graph import aten, insert, same_shape, value
+from torch_ext._ops.devices import can
 
 logger = logging.getLogger("torch_ext")
 
@@ -35,7 +36,7 @@ def lower_grouped_products(graph: Graph) -> None:
         a, b = value(given["a"]), value(given["b"])
         is_plain = given.get("bias") is None and same_shape(a.shape[-1:], b.shape[-2:-1])
         # Off Hopper ours synchronises, where PyTorch's may not.
-        if not is_plain or ops._runs_on_cublas(a.device, a.dtype):
+        if not is_plain or not can(a.device, "multiply", a.dtype):
             logger.info("left %s of %s to Inductor", node.target, a.dtype)
             continue
         with V.fake_mode, graph.inserting_before(node):

@@ -16,7 +16,7 @@ from torch_geometric.utils import softmax as stock_softmax
 from torch_geometric.utils.num_nodes import maybe_num_nodes
 
 from torch_ext._ops.blas import is_plain
-from torch_ext._ops.devices import has_kernels
+from torch_ext._ops.devices import can
 from torch_ext._ops.edges import scatter_reduce, take_rows
 from torch_ext._ops.reductions import segment_reduce, segment_softmax
 
@@ -97,7 +97,7 @@ def gcn_norm(
     flow: str = "source_to_target",
     dtype: torch.dtype | None = None,
 ) -> Any:
-    if not (is_index(edge_index, 2) and has_kernels(edge_index.device)) or not (
+    if not (is_index(edge_index, 2) and can(edge_index.device, "run")) or not (
         edge_weight is None or (is_plain(edge_weight) and edge_weight.shape == edge_index.shape[1:])
     ):
         options = (num_nodes, improved, add_self_loops, flow, dtype)

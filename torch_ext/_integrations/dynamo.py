@@ -7,10 +7,10 @@ from torch._dynamo.backends.registry import register_backend
 
 from torch_ext._compile import backend
 from torch_ext._layers.unmet import warn
-from torch_ext._ops.devices import has_kernels, is_off_hopper
+from torch_ext._ops.devices import can
 
 # Not as decorators, which would import Dynamo with the package.
-for _function in (has_kernels, is_off_hopper, warn):
+for _function in (can, warn):
     torch.compiler.assume_constant_result(_function)
 
 # A package that is not installed has no entry point.

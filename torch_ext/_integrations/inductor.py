@@ -10,13 +10,14 @@ from torch._inductor.lowering import lowerings, make_fallback
 from torch._inductor.virtualized import V
 
 from torch_ext._library import ops
+from torch_ext._ops.devices import can
 
 Arguments = dict[str, Any]
 
 
 def _loops_over_groups(given: Arguments) -> bool:
     first = next(iter(given.values()))
-    return bool(ops._runs_on_cublas(first.get_device(), first.get_dtype()))
+    return not can(first.get_device(), "multiply", first.get_dtype())
 
 
 def _has_groups_to_loop_over(given: Arguments) -> bool:

@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from torch_ext._layers.unmet import warn_once
 from torch_ext._ops.blas import is_dense_floating, is_plain
-from torch_ext._ops.devices import is_off_hopper
+from torch_ext._ops.devices import can
 
 #: The attribute of each layer that convert has decided on: None, or why it is not in FP8.
 VERDICT = "_torch_ext_not_fp8"
@@ -44,7 +44,7 @@ def takes_fp8(module: Module, weight: Tensor) -> bool:
     """Whether the module runs in FP8 on plain tensors. What convert chose must also gain by it."""
     if not wants_fp8(module):
         return False
-    if hasattr(module, VERDICT) and is_off_hopper(weight.device):
+    if hasattr(module, VERDICT) and not can(weight.device, "fp8"):
         warn_not_fp8(module, OFF_HOPPER)
         return False
     if weight.dtype == torch.float64:
@@ -58,7 +58,7 @@ def runs_in_fp8(layer: Module, input: Tensor, weight: Tensor) -> bool:
     if is_plain(input) and is_plain(weight) and weight.dtype != torch.float64:
         return takes_fp8(layer, weight)
     if hasattr(layer, VERDICT):
-        warn_not_fp8(layer, OFF_HOPPER if is_off_hopper(weight.device) else SPECIAL)
+        warn_not_fp8(layer, SPECIAL if can(weight.device, "fp8") else OFF_HOPPER)
         return False
     raise RuntimeError(
         f"{type(layer).__name__}: precision='fp8' expects plain, dense tensors of 16 or 32 bits, "

@@ -20,6 +20,7 @@ _RULES: dict[str, Callable[..., Term | None]] = {
     "sub": lambda x, y: x + -y,
     "mul": lambda x, y: x * y,
     "div": lambda x, y: x * y.reciprocal(),
+    "square": lambda x: x * x,
     "neg": lambda x: -x,
     "reciprocal": Term.reciprocal,
     "pow": lambda x, y: math.prod([x] * _POWERS[y], start=Term(1)) if y in _POWERS else None,
@@ -60,11 +61,12 @@ def _between(start: Node, end: Node, terms: dict[Node, Term]) -> set[Node]:
 
 
 def find_activation(start: Node) -> tuple[str, Node, set[Node]] | None:
-    """Its name, its last node, and all of its nodes."""
+    """Its name, its last node, and all of its nodes. Of ReLU and its square, that is the second."""
     dtypes = {value(start).dtype, arithmetic(start)}
     # In fp32, constants written with seven digits pass.
     tolerance = 4 * torch.finfo(arithmetic(start)).eps
     terms, pending = {start: X}, list(start.users)
+    found: tuple[str, Node, set[Node]] | None = None
     while pending and len(terms) <= _MAX_NODES:
         node = pending.pop(0)
         if node in terms or (term := _term_of(node, terms, dtypes)) is None:
@@ -73,5 +75,7 @@ def find_activation(start: Node) -> tuple[str, Node, set[Node]] | None:
         pending.extend(node.users)
         for name, known in KNOWN.items():
             if term.matches(known, tolerance):
-                return name, node, _between(start, node, terms)
-    return None
+                nodes = _between(start, node, terms)
+                if found is None or (found[1] in nodes and nodes.issuperset(found[1].users)):
+                    found = name, node, nodes
+    return found

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 from torch._inductor import config
 from torch.fx import Node
 
-from torch_ext._library import ops
 from torch_ext._match.calls import call_of
 from torch_ext._match.effects import is_plain, may_alias, tensors_of
 from torch_ext._match.graph import is_tensor, value
@@ -15,6 +14,7 @@ from torch_ext._match.layers import Layer
 from torch_ext._match.sizes import Sizes
 from torch_ext._match.steps import Steps
 from torch_ext._ops.blas import is_supported
+from torch_ext._ops.devices import can
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,7 @@ def _unsuitable_tensors(block: Block) -> str | None:
     takes_all = all(layer.takes(node) for node in block.nodes if is_tensor(node))
     if not takes_all or any(each.dtype != layer.dtype for each in block.layers):
         return "it changes its precision on the way"
-    if product.is_cuda and (
-        layer.dtype.itemsize > 2 or ops._runs_on_cublas(product.device, layer.dtype)
-    ):
+    if not can(product.device, "fuse", layer.dtype):
         return "on a GPU only 16-bit operands on Hopper run fused"
     sizes = Sizes(block.first)
     if not all(sizes.knows(tensor.shape) for tensor in tensors_of(block.nodes)):

@@ -16,7 +16,7 @@ _OF_LOSS = "input target weight size_average ignore_index reduce reduction"
 # arguments are not read, since the result's shape and type tell what they did.
 _PARAMETERS = {
     **dict.fromkeys(["add", "sub", "mul", "div", "pow", "matmul", "getitem"], "input other"),
-    **dict.fromkeys(["neg", "reciprocal", "sigmoid", "exp", "erf", "tanh"], "input"),
+    **dict.fromkeys(["neg", "reciprocal", "sigmoid", "exp", "erf", "tanh", "square"], "input"),
     **dict.fromkeys(["relu", "silu"], "input inplace"),
     **dict.fromkeys(["cast", "clone", "reshape", "permute", "split", "size"], "input ..."),
     "gelu": "input approximate",

@@ -6,7 +6,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from torch_ext._ops.devices import has_kernels
+from torch_ext._ops.devices import can
 from torch_ext._ops.products import gemm
 
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -31,7 +31,7 @@ def is_dense_floating(tensor: Tensor) -> bool:
 
 
 def is_supported(tensor: Tensor) -> bool:
-    return is_dense_floating(tensor) and has_kernels(tensor.device)
+    return is_dense_floating(tensor) and can(tensor.device, "run")
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -68,6 +68,8 @@ def mlp(
     activation: Activation = "silu",
     residual: Tensor | None = None,
     precision: Precision | None = None,
+    limit: float | None = None,
+    up_offset: float = 0.0,
 ) -> Tensor:
     """Computes ``down(activation(gate(input)) * up(input)) + residual``.
 
@@ -82,9 +84,11 @@ def mlp(
         up_bias: ``[I]``, of that dtype or ``torch.float32``.
         gate_bias: like ``up_bias``.
         down_bias: ``[N]``.
-        activation: ``"silu"``, ``"gelu"``, ``"gelu_tanh"`` or ``"relu"``.
+        activation: any of those of :func:`gemm`.
         residual: broadcasts to ``[..., N]``. If it is fp32, so is the result.
         precision: ``"fp8"`` runs every product in FP8, as in :func:`linear`.
+        limit: first clamps the gate's values to at most this, and those of ``up`` to within it.
+        up_offset: is then added to the values of ``up``.
     """
     check_precision("mlp", precision)
     result: Tensor = ops.mlp.default(
@@ -98,6 +102,8 @@ def mlp(
         activation=activation,
         residual=residual,
         precision=precision,
+        limit=limit,
+        up_offset=up_offset,
     )
     return result
 
@@ -113,6 +119,9 @@ def moe(
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     precision: Precision | None = None,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    interleaved: bool = False,
 ) -> Tensor:
     """Computes, for each token, the weighted sum of the gated MLPs of its experts.
 
@@ -126,10 +135,13 @@ def moe(
         expert_weights: ``[..., k]``, of any floating dtype; fp64 only beside fp64.
         up: ``[E, 2 * I, H]``, the gate's half first, of the dtype of ``input``.
         down: ``[E, H, I]``.
-        activation: ``"silu"``, ``"gelu"``, ``"gelu_tanh"`` or ``"relu"``.
+        activation: any of those of :func:`gemm`.
         up_bias: ``[E, 2 * I]``, of that dtype or ``torch.float32``.
         down_bias: ``[E, H]``.
         precision: ``"fp8"`` runs every product in FP8, as in :func:`linear`.
+        limit: as in :func:`mlp`.
+        up_offset: as in :func:`mlp`.
+        interleaved: the gate has the even rows of ``up`` and ``up_bias``, and not the first half.
     """
     check_precision("moe", precision)
     result: Tensor = ops.moe.default(
@@ -142,5 +154,8 @@ def moe(
         up_bias=up_bias,
         down_bias=down_bias,
         precision=precision,
+        limit=limit,
+        up_offset=up_offset,
+        interleaved=interleaved,
     )
     return result

@@ -1,11 +1,16 @@
 """What a device can do. A compiled graph takes the answers as constants."""
 
+from typing import Literal
+
 import torch
 
 from torch_ext._library import ops
 
+#: Run our operators at all, which a T4 or a V100 cannot; multiply without cuBLAS, in groups too;
+#: run the blocks' epilogues inside those products; multiply in FP8.
+Ability = Literal["run", "multiply", "fuse", "fp8"]
 _OLDEST_GPU = (8, 0)
-_HAS_KERNELS: dict[torch.device, bool] = {}
+_RUNS: dict[torch.device, bool] = {}
 
 
 def _is_real_gpu(device: torch.device) -> bool:
@@ -13,22 +18,15 @@ def _is_real_gpu(device: torch.device) -> bool:
     return device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()
 
 
-def has_kernels(device: torch.device) -> bool:
-    """Whether our operators run there at all. They do not on a T4 or a V100."""
-    answer = _HAS_KERNELS.get(device)
-    if answer is None:
+def can(device: torch.device, ability: Ability, dtype: torch.dtype = torch.bfloat16) -> bool:
+    """The CPU does all of it, in its own way."""
+    runs = _RUNS.get(device)
+    if runs is None:
         is_old = _is_real_gpu(device) and torch.cuda.get_device_capability(device) < _OLDEST_GPU
-        answer = _HAS_KERNELS[device] = device.type in ("cpu", "cuda", "meta") and not is_old
-    return answer
-
-
-def is_off_hopper(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> bool:
-    """Whether a GPU multiplies without our Hopper kernel. The CPU does not count as off it."""
-    if not has_kernels(device):
-        return True
-    if device.type == "cuda" and not _is_real_gpu(device):
-        return False
-    return bool(ops._runs_on_cublas.default(device, dtype))
+        runs = _RUNS[device] = device.type in ("cpu", "cuda", "meta") and not is_old
+    if ability == "run" or not runs or not _is_real_gpu(device):
+        return runs
+    return bool(ops._device_can.default(device, ability, dtype))
 
 
 def product_dtype(operand: torch.Tensor) -> torch.dtype:

@@ -10,13 +10,16 @@ from torch import Tensor
 
 from torch_ext._library import ops
 
-Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "relu2"]
 Precision = Literal["fp8"]
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+#: The matchers work out from these what to look for.
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
+    "relu2": lambda x: x.relu().square(),
 }
 
 _NUMBERS = (int, float)
@@ -85,7 +88,8 @@ def gemm(
             At 0 the product is left out.
         beta: like ``alpha``.
         bias: ``[N]``.
-        activation: ``"relu"``, ``"gelu"``, ``"gelu_tanh"`` or ``"silu"``.
+        activation: ``"relu"``, ``"gelu"``, ``"gelu_tanh"``, ``"silu"``, ``"quick_gelu"`` for
+            ``x * sigmoid(1.702 * x)``, or ``"relu2"`` for the square of ReLU.
         out_dtype: the operands' dtype or ``torch.float32``, as for ``c`` and ``bias``.
         split_k: how many slices K is cut into; ``None`` lets the planner choose. With a number,
             a row of the result does not depend on M or on the other rows, bit for bit.

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from torch_ext._ops.devices import is_off_hopper
+from torch_ext._ops.devices import can
 
 NAME = "torch_ext"
 #: The attribute of converted experts, with the name that their config had. Pickles hold it.
@@ -53,12 +53,12 @@ def previous_of(experts: Any) -> str | None:
 
 
 def yields_on(experts: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the previous implementation runs, since ours would be a loop that synchronises.
+    """Whether the previous implementation may be faster, since the GPU lacks our grouped products.
 
     Not if the user chose ours by name. fp64 is such a loop in either, so it goes by the GPU.
     """
     dtype = torch.bfloat16 if dtype == torch.float64 else dtype
-    return is_off_hopper(device, dtype) and previous_of(experts) != NAME
+    return not can(device, "multiply", dtype) and previous_of(experts) != NAME
 
 
 @functools.cache

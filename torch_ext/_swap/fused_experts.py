@@ -1,6 +1,7 @@
 """One call of Transformers' experts: as one ``moe`` if nothing could tell, or else step by step."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,7 @@ from torch.nn import Module
 from torch_ext._layers.precision import OFF_HOPPER, SPECIAL, takes_fp8, wants_fp8, warn_not_fp8
 from torch_ext._ops.blas import is_plain
 from torch_ext._ops.blocks import moe
-from torch_ext._ops.devices import is_off_hopper, product_dtype
-from torch_ext._ops.products import Activation
+from torch_ext._ops.devices import can, product_dtype
 from torch_ext._swap.experts_choice import (
     NAME,
     PREVIOUS,
@@ -38,12 +38,9 @@ def gate_recipes(experts: Module) -> _Recipes:
     return tuple(gate_recipe_of(experts, mode) for mode in (False, True))
 
 
-def _activation(experts: Any, width: int) -> Activation | Obstacle:
-    """``width`` is that of the gate and the values together."""
+def _gate_of(experts: Any, up_shape: Sequence[int]) -> GateRecipe | Obstacle:
     if not experts.has_gate:
         return Obstacle("has no gate", _GROUPED)
-    if experts.is_transposed:
-        return Obstacle("has transposed weights", _GROUPED)
     if getattr(experts, "has_post_expert_norm", False):
         return Obstacle("has a norm after each expert", _GROUPED)
     recipes = getattr(experts, RECIPES, None)
@@ -54,14 +51,33 @@ def _activation(experts: Any, width: int) -> Activation | Obstacle:
             _UNCONVERTED[experts] = gate_recipes(experts)
         recipes = _UNCONVERTED[experts]
     recipe: GateRecipe | None = recipes[1 if experts.training else 0]
+    width = up_shape[2 if experts.is_transposed else 1]
     if recipe is None or not (recipe.width is None or 2 * recipe.width == width):
         return _OWN_GATE
     values = values_read(experts, recipe)
-    return values if isinstance(values, Obstacle) else global_obstacle() or recipe.activation
+    return values if isinstance(values, Obstacle) else global_obstacle() or recipe
 
 
-def runs_as_moe(experts: Module, width: int) -> bool:
-    return not isinstance(_activation(experts, width), Obstacle)
+def runs_as_moe(experts: Module, up_shape: Sequence[int]) -> bool:
+    return not isinstance(_gate_of(experts, up_shape), Obstacle)
+
+
+def _yields(experts: Any, device: torch.device) -> bool:
+    """Without our grouped products, ``moe`` runs on PyTorch's, and still gains by its passes.
+
+    Transformers has better ways for a few tokens, and for a capture. A bias makes ours a loop.
+    """
+    up = weights_of(experts).up
+    if not yields_on(experts, device, product_dtype(up)):
+        return False
+    return (
+        not (can(device, "run") and torch.is_grad_enabled())
+        or torch.compiler.is_compiling()
+        or previous_of(experts) not in (None, "eager", "grouped_mm", "auto")
+        or experts.has_bias
+        or not runs_as_moe(experts, up.shape)
+        or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    )
 
 
 def only_shares_config(experts: Module) -> bool:
@@ -71,7 +87,7 @@ def only_shares_config(experts: Module) -> bool:
 
 def _miss_fp8(experts: Module, input: Tensor, reason: str = SPECIAL) -> None:
     if wants_fp8(experts):
-        warn_not_fp8(experts, OFF_HOPPER if is_off_hopper(input.device) else reason)
+        warn_not_fp8(experts, reason if can(input.device, "fp8") else OFF_HOPPER)
 
 
 def call_experts(experts: Any, input: Tensor, ids: Tensor, scores: Tensor) -> Tensor | None:
@@ -80,29 +96,34 @@ def call_experts(experts: Any, input: Tensor, ids: Tensor, scores: Tensor) -> Te
         return None
     weights = weights_of(experts)
     are_plain = all(x is None or is_plain(x) for x in (input, scores, *weights))
-    if not are_plain or yields_on(experts, input.device, product_dtype(weights.up)):
+    if not are_plain or _yields(experts, input.device):
         _miss_fp8(experts, input)
         return None
     dtype = input.dtype
     # As in Transformers, where a norm may leave fp32 beside 16-bit weights.
     if dtype != weights.up.dtype and not torch._C._is_any_autocast_enabled():
         input = input.to(weights.up.dtype)
-    activation = _activation(experts, weights.up.shape[1])
-    if isinstance(activation, Obstacle):
-        report(experts, "experts", activation)
-        _miss_fp8(experts, input, f"does not run as one moe ({activation.reason})")
+    gate = _gate_of(experts, weights.up.shape)
+    if isinstance(gate, Obstacle):
+        report(experts, "experts", gate)
+        _miss_fp8(experts, input, f"does not run as one moe ({gate.reason})")
         return sorted_experts(experts, weights, input, ids, scores, dtype)
     up, down, up_bias, down_bias = weights
+    if experts.is_transposed:
+        up, down = up.mT, down.mT
     result = moe(
         input,
         ids,
         scores,
         up,
         down,
-        activation=activation,
+        activation=gate.activation,
         up_bias=up_bias,
         down_bias=down_bias,
         precision="fp8" if takes_fp8(experts, up) else None,
+        limit=gate.limit,
+        up_offset=gate.up_offset,
+        interleaved=gate.is_interleaved,
     )
     report(experts, "experts", None)
     return result.to(dtype)
@@ -117,8 +138,10 @@ def why_not_ours(model: Module, experts: Any, device: torch.device) -> Obstacle:
         return Obstacle("is not converted", _CONVERT)
     if name != NAME:
         return Obstacle(f"has the experts implementation {name!r}", _CONVERT)
-    if yields_on(experts, device, product_dtype(weights_of(experts).up)):
-        return Obstacle(OFF_HOPPER, "none needed: Transformers' own experts are faster there")
+    if _yields(experts, device):
+        return Obstacle(
+            OFF_HOPPER, "none needed: Transformers' own experts are as fast for such a call"
+        )
     is_wrapped = "forward" in vars(experts) or type(experts).forward is not dispatcher_of(experts)
     if is_wrapped and all(x is None or is_plain(x) for x in weights_of(experts)):
         return Obstacle("has a forward of its own", "switch that patch off")

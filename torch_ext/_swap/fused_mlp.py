@@ -117,6 +117,8 @@ def _fused(module: Module, input: Any) -> Tensor | Obstacle:
         down_bias=down_bias,
         activation=recipe.activation,
         precision=precision,
+        limit=recipe.limit,
+        up_offset=recipe.up_offset,
     )
     for probability in recipe.dropouts:
         result = F.dropout(result, probability)

@@ -20,6 +20,10 @@ class Projection(NamedTuple):
     half: int | None = None
     #: Of a half, if the code gave it as a number.
     width: int | None = None
+    #: The halves are every second column.
+    is_interleaved: bool = False
+    #: What it was clamped to before anything else.
+    bounds: tuple[float | None, float | None] = (None, None)
 
 
 class Recipe(NamedTuple):
@@ -36,15 +40,20 @@ class Recipe(NamedTuple):
     drops_inside: bool
     #: The probabilities of the dropouts after the last layer.
     dropouts: tuple[float, ...]
+    limit: float | None = None
+    up_offset: float = 0.0
 
 
 class GateRecipe(NamedTuple):
-    """A gate that computes ``activation(first half) * second half``. The rest is as above."""
+    """A gate that is ``moe``'s. The rest is as above."""
 
     reads: tuple[Read, ...]
     others: tuple[tuple[int, Any], ...]
     activation: Activation
     width: int | None
+    limit: float | None = None
+    up_offset: float = 0.0
+    is_interleaved: bool = False
 
 
 _ONE = Term(1)
@@ -99,6 +108,16 @@ class _Hidden(_Symbol):
     def pow(self, exponent: float) -> "_Hidden":
         return {2.0: lambda: self * self, 3.0: lambda: self * self * self}[exponent]()
 
+    def square(self) -> "_Hidden":
+        return self * self
+
+    def clamp(self, min: float | None = None, max: float | None = None) -> "_Hidden":
+        ((projection, term),) = self.terms.items()
+        if term != X or projection.bounds != (None, None):
+            raise Unknown
+        low, high = (None if x is None else _term(x).coefficient for x in (min, max))
+        return _Hidden({projection._replace(bounds=(low, high)): X})
+
     def neg(self) -> "_Hidden":
         return self * -1
 
@@ -127,7 +146,7 @@ class _Hidden(_Symbol):
 
     def chunk(self, chunks: int, dim: int = 0, width: int | None = None) -> tuple["_Hidden", ...]:
         ((projection, term),) = self.terms.items()
-        if (chunks, dim, projection.half, term) != (2, -1, None, X):
+        if (chunks, dim, projection, term) != (2, -1, Projection(projection.layer), X):
             raise Unknown
         # The halves are views, so a change to one in place would show in the whole.
         vars(self).clear()
@@ -138,6 +157,19 @@ class _Hidden(_Symbol):
         if first != second:
             raise Unknown
         return self.chunk(2, dim, first)
+
+    def __getitem__(self, index: Any) -> "_Hidden":
+        """Each of the two views can be taken once, and nothing else of the whole."""
+        if "terms" in vars(self):
+            ((projection, _),) = self.terms.items()
+            self.chunk(2, -1)
+            vars(self).update(
+                left={i: Projection(projection.layer, i, is_interleaved=True) for i in (0, 1)}
+            )
+        rows, cols = index
+        if rows is not Ellipsis or (cols.stop, cols.step) != (None, 2):
+            raise Unknown
+        return _Hidden({vars(self)["left"].pop(cols.start or 0): X})
 
     def __imul__(self, other: "_Hidden | float") -> "_Hidden":  # type: ignore[misc]
         return self._become(self * other)
@@ -154,7 +186,8 @@ def _term(number: Any) -> Term:
     return Term(number)
 
 
-_POINTWISE = ("mul", "add", "div", "pow", "neg", "exp", "erf", "tanh", "sigmoid", "relu")
+_ARITHMETIC = ("mul", "add", "div", "pow", "neg", "square", "clamp")
+_POINTWISE = (*_ARITHMETIC, "exp", "erf", "tanh", "sigmoid", "relu")
 _FUNCTIONS = {getattr(torch, name): getattr(_Hidden, name) for name in _POINTWISE}
 _FUNCTIONS |= {torch.chunk: _Hidden.chunk, torch.split: _Hidden.split}
 _FUNCTIONS |= {F.relu: _Hidden.relu, F.silu: _Hidden.silu, F.gelu: _Hidden.gelu}
@@ -166,19 +199,40 @@ def _activation_of(term: Term) -> Activation | None:
     return next((k for k, known in KNOWN.items() if term.matches(known, _TOLERANCE)), None)
 
 
-def _roles(terms: dict[Projection, Term]) -> tuple[Projection | None, Projection, Activation]:
-    """The gate, the other projection, and the activation."""
+class _Roles(NamedTuple):
+    gate: Projection | None
+    up: Projection
+    activation: Activation
+    limit: float | None = None
+    up_offset: float = 0.0
+
+
+def _as_line(term: Term) -> tuple[float, float] | None:
+    """The a and b of ``a * (x + b)``."""
+    match term.factors:
+        case X.factors:
+            return term.coefficient, 0.0
+        case (("sum", ((), constant), (X.factors, slope)),):
+            return term.coefficient * slope, constant / slope
+    return None
+
+
+def _roles(terms: dict[Projection, Term]) -> _Roles:
     if len(terms) == 1:
         ((up, term),) = terms.items()
-        if activation := _activation_of(term):
-            return None, up, activation
-    else:
-        first, second = terms
-        for gate, up in [(first, second), (second, first)]:
-            # A constant of the activation may have met the other projection first.
-            activation = _activation_of(terms[gate] * Term(terms[up].coefficient))
-            if activation and terms[up].factors == X.factors:
-                return gate, up, activation
+        if (activation := _activation_of(term)) and up.bounds == (None, None):
+            return _Roles(None, up, activation)
+        raise Unknown
+    first, second = terms
+    for gate, up in [(first, second), (second, first)]:
+        limit, line = gate.bounds[1], _as_line(terms[up])
+        bounds = (None, None) if limit is None else (-limit, limit)
+        is_ours = gate.bounds[0] is None and up.bounds == bounds and (limit is None or limit > 0)
+        if line is None or not is_ours or (gate.layer, gate.half) == (up.layer, up.half):
+            continue
+        # A constant of the activation may have met the other projection first.
+        if activation := _activation_of(terms[gate] * Term(line[0])):
+            return _Roles(gate, up, activation, limit, line[1])
     raise Unknown
 
 
@@ -225,7 +279,7 @@ def recipe_of(
     try:
         if watcher.run(forward, watcher.root, trace.input) is not trace.output:
             return None
-        gate, up, activation = _roles(trace.hidden)
+        gate, up, activation, limit, up_offset = _roles(trace.hidden)
     except Exception:  # Foreign code fails on stand-ins in any way.
         return None
     *first, down = trace.layers
@@ -235,6 +289,8 @@ def recipe_of(
     if {p.layer for p in projections} != set(first) or halves != 2 * (
         len(projections) - len(first)
     ):
+        return None
+    if up.is_interleaved:
         return None
     return Recipe(
         tuple(watcher.reads),
@@ -246,6 +302,8 @@ def recipe_of(
         activation,
         trace.drops_inside,
         tuple(trace.dropouts),
+        limit,
+        up_offset,
     )
 
 
@@ -254,9 +312,10 @@ def gate_recipe_of(experts: Module, training: bool) -> GateRecipe | None:
     watcher = Watcher(experts, training, _FUNCTIONS, lambda _: False, _Symbol._refuse)
     try:
         hidden = watcher.root._apply_gate(_Hidden({Projection(0): X}))
-        gate, up, activation = _roles(hidden.terms)
+        gate, up, activation, limit, up_offset = _roles(hidden.terms)
     except Exception:  # Foreign code fails on stand-ins in any way.
         return None
     if gate is None or (gate.half, up.half) != (0, 1):
         return None
-    return GateRecipe(tuple(watcher.reads), tuple(watcher.called.items()), activation, up.width)
+    reads, others = tuple(watcher.reads), tuple(watcher.called.items())
+    return GateRecipe(reads, others, activation, up.width, limit, up_offset, up.is_interleaved)

@@ -14,7 +14,7 @@ from torch.nn.modules import module as every_module
 
 from torch_ext._layers.linear import Linear
 from torch_ext._ops.blas import is_plain
-from torch_ext._ops.devices import has_kernels
+from torch_ext._ops.devices import can
 from torch_ext._swap.recomputation import as_in_forward
 
 
@@ -61,7 +61,7 @@ def global_obstacle() -> Obstacle | None:
 
 
 def device_obstacle(tensor: Any) -> Obstacle | None:
-    is_old = isinstance(tensor, Tensor) and tensor.is_cuda and not has_kernels(tensor.device)
+    is_old = isinstance(tensor, Tensor) and tensor.is_cuda and not can(tensor.device, "run")
     return _OLD_GPU if is_old else None
 
 

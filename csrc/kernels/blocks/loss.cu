@@ -1,118 +1,93 @@
-// The product's epilogue stores exp(logit - the target's logit) and adds up each tile's rows. With
-// minus the sum of the others in the target's place, that is the gradient but for a row's factor.
-// A tile whose logits lie too far above takes their maximum instead, and such a row is rescaled.
+// The product's epilogue stores exp(logit - the target's logit) and adds up each span of a row.
+// With minus the sum of the others in the target's place, that is the gradient but for a row's
+// factor. A span whose logits lie too far above takes their maximum instead, and such a row is
+// rescaled.
 #include <cmath>
 
 #include "kernels/blocks/loss_rows.cuh"
-#include "kernels/blocks/whole_tiles.cuh"
+#include "kernels/epilogues/launcher.cuh"
 
 namespace torch_ext::blocks {
 
-using gemm::hopper::RowPart;
+using namespace epilogues;
 
-// In four chains, which hide each other's latency.
-template <int kSize, class Element, class Combine>
-TX_DEVICE float fold(Element element, Combine combine) {
-  auto chains = make_fragment<4>(element);
-#pragma unroll
-  for (int i = 4; i < kSize; ++i) chains[i % 4] = combine(chains[i % 4], element(i));
-  return RowPart::over_row(combine(combine(chains[0], chains[1]), combine(chains[2], chains[3])),
-                           combine);
-}
+template <class T>
+struct Exponentiate {
+  static constexpr Traits kTraits{.rounds = false};
+  LossParams p;
+  RowIn<RowTarget> targets;
+  RowPartials<SpanSum> sums;
+  RowPartials<float> logit_sums;
 
-class LossEpilogue {
- public:
-  using Params = LossParams;
-
-  TX_DEVICE LossEpilogue(const Output& output, const Params& params)
-      : output_(output), params_(params) {}
-
-  TX_DEVICE bool reads_c() const { return false; }
-
-  template <Values V>
-  TX_DEVICE void operator()(V& values) const {
-    if (output_.bias) values.combine_bias([](const auto& x, const auto& b) { return add(x, b); });
-    if (__builtin_expect(is_capped(), 0)) {
-      values.map([&]<int kSize>(const Fragment<float, kSize>& x) {
-        return make_fragment<kSize>([&](int i) { return params_.capped(x[i]); });
-      });
-    }
-    values.map_rows([&](int row) { return params_.targets[row]; },
-                    [&](const RowPart& part, const RowTarget& target, auto& x) {
-                      exponentiate(values.tile().col, part, target, x);
-                    });
-    if (output_.out) values.store(false, AnyStep{});
+  TX_DEVICE void operator()(auto& values) const {
+    values.each_part([&](auto&&... each) { exponentiate(each...); }, targets);
   }
 
  private:
-  TX_DEVICE bool is_capped() const { return params_.loss.softcap > 0; }
+  TX_DEVICE bool is_capped() const { return p.loss.softcap > 0; }
 
   // No branch has an `else`: with two ways to change the accumulators, ptxas would copy them.
-  template <int kSize>
-  TX_DEVICE void exponentiate(int first_col, const RowPart& part, const RowTarget& target,
-                              Fragment<float, kSize>& x) const {
-    constexpr unsigned kCols = 4 * kSize;
-    const uint64_t slot = uint64_t{first_col / kCols} * params_.rows + part.row;
+  template <class P>
+  TX_DEVICE void exponentiate(const P& part, Fragment<float, P::kSize>& x,
+                              const RowTarget& target) const {
     // From this lane's first column, so that each value compares with a constant.
-    const int inside = params_.cols - first_col - part.col(0);
-    const int own = target.col - first_col - part.col(0);
-    const auto col = [](int i) { return i / 2 * 8 + i % 2; };
-
-    if (__builtin_expect(params_.logit_sums != nullptr, 0)) {
-      const float sum = fold<kSize>([&](int i) { return col(i) < inside ? x[i] : 0; }, Plus{});
-      if (part.speaks_for_row) params_.logit_sums[slot] = sum;
+    const int inside = part.cols - part.col;
+    const int own = target.col - part.col;
+    if (__builtin_expect(is_capped(), 0)) {
+      x = make_fragment<P::kSize>([&](int i) { return p.capped(x[i]); });
     }
-    if (__builtin_expect(inside < int{kCols} || static_cast<unsigned>(own) < kCols, 0)) {
+    if (__builtin_expect(logit_sums.data != nullptr, 0)) {
+      logit_sums.store(
+          part, part.fold([&](int i) { return part.offset(i) < inside ? x[i] : 0; }, Plus{}));
+    }
+    if (__builtin_expect(inside < P::kSpan || static_cast<unsigned>(own) < P::kSpan, 0)) {
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        if (col(i) >= inside || col(i) == own) x[i] = -INFINITY;
+      for (int i = 0; i < P::kSize; ++i) {
+        if (part.offset(i) >= inside || part.offset(i) == own) x[i] = -INFINITY;
       }
     }
-    const float top = fold<kSize>([&](int i) { return x[i]; }, Larger{});
-    const float offset = top - target.reference() > params_.reach ? top : target.reference();
+    const float top = part.fold([&](int i) { return x[i]; }, Larger{});
+    const float offset = top - target.reference() > p.reach ? top : target.reference();
     const auto power = [&](int i) {
-      return activations::power_of_two(
-          fmaf(x[i] - offset, float{activations::kLog2E}, params_.lift));
+      const float exponent = fmaf(x[i] - offset, float{activations::kLog2E}, p.lift);
+      // The faster one flushes subnormal results.
+      return Float16<T> ? activations::power_of_two(exponent) : exp2f(exponent);
     };
     // The stored values also carry the slope of the tanh, and the sum does not.
     float capped_sum = 0;
     if (__builtin_expect(is_capped(), 0)) {
       const auto take_slope = [&](int i) {
         const float value = power(i);
-        x[i] += __logf(params_.slope_at(x[i]));
+        x[i] += __logf(p.slope_at(x[i]));
         return value;
       };
-      capped_sum = fold<kSize>(take_slope, Plus{});
+      capped_sum = part.fold(take_slope, Plus{});
     }
-    const float sum = fold<kSize>([&](int i) { return x[i] = power(i); }, Plus{});
-    if (part.speaks_for_row) params_.sums[slot] = {offset, is_capped() ? capped_sum : sum};
+    const float sum = part.fold([&](int i) { return x[i] = power(i); }, Plus{});
+    sums.store(part, {offset, is_capped() ? capped_sum : sum});
   }
-
-  const Output& output_;
-  const Params& params_;
 };
 
 template <class T>
-void run_loss(const gemm::Problem& logits, const CrossEntropy& loss, const gemm::Forced& forced,
-              Context& context) {
+void run_loss(const Product& product, const CrossEntropy& loss, Context& context) {
   // bf16 could go further, but the products with it and with its reciprocal need room too.
   constexpr float kReach = std::is_same_v<T, __half> ? 0 : 30;
-  const gemm::Plan plan = gemm::choose_plan(whole_tile_shape(logits, context), forced);
-  const int64_t rows = logits.size.row;
-  const int64_t tiles = ceil_div(logits.size.col, plan.tile_cols());
-  const LossParams shared{.loss = loss,
-                          .targets = context.allocate_array<RowTarget>(rows),
-                          .sums = context.allocate_array<TileSum>(tiles * rows),
-                          .logit_sums = loss.label_smoothing > 0
-                                            ? context.allocate_array<float>(tiles * rows)
-                                            : nullptr,
-                          .rows = static_cast<int>(rows),
-                          .cols = static_cast<int>(logits.size.col),
-                          .tiles = static_cast<int>(tiles),
-                          .vectors_per_tile = Divisor(plan.tile_cols() / kVectorSize<T>),
-                          .inverse_softcap = loss.softcap > 0 ? 1 / loss.softcap : 0,
-                          .reach = kReach,
-                          .lift = -std::log2(loss.gradient_unit)};
+  const gemm::Problem& logits = product.problem;
+  Launcher launcher(product, Exponentiate<T>::kTraits, {}, context);
+  const auto rows = static_cast<unsigned>(logits.size.row);
+  const int64_t partials = launcher.spans() * rows;
+  const LossParams shared{
+      .loss = loss,
+      .targets = context.allocate_array<RowTarget>(rows),
+      .sums = context.allocate_array<SpanSum>(partials),
+      .logit_sums = loss.label_smoothing > 0 ? context.allocate_array<float>(partials) : nullptr,
+      .rows = static_cast<int>(rows),
+      .cols = static_cast<int>(logits.size.col),
+      .spans = static_cast<int>(launcher.spans()),
+      .vectors_per_span = Divisor(launcher.span_cols() / kVectorSize<T>),
+      .inverse_softcap = loss.softcap > 0 ? 1 / loss.softcap : 0,
+      .reach = kReach,
+      .lift = -std::log2(loss.gradient_unit)};
   const RowParams params{shared,
                          logits.a.view,
                          logits.b.view,
@@ -120,19 +95,21 @@ void run_loss(const gemm::Problem& logits, const CrossEntropy& loss, const gemm:
                          logits.output.out,
                          static_cast<int>(logits.k())};
   launch(target_kernel<T>, {ceil_div(rows, kRowWarps), kRowThreads}, params, context);
-  run_whole_tiles<T, LossEpilogue>(logits, plan, shared, context);
+  launcher.run<T>(
+      Exponentiate<T>{shared, {shared.targets}, {shared.sums, rows}, {shared.logit_sums, rows}});
   launch(loss_kernel<T>, {ceil_div(rows, kLossRows), kRowThreads}, params, context);
 }
 
-void cross_entropy(gemm::Problem logits, const CrossEntropy& loss, const gemm::Forced& forced,
-                   Context& context) {
+void cross_entropy(Product logits, const CrossEntropy& loss, Context& context) {
   // The plan, and so the loss's bits, must be the same with and without a gradient.
-  Output& output = logits.output;
-  output.out = {output.out.data,
-                logits.a.view.dtype,
-                {.row = round_up(logits.size.col, kLineBytes / 2), .col = 1}};
-  (output.out.dtype == DType::Half ? run_loss<__half> : run_loss<__nv_bfloat16>)(logits, loss,
-                                                                                 forced, context);
+  Output& output = logits.problem.output;
+  const DType dtype = logits.problem.a.view.dtype;
+  const int64_t pitch = round_up(logits.problem.size.col, kLineBytes / size_of(dtype));
+  output.out = {output.out.data, dtype, {.row = pitch, .col = 1}};
+  output.pads_rows = true;
+  visit_floating(dtype, [&]<class T>(Type<T>) {
+    if constexpr (!std::is_same_v<T, double>) run_loss<T>(logits, loss, context);
+  });
 }
 
 }  // namespace torch_ext::blocks

@@ -1,7 +1,7 @@
-// The cross-entropy of a product's rows, and its gradient, without a pass over the logits.
+// The cross-entropy of a product's rows, and its gradient.
 #pragma once
 
-#include "kernels/gemm/route.h"
+#include "kernels/epilogues/launcher.h"
 
 namespace torch_ext::blocks {
 
@@ -19,8 +19,7 @@ struct CrossEntropy {
   float gradient_unit;
 };
 
-// For 16-bit operands on the Hopper path, and no size of 0. The product's `out` is padded to lines.
-void cross_entropy(gemm::Problem logits, const CrossEntropy& loss, const gemm::Forced& forced,
-                   Context& context);
+// For operands of up to 32 bits, and no size of 0. The product's `out` is padded to lines.
+void cross_entropy(epilogues::Product logits, const CrossEntropy& loss, Context& context);
 
 }  // namespace torch_ext::blocks

@@ -5,9 +5,13 @@
 #include "kernels/core/activation.cuh"
 #include "kernels/core/divisor.h"
 #include "kernels/core/launch.cuh"
-#include "kernels/core/stream.cuh"
+#include "kernels/epilogues/operations.cuh"
 
 namespace torch_ext::blocks {
+
+using epilogues::Larger;
+using epilogues::over_lanes;
+using epilogues::Plus;
 
 struct alignas(8) RowTarget {
   static constexpr int kIgnored = -1;
@@ -22,21 +26,21 @@ struct alignas(8) RowTarget {
   static constexpr float kLargest = std::numeric_limits<float>::max();
 };
 
-// What a tile stored in a row is exp(logit - offset) / gradient_unit, and 0 for the target.
-struct alignas(8) TileSum {
+// What a span stored in a row is exp(logit - offset) / gradient_unit, and 0 for the target.
+struct alignas(8) SpanSum {
   float offset, sum;
 };
 
 struct LossParams {
   CrossEntropy loss;
   RowTarget* targets;
-  // [tile][row]. The logits are added up only for label smoothing.
-  TileSum* sums;
+  // [span][row]. The logits are added up only for label smoothing.
+  SpanSum* sums;
   float* logit_sums;
-  int rows, cols, tiles;
-  Divisor vectors_per_tile;
+  int rows, cols, spans;
+  Divisor vectors_per_span;
   float inverse_softcap;
-  // How far a tile's logits may lie above the reference, and log2(1 / gradient_unit).
+  // How far a span's logits may lie above the reference, and log2(1 / gradient_unit).
   float reach, lift;
 
   TX_DEVICE float capped(float logit) const {
@@ -56,32 +60,15 @@ struct RowParams {
 
 inline constexpr int kRowWarps = 4;
 inline constexpr int kRowThreads = kRowWarps * kWarpSize;
-// Their tile sums fill a sector of L2.
+// Their span sums fill a sector of L2.
 inline constexpr int kLossRows = 4;
-
-struct Plus {
-  TX_DEVICE float operator()(float a, float b) const { return a + b; }
-};
-struct Larger {
-  TX_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
-};
-
-// Over the lanes whose indices agree modulo kWidth.
-template <int kWidth, class Combine>
-TX_DEVICE float over_warp(float value, Combine combine) {
-#pragma unroll
-  for (int distance = kWidth; distance < kWarpSize; distance *= 2) {
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-  }
-  return value;
-}
 
 // Over the threads of each of a block's rows.
 template <class Combine>
-TX_DEVICE float over_tiles(float value, Combine combine) {
+TX_DEVICE float over_spans(float value, Combine combine) {
   __shared__ float of_warp[kLossRows][kRowWarps];
   float* own = of_warp[threadIdx.x % kLossRows];
-  value = over_warp<kLossRows>(value, combine);
+  value = over_lanes<kLossRows, kWarpSize>(value, combine);
   __syncthreads();
   if (lane_id() < kLossRows) own[threadIdx.x / kWarpSize] = value;
   __syncthreads();
@@ -115,14 +102,14 @@ __global__ void __launch_bounds__(kRowThreads) target_kernel(const __grid_consta
 #pragma unroll
     for (int i = 0; i < kSize; ++i) logit = fmaf(x[i], w[i], logit);
   }
-  logit = over_warp<1>(logit, Plus{});
+  logit = over_lanes<1, kWarpSize>(logit, Plus{});
   if (lane_id() != 0) return;
   if (p.bias) logit += load_scalar<float>(p.bias.address({.col = col}), p.bias.dtype);
   if (loss.softcap > 0) logit = p.shared.capped(logit);
   p.shared.targets[row] = {logit, is_ignored ? RowTarget::kIgnored : col};
 }
 
-// x = x * exp(its tile's offset - top) * factor - shift, by a whole block.
+// x = x * exp(its span's offset - top) * factor - shift, by a whole block.
 template <class T>
 TX_DEVICE void rescale_row(const LossParams& p, int row, T* values, float top, float factor,
                            float shift) {
@@ -136,7 +123,7 @@ TX_DEVICE void rescale_row(const LossParams& p, int row, T* values, float top, f
     for (int i = 0; i < kInFlight; ++i) {
       if (const int at = first + i * kRowThreads; at < count) {
         loaded[i] = vectors[at];
-        offsets[i] = p.sums[int64_t{at / p.vectors_per_tile} * p.rows + row].offset;
+        offsets[i] = p.sums[int64_t{at / p.vectors_per_span} * p.rows + row].offset;
       }
     }
 #pragma unroll
@@ -151,7 +138,7 @@ TX_DEVICE void rescale_row(const LossParams& p, int row, T* values, float top, f
   }
 }
 
-// Adds up the tiles of a few rows, and puts in the targets' gradients.
+// Adds up the spans of a few rows, and puts in the targets' gradients.
 template <class T>
 __global__ void __launch_bounds__(kRowThreads)
     loss_kernel(const __grid_constant__ RowParams params) {
@@ -168,27 +155,27 @@ __global__ void __launch_bounds__(kRowThreads)
 
   float top = target.reference();
 #pragma unroll 4
-  for (int64_t tile = threadIdx.x / kLossRows; tile < p.tiles; tile += kStep) {
-    top = fmaxf(top, p.sums[tile * p.rows + row].offset);
+  for (int64_t span = threadIdx.x / kLossRows; span < p.spans; span += kStep) {
+    top = fmaxf(top, p.sums[span * p.rows + row].offset);
   }
-  top = over_tiles(top, Larger{});
+  top = over_spans(top, Larger{});
   float others = 0;
   float logits = 0;
 #pragma unroll 4
-  for (int64_t tile = threadIdx.x / kLossRows; tile < p.tiles; tile += kStep) {
-    const TileSum part = p.sums[tile * p.rows + row];
+  for (int64_t span = threadIdx.x / kLossRows; span < p.spans; span += kStep) {
+    const SpanSum part = p.sums[span * p.rows + row];
     others += part.sum * expf(part.offset - top);
-    if (smoothing > 0) logits += p.logit_sums[tile * p.rows + row];
+    if (smoothing > 0) logits += p.logit_sums[span * p.rows + row];
   }
-  others = over_tiles(others, Plus{}) * unit;
+  others = over_spans(others, Plus{}) * unit;
   const float below_top = target.logit - top;
   const float total = others + expf(below_top);
   float loss = log1pf(others + expm1f(below_top)) - (1 - smoothing) * below_top;
-  if (smoothing > 0) loss += smoothing * (top - over_tiles(logits, Plus{}) / p.cols);
+  if (smoothing > 0) loss += smoothing * (top - over_spans(logits, Plus{}) / p.cols);
   if (speaks) p.loss.losses[row] = counts ? loss : 0;
   if (!params.out) return;
 
-  // In bf16 the usual row stays as it is, with all of its tiles on the same offset.
+  // In bf16 the usual row stays as it is, with all of its spans on the same offset.
   const bool normalises = counts && (unit != 1 || below_top != 0 || smoothing > 0);
   const float shift = smoothing / p.cols / unit;
   const auto values_of = [&](int at) {

@@ -1,5 +1,5 @@
 // Sorts the slots by expert, as a graph's edges are sorted by one of their ends.
-#include "kernels/blocks/experts.h"
+#include "kernels/blocks/routing.h"
 #include "kernels/core/launch.cuh"
 #include "kernels/reduce/edges/kernels.h"
 

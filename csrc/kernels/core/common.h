@@ -8,6 +8,8 @@
 #define TX_DEVICE __device__ __forceinline__
 #else
 #define TX_HOST_DEVICE inline
+// For formulas that the host runs on types of its own.
+#define TX_DEVICE inline
 #endif
 
 namespace torch_ext {

@@ -1,5 +1,5 @@
-// What becomes of a sum on its way to memory. An epilogue is written once, against `Values`, and
-// runs in the Hopper GEMM, after split-K and after cuBLAS.
+// What a kernel offers the policy that turns its sums into results. The linear epilogue is written
+// against it, and runs in every kernel that adds. All others are made in kernels/epilogues.
 #pragma once
 
 #include <concepts>
@@ -27,8 +27,8 @@ concept Values = requires(V& values, AnyStep step) {
   values.store(true, step);
 };
 
-// An epilogue that needs more than an Output names its own Params. It runs only on whole tiles of
-// the Hopper kernel, whose Values have further steps (hopper/accumulator_tile.cuh).
+// An epilogue that needs more than an Output names its own Params, and its count of factors. It
+// runs only on whole tiles of the Hopper kernel.
 template <class E>
 concept HasOwnParams = std::constructible_from<E, const Output&, const typename E::Params&>;
 

@@ -18,16 +18,18 @@ struct Scale {
   bool is_number(double number) const { return pointer == nullptr && value == number; }
 };
 
-// Beyond this magnitude, each activation's derivative is 0 or 1, in fp64 too.
+// Beyond this magnitude, each activation's gate is 0 or 1, in fp64 too.
 inline constexpr float kSaturation = 1000;
 
+// activations.h lists them all. These are the ones that other code names.
 enum class Activation : uint8_t { None, Relu, Gelu, GeluTanh, Silu };
 
+// ReLU alone commutes with a rounding, and shows its derivative in its result.
 constexpr bool is_smooth(Activation activation) {
   return activation != Activation::None && activation != Activation::Relu;
 }
 
-// The tensors and scalars of an epilogue. The linear one computes
+// The tensors and scalars of the linear epilogue, which computes
 // out = activation(alpha * accumulated + beta * c + bias). All views but `out` may be absent.
 struct Output {
   MatrixView out;

@@ -41,6 +41,9 @@ struct Vector {
 template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+template <class T>
+using WideVector = Fragment<Wide<T>, kVectorSize<T>>;
+
 // These two take 16-bit values in pairs, which halves the instructions.
 template <class T>
 TX_DEVICE auto widen(const Vector<T>& vector) {
@@ -56,7 +59,7 @@ TX_DEVICE auto widen(const Vector<T>& vector) {
 }
 
 template <class T>
-TX_DEVICE Vector<T> narrow(const Fragment<Wide<T>, kVectorSize<T>>& x) {
+TX_DEVICE Vector<T> narrow(const WideVector<T>& x) {
   if constexpr (Float16<T>) {
     return {{{pack_pair<T>(x[0], x[1]), pack_pair<T>(x[2], x[3]), pack_pair<T>(x[4], x[5]),
               pack_pair<T>(x[6], x[7])}}};

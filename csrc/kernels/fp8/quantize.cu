@@ -1,6 +1,5 @@
 // Each block fills a square for each target, by a pointwise step on its inputs, and writes them.
-#include "kernels/blocks/activation_point.cuh"
-#include "kernels/blocks/steps.cuh"
+#include "kernels/blocks/step.cuh"
 #include "kernels/core/divisor.h"
 #include "kernels/core/launch.cuh"
 #include "kernels/fp8/square.cuh"
@@ -18,7 +17,7 @@ struct QuantizeParams {
   const int32_t* index;
   int64_t input_rows;
   bool by_vector;
-  Activation activation;
+  blocks::GatingIn<float> gating;
   const float* scores;
   float* dots;
   Divisor square_cols, square_rows;
@@ -110,15 +109,11 @@ struct Copy {
   }
 };
 
-// Of the forward step's outputs, only the first is a target. The last target is the hidden values.
-template <class Steps, bool kGated>
+// The last target is the hidden values.
+template <bool kIsForward, bool kGated>
 struct HiddenStep {
-  template <class Point>
-  using Step = std::conditional_t<kGated, typename Steps::template Gated<Point>,
-                                  typename Steps::template Plain<Point>>;
-  static constexpr int kInputs = Step<void>::kInputs;
-  static constexpr int kMatrices = 1 + kInputs;
-  static constexpr int kTargets = Steps::kIsForward ? 1 : Step<void>::kOutputs;
+  static constexpr int kMatrices = (kIsForward ? 1 : 2) + (kGated ? 1 : 0);
+  static constexpr int kTargets = kIsForward ? 1 : kMatrices;
   // Shared memory holds fewer blocks of several squares, which must keep as many loads in flight.
   static constexpr int kThreads = kTargets > 1 ? 512 : 256;
 
@@ -135,11 +130,12 @@ struct HiddenStep {
           return reader.load(reader.row(first + i));
         });
       });
-      activations::visit(params.activation, [&]<class Kind>(Kind) {
+      activations::visit<float>(params.gating.activation, [&]<class Kind>(Kind kind) {
+        const blocks::Limited<T, blocks::Step<T, Kind>> step(params.gating, {kind});
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
           const int row = Places<T, kThreads>::row(first + i);
-          const auto outputs = apply<T, Kind>(params, loaded[i], corner.row + row, corner.col);
+          const auto outputs = apply<T>(params, step, loaded[i], corner.row + row, corner.col);
 #pragma unroll
           for (int j = 0; j < kTargets; ++j) {
             squares[j].put(row, Places<T, kThreads>::col(), outputs[j]);
@@ -153,33 +149,33 @@ struct HiddenStep {
   }
 
  private:
-  template <class T, class Kind>
-  TX_DEVICE static auto apply(const QuantizeParams& params,
-                              const Fragment<Vector<T>, 1 + kInputs>& loaded, int64_t row,
-                              int64_t col) {
-    constexpr int kSize = kVectorSize<T>;
+  template <class T>
+  TX_DEVICE static Fragment<Vector<T>, kTargets> apply(const QuantizeParams& params,
+                                                       const auto& step,
+                                                       const Fragment<Vector<T>, kMatrices>& loaded,
+                                                       int64_t row, int64_t col) {
+    const auto x = make_fragment<kMatrices>([&](int j) { return widen(loaded[j]); });
     const bool is_scored = kGated && params.scores != nullptr && row < params.size.row;
     const float score = is_scored ? params.scores[row] : 1;
-    const auto wide = make_fragment<1 + kInputs>([&](int j) { return widen(loaded[j]); });
-    Fragment<Fragment<float, kSize>, kTargets> outputs;
-    float dot = 0;
-#pragma unroll
-    for (int e = 0; e < kSize; ++e) {
-      const auto results = Step<blocks::ActivationPoint<T, Kind>>::apply(
-          Steps::kIsForward ? wide[0][e] : multiply(wide[0][e], score),
-          make_fragment<std::max(kInputs, 1)>([&](int j) { return wide[min(1 + j, kInputs)][e]; }));
-#pragma unroll
-      for (int j = 0; j < kTargets; ++j) outputs[j][e] = results[j];
-      dot = fmaf(wide[0][e], results[kTargets - 1], dot);
-      outputs[kTargets - 1][e] *= score;
-    }
-    if (kGated && !Steps::kIsForward && params.dots != nullptr) {
-      dot = sum_over<Places<T, kThreads>::kLanesPerRow>(dot);
-      if (is_scored && Places<T, kThreads>::col() == 0) {
-        params.dots[col / kScaleBlock * params.size.row + row] = dot;
+    if constexpr (kIsForward && kGated) {
+      const auto hidden = step.forward(x[0], x[1]);
+      return {narrow<T>(make_fragment<kVectorSize<T>>([&](int i) { return hidden[i] * score; }))};
+    } else if constexpr (kIsForward) {
+      return {narrow<T>(step.forward(x[0]))};
+    } else if constexpr (kGated) {
+      float dot;
+      const auto out = blocks::scored_backward<T>(step, x[0], x[1], x[2], score, dot);
+      if (params.dots != nullptr) {
+        dot = sum_over<Places<T, kThreads>::kLanesPerRow>(dot);
+        if (is_scored && Places<T, kThreads>::col() == 0) {
+          params.dots[col / kScaleBlock * params.size.row + row] = dot;
+        }
       }
+      return {narrow<T>(out.up), narrow<T>(out.gate), narrow<T>(out.hidden)};
+    } else {
+      const auto out = step.backward(x[0], x[1]);
+      return {narrow<T>(out.up), narrow<T>(out.hidden)};
     }
-    return make_fragment<kTargets>([&](int j) { return narrow<T>(outputs[j]); });
   }
 };
 
@@ -225,13 +221,14 @@ void run(QuantizeParams params, const Context& context) {
   });
 }
 
-template <class Steps>
+template <bool kIsForward>
 void run_hidden(QuantizeParams params, const Hidden& hidden, const Context& context) {
   params.size = hidden.size;
   params.input_rows = hidden.size.row;
-  params.activation = hidden.activation;
+  params.gating = hidden.gating;
   params.scores = hidden.scores;
-  (hidden.gate ? run<HiddenStep<Steps, true>> : run<HiddenStep<Steps, false>>)(params, context);
+  (hidden.gate ? run<HiddenStep<kIsForward, true>> : run<HiddenStep<kIsForward, false>>)(params,
+                                                                                         context);
 }
 
 }  // namespace
@@ -247,17 +244,16 @@ void quantize(const MatrixView& input, const Coord& size, const int32_t* index, 
 }
 
 void quantize_hidden(const Hidden& hidden, const Context& context) {
-  run_hidden<blocks::ForwardSteps>({.inputs = {hidden.up, hidden.gate}, .targets = {hidden.hidden}},
-                                   hidden, context);
+  run_hidden<true>({.inputs = {hidden.up, hidden.gate}, .targets = {hidden.hidden}}, hidden,
+                   context);
 }
 
 void quantize_hidden_backward(const Hidden& hidden, const MatrixView& grad, const Target& up_grad,
                               const Target& gate_grad, float* dots, const Context& context) {
-  run_hidden<blocks::BackwardSteps>(
-      {.inputs = {grad, hidden.up, hidden.gate},
-       .targets = {up_grad, hidden.gate ? gate_grad : hidden.hidden, hidden.hidden},
-       .dots = dots},
-      hidden, context);
+  run_hidden<false>({.inputs = {grad, hidden.up, hidden.gate},
+                     .targets = {up_grad, hidden.gate ? gate_grad : hidden.hidden, hidden.hidden},
+                     .dots = dots},
+                    hidden, context);
 }
 
 }  // namespace torch_ext::fp8

@@ -2,8 +2,8 @@
 // them in the layouts that the products need.
 #pragma once
 
+#include "kernels/blocks/gating.h"
 #include "kernels/core/context.h"
-#include "kernels/core/output.h"
 #include "kernels/gemm/math.h"
 
 namespace torch_ext::fp8 {
@@ -39,7 +39,7 @@ void quantize(const MatrixView& input, const Coord& size, const int32_t* index, 
 // blocks.
 struct Hidden {
   Coord size;
-  Activation activation;
+  blocks::Gating gating;
   // The pre-activations. `gate` may be absent.
   MatrixView up, gate;
   // Null, or a factor for each row of the hidden values.

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "kernels/gemm/compiled_epilogue.h"
 #include "kernels/gemm/pack.h"
+#include "kernels/reduce/splitk.h"
 
 namespace torch_ext::gemm {
 namespace {
@@ -46,8 +46,7 @@ bool cublas_can_round(const Problem& problem) {
   const auto is_no_wider = [&](const MatrixView& view) {
     return !view || size_of(view.dtype) <= size_of(output.out.dtype);
   };
-  return problem.epilogue->is_linear && output.alpha.pointer == nullptr &&
-         (!output.c || output.beta.pointer == nullptr) &&
+  return output.alpha.pointer == nullptr && (!output.c || output.beta.pointer == nullptr) &&
          (!is_smooth(output.activation) || size_of(output.out.dtype) > 2) &&
          is_no_wider(problem.a.view) && is_no_wider(output.c) && is_no_wider(output.bias) &&
          output.bias.stride.row == 0;
@@ -146,32 +145,28 @@ void run_cublas(Problem problem, Context& context, const MatrixView& kept_produc
   const MatrixView product = allocate_product(problem, problem.size, context);
   multiply_into(product, problem, alignments, context);
   if (kept_product) pass_through(problem.size, product, {.out = kept_product}, context);
-  problem.epilogue->apply(problem.size, {product, 1, 0}, problem.output, context);
+  pass_through(problem.size, product, problem.output, context);
 }
 
 void run_cublas_batch_invariant(Problem problem, Context& context) {
   constexpr int64_t kBlockRows = 256;
   pack_operands(problem, false, !problem.b.is_aligned(), context);
-  const auto& [size, a, b, output, epilogue, allow_tf32] = problem;
+  const auto& [size, a, b, output, allow_tf32] = problem;
   const auto with_rows = [](Coord coord, int64_t rows) {
     coord.row = rows;
     return coord;
   };
   const MatrixView block =
       allocate_matrix(with_rows(a.size, kBlockRows), a.view.dtype, kVectorBytes, context);
-  const Problem fixed{with_rows(size, kBlockRows),
-                      {block, size, kBlockRows, problem.k()},
-                      b,
-                      {},
-                      epilogue,
-                      allow_tf32};
+  const Problem fixed{
+      with_rows(size, kBlockRows), {block, size, kBlockRows, problem.k()}, b, {}, allow_tf32};
   const MatrixView product = allocate_product(problem, fixed.size, context);
   for (int64_t row = 0; row < size.row; row += kBlockRows) {
     // Past the last row the block holds leftovers, whose products are not used.
     const int64_t rows = std::min(kBlockRows, size.row - row);
     pass_through(with_rows(a.size, rows), from_row(a.view, row), {.out = block}, context);
     multiply_into(product, fixed, {}, context);
-    epilogue->apply(with_rows(size, rows), {product, 1, 0}, from_row(output, row), context);
+    pass_through(with_rows(size, rows), product, from_row(output, row), context);
   }
 }
 

@@ -95,7 +95,7 @@ struct HostScalar {
 }  // namespace
 
 bool multiply_by_cublas(const Problem& problem, const Alignments& alignments, Context& context) {
-  const auto& [size, a, b, output, epilogue, allow_tf32] = problem;
+  const auto& [size, a, b, output, allow_tf32] = problem;
   const MatrixView& c = output.c ? output.c : output.out;
   const HostScalar alpha{output.alpha.value};
   const HostScalar beta{output.c ? output.beta.value : 0};

@@ -25,7 +25,12 @@ constexpr bool group_tile(Math math, ConsumerShape shape) {
          (traits_of(math).bytes() <= 2 && shape == ConsumerShape{64, 256});
 }
 
-// With the linear epilogue, where path_for gives Hopper. No operand is empty.
+// Where path_for gives Hopper. No operand is empty.
 void run_grouped(Problem problem, const Groups& groups, const Forced& forced, Context& context);
+
+// These two go before and after another library's product. The first checks the offsets. The second
+// writes zeros for the rows in no group, or for the empty groups, which are whole vectors each.
+void narrow_offsets(const Groups& groups, int32_t* offsets, const Context& context);
+void clear_ungrouped(const Groups& groups, void* out, int64_t bytes_each, const Context& context);
 
 }  // namespace torch_ext::gemm

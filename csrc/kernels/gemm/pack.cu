@@ -64,6 +64,15 @@ PackJob redirect(Operand& operand, Context& context) {
   return {from, packed.data, size, vectors_per_row, size.volume() / size.col * vectors_per_row};
 }
 
+void run(const PackParams& params, DType dtype, const Context& context) {
+  const int64_t blocks = params.a.blocks() + params.b.blocks();
+  if (blocks == 0) return;
+  const auto kernel = size_of(dtype) == 2   ? pack_kernel<uint16_t>
+                      : size_of(dtype) == 4 ? pack_kernel<uint32_t>
+                                            : pack_kernel<uint64_t>;
+  launch(kernel, {blocks, kThreads}, params, context);
+}
+
 }  // namespace
 
 void pack_operands(Problem& problem, bool packs_a, bool packs_b, Context& context) {
@@ -72,15 +81,15 @@ void pack_operands(Problem& problem, bool packs_a, bool packs_b, Context& contex
     if (packs_b) pack_fp8(problem.b, nullptr, context);
     return;
   }
-  const PackParams params{packs_a ? redirect(problem.a, context) : PackJob{},
-                          packs_b ? redirect(problem.b, context) : PackJob{}};
-  const int64_t blocks = params.a.blocks() + params.b.blocks();
-  if (blocks == 0) return;
-  const int bytes = size_of(problem.a.view.dtype);
-  const auto kernel = bytes == 2   ? pack_kernel<uint16_t>
-                      : bytes == 4 ? pack_kernel<uint32_t>
-                                   : pack_kernel<uint64_t>;
-  launch(kernel, {blocks, kThreads}, params, context);
+  run({packs_a ? redirect(problem.a, context) : PackJob{},
+       packs_b ? redirect(problem.b, context) : PackJob{}},
+      problem.a.view.dtype, context);
+  for (Operand* operand : {&problem.a, &problem.b}) {
+    for (Operand& segment : operand->segments) {
+      segment.needed_k_major = operand->k_major();
+      if (!segment.is_aligned()) run({redirect(segment, context)}, segment.view.dtype, context);
+    }
+  }
 }
 
 }  // namespace torch_ext::gemm

@@ -9,7 +9,8 @@ inline int64_t packed_row_bytes(const Operand& operand) {
   return packed_row_elements(operand.storage_size().col, bytes) * bytes;
 }
 
-// Replaces the chosen operands with aligned copies in scratch memory.
+// Replaces the chosen operands with aligned copies in scratch memory, and so any segment that is
+// not aligned or lies another way than the first.
 void pack_operands(Problem& problem, bool packs_a, bool packs_b, Context& context);
 
 // The same for FP8, whose copy is K-major however the operand lies. With groups that cut the sum,

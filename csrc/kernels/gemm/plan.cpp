@@ -176,8 +176,9 @@ Plan choose_plan(const Shape& shape, const Forced& forced) {
   if (!forced.plan) return choose_plan(shape);
   const Plan& plan = *forced.plan;
   const bool splits = plan.split_k > 1 || plan.stream_k;
-  const bool fits = shape.has_kernel(plan.consumer) && !(plan.swapped && shape.keeps_operands) &&
-                    !(splits && shape.split_k == 1) && !plan.shifts && can_gather(shape, plan);
+  const bool fits = (plan.swapped ? shape.swapped() : shape).has_kernel(plan.consumer) &&
+                    !(plan.swapped && shape.keeps_operands) && !(splits && shape.split_k == 1) &&
+                    !plan.shifts && can_gather(shape, plan);
   return fits ? plan : choose_plan(shape);
 }
 

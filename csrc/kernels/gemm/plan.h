@@ -16,6 +16,8 @@ enum class Path : uint8_t { EpilogueOnly, Cublas, Hopper, Direct, Stream };
 
 inline constexpr int kMmaRows = 64;
 inline constexpr int kConsumers = 2;
+// A warp's part of a band, which it stores at once.
+inline constexpr int kStripRows = 16;
 // An FP8 tile is made of such runs of columns, so that none crosses a block of scales.
 inline constexpr int kSharedScaleCols = 64;
 // What is left of an SM's shared memory beside the epilogue's staging and the barriers.
@@ -106,6 +108,14 @@ struct OperandTraits {
   // It is packed, unless it may shift and the plan does.
   bool is_unaligned = false;
   bool may_shift = false;
+  // Its rows are those of several segments, one after the other or in pairs.
+  bool is_joined = false, is_paired = false;
+
+  // A box holds rows of one segment, and one that is not K-major has 64.
+  constexpr bool suits(int tile_side) const {
+    return is_paired ? k_major || tile_side == 2 * kMmaRows
+                     : !is_joined || tile_side % kMmaRows == 0;
+  }
   bool operator==(const OperandTraits&) const = default;
 };
 
@@ -134,6 +144,8 @@ struct Shape {
   bool keeps_operands = false;
   // Only ping-pong hides it, and it needs the SMs that clusters of four leave over.
   bool long_epilogue = false;
+  // The kernel is compiled only for the tiles that do.
+  bool may_gather = false;
   // The matrices have m rows only on average.
   bool has_uneven_rows = false;
   // For a part of a product: what is left of the whole's allowance.
@@ -145,7 +157,10 @@ struct Shape {
         given_allowance.value_or((16 << 20) + batch * m * n * out_bytes / 2));
   }
   double memory_slowness() const { return 1.0 * kH100GigabytesPerSecond / gigabytes_per_second; }
-  bool has_kernel(ConsumerShape shape) const { return shape.suits(math) && has_tile(math, shape); }
+  bool has_kernel(ConsumerShape shape) const {
+    return shape.suits(math) && has_tile(math, shape) && b.suits(shape.cols) &&
+           (shape.may_gather() || !may_gather);
+  }
   bool gathers() const { return a.is_gathered || b.is_gathered; }
   int64_t k_blocks() const { return ceil_div(k, block_k(math)); }
 

@@ -2,6 +2,7 @@
 
 #include <limits>
 #include <optional>
+#include <vector>
 
 #include "kernels/core/output.h"
 #include "kernels/gemm/math.h"
@@ -10,6 +11,8 @@ namespace torch_ext::gemm {
 
 // Coordinates are 32-bit in TMA and cuBLAS, and a tile may hang over the edge.
 inline constexpr int64_t kMaxDimension = std::numeric_limits<int32_t>::max() - 1023;
+
+inline constexpr int kMaxSegments = 4;
 
 // An operand, indexed [m, k] for a and [n, k] for b, so that both are handled alike.
 struct Operand {
@@ -23,6 +26,10 @@ struct Operand {
   const int32_t* index = nullptr;
   // Only for FP8, which needs them.
   Scales scales;
+  // If it is made of other operands (segments.h), `view` is the first one's and `size` the whole's.
+  std::vector<Operand> segments;
+  int across = 1;
+  bool is_paired = false;
 
   Operand(const MatrixView& matrix, const Coord& batch, int64_t rows, int64_t k)
       : view(matrix),
@@ -43,30 +50,40 @@ struct Operand {
   MatrixView storage() const { return k_major() ? view : view.transposed(); }
   Coord storage_size() const { return k_major() ? size : size.transposed(); }
 
-  // Whether the stored rows are contiguous, distinct and on 16-byte boundaries.
+  // Whether the stored rows are contiguous, distinct and on 16-byte boundaries. Segments answer for
+  // themselves.
   bool is_aligned() const {
-    return storage().has_plain_rows(storage_size()) &&
-           storage().has_aligned_rows(storage_size().col);
+    return !segments.empty() || (storage().has_plain_rows(storage_size()) &&
+                                 storage().has_aligned_rows(storage_size().col));
+  }
+
+  // Each segment starts a whole number of lines after the one before, in both directions.
+  int64_t first_row_of(int n) const { return start_of(n, 1, &Coord::row); }
+  int64_t first_k_of(int k) const { return start_of(k, across, &Coord::col); }
+  int along_k() const { return static_cast<int>(segments.size()) / across; }
+
+ private:
+  int64_t start_of(int count, size_t step, int64_t Coord::*side) const {
+    int64_t start = 0;
+    for (int i = 0; i < count; ++i) {
+      start += round_up(segments[i * step].size.*side, kLineBytes / size_of(view.dtype));
+    }
+    return start;
   }
 };
 
-struct CompiledEpilogue;
-
-// epilogue(a * b^T) for a result of `size`.
+// The linear epilogue of a * b^T, for a result of `size`.
 struct Problem {
   Coord size;
   Operand a;
   Operand b;
   Output output;
-  const CompiledEpilogue* epilogue;
   bool allow_tf32 = false;
 
   int64_t k() const { return a.size.col; }
 
   // The same result, computed as b * a^T.
-  Problem swapped() const {
-    return {size.transposed(), b, a, output.transposed(), epilogue, allow_tf32};
-  }
+  Problem swapped() const { return {size.transposed(), b, a, output.transposed(), allow_tf32}; }
 };
 
 }  // namespace torch_ext::gemm

@@ -2,26 +2,18 @@
 
 #include <utility>
 
-#include "kernels/gemm/compiled_epilogue.h"
 #include "kernels/gemm/cublas.h"
 #include "kernels/gemm/hopper/run.h"
 #include "kernels/gemm/hopper/shifted.h"
 #include "kernels/gemm/light/run.h"
+#include "kernels/gemm/segments.h"
+#include "kernels/reduce/splitk.h"
 
 namespace torch_ext::gemm {
 namespace {
 
-bool has_hopper_kernel(const Problem& problem, const Forced& forced, const Context& context) {
-  const auto is_compiled = [&](const ConsumerShape& shape) {
-    return problem.epilogue->has_tile(hopper::math_of(problem), shape);
-  };
-  return path_for(problem.a.view.dtype, problem.allow_tf32, forced, context) == Path::Hopper &&
-         std::ranges::any_of(kConsumerShapes, is_compiled);
-}
-
 bool suits(const Plan& plan, const Problem& problem) {
   const bool may_shift =
-      problem.epilogue->launch_shifted != nullptr &&
       hopper::can_shift(plan.swapped ? problem.b : problem.a, hopper::math_of(problem));
   return plan.suits(hopper::math_of(problem)) && !(plan.swapped && problem.b.scales.by_blocks) &&
          (!plan.shifts || may_shift);
@@ -34,7 +26,7 @@ std::optional<light::Plan> light_plan_for(const Problem& problem, const Options&
   const Forced& forced = options.forced;
   const auto& forced_plan = options.light_plan;
   if (options.split_k || forced.cublas || forced.hopper || forced.plan ||
-      !problem.epilogue->is_linear || is_fp8(problem.a.view.dtype) || context.leaves_sms()) {
+      is_fp8(problem.a.view.dtype) || context.leaves_sms()) {
     return std::nullopt;
   }
   const light::Shape shape = light::shape_of(problem, otherwise, context);
@@ -51,8 +43,8 @@ std::optional<light::Plan> light_plan_for(const Problem& problem, const Options&
 Route hopper_route(const Problem& problem, const Options& options, const Context& context) {
   using hopper::Addresses;
   const Math math = hopper::math_of(problem);
-  // Another epilogue may depend on a value's place, as the scales of FP8 do.
-  const bool may_cut = problem.epilogue->is_linear && math != Math::Fp8;
+  // The scales of FP8 depend on a value's place.
+  const bool may_cut = math != Math::Fp8;
   const auto route_for = [&](std::optional<int> split_k, Addresses addresses) -> Route {
     Shape shape = hopper::plain_shape_of(problem, split_k.value_or(0), context, addresses);
     shape.given_allowance = options.given_allowance;
@@ -78,7 +70,7 @@ void follow(const Route& route, const Problem& problem, const Options& options, 
   if (route.path == Path::EpilogueOnly) {
     const DType dtype = problem.a.view.dtype;
     const MatrixView nothing{.dtype = is_fp8(dtype) ? DType::Float : dtype};
-    problem.epilogue->apply(problem.size, {nothing, 0, 0}, problem.output, context);
+    reduce::splitk_reduce(problem.size, {nothing, 0, 0}, problem.output, context);
   } else if (route.path == Path::Hopper) {
     hopper::run(problem, route.plan, context);
   } else if (route.path != Path::Cublas) {
@@ -96,7 +88,7 @@ void follow_keeping_product(const Route& route, Problem problem, const Options& 
   if (route.path == Path::Cublas) return run_cublas(problem, context, product);
   const Output wanted = std::exchange(problem.output, {.out = product});
   follow(route, problem, options, context);
-  problem.epilogue->apply(problem.size, {product, 1, 0}, wanted, context);
+  reduce::splitk_reduce(problem.size, {product, 1, 0}, wanted, context);
 }
 
 void run_halves(Problem problem, Axis axis, const Options& options, Context& context) {
@@ -110,7 +102,7 @@ void run_halves(Problem problem, Axis axis, const Options& options, Context& con
                 .adds_in_place = true},
                context);
     const auto apply = [&](const Output& output) {
-      problem.epilogue->apply(problem.size, {sums, 1, 0}, output, context);
+      reduce::splitk_reduce(problem.size, {sums, 1, 0}, output, context);
     };
     if (options.keeps_product) apply({.out = std::exchange(wanted.pre_activation, {})});
     return apply(wanted);
@@ -134,9 +126,9 @@ Path path_for(DType operands, bool allow_tf32, const Forced& forced, const Conte
 Route choose_route(Problem& problem, const Options& options, const Context& context) {
   const auto& split_k = options.split_k;
   const Forced& forced = options.forced;
-  const bool leaves_product_out = problem.epilogue->is_linear && problem.output.alpha.is_number(0);
-  if (problem.k() == 0 || leaves_product_out) return {Path::EpilogueOnly};
-  const bool is_ours = has_hopper_kernel(problem, forced, context);
+  if (problem.k() == 0 || problem.output.alpha.is_number(0)) return {Path::EpilogueOnly};
+  const bool is_ours =
+      path_for(problem.a.view.dtype, problem.allow_tf32, forced, context) == Path::Hopper;
   const Math math = hopper::math_of(problem);
   // Both paths store rows fastest, but cuBLAS is batch invariant only along the rows it is given.
   const bool swaps = is_ours ? may_swap(math, split_k.has_value()) : !split_k;
@@ -160,6 +152,7 @@ Route choose_route(Problem& problem, const Options& options, const Context& cont
 }
 
 void run(Problem problem, const Options& options, Context& context) {
+  if (!problem.b.segments.empty()) return run_segments(problem, options, context);
   const Route route = choose_route(problem, options, context);
   if (route.cut) {
     Options of_halves = options;

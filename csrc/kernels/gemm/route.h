@@ -36,8 +36,7 @@ struct Route {
   std::optional<int> split_k;
 };
 
-// Hopper or Cublas, for a product that is not empty and an epilogue that has every tile. A light
-// kernel may still take the product from either.
+// Hopper or Cublas, for a product that is not empty. A light kernel may still take it from either.
 Path path_for(DType operands, bool allow_tf32, const Forced& forced, const Context& context);
 
 // May swap the problem's operands.

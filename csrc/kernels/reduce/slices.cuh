@@ -1,12 +1,12 @@
-// The kernel behind every split-K reduction: adds slices in a fixed order, then runs an epilogue.
+// The kernel behind every split-K reduction: adds slices in a fixed order, then runs the epilogue.
 // A Locator says where the slices of each vector of the result lie, and with kHasWholeVectors
 // that they may always be loaded as such.
 #pragma once
 
 #include <bit>
 
-#include "kernels/core/epilogue.cuh"
 #include "kernels/core/launch.cuh"
+#include "kernels/core/linear_epilogue.cuh"
 #include "kernels/core/stream.cuh"
 
 namespace torch_ext::reduce {
@@ -83,7 +83,7 @@ struct ResultVector {
   }
 };
 
-template <class T, class Compute, Epilogue E, class Locator, int kInFlight>
+template <class T, class Compute, class Locator, int kInFlight>
 __global__ void __launch_bounds__(kSliceThreads, sizeof(Compute) == 8           ? 2
                                                  : kInFlight == kSlicesInFlight ? 4
                                                                                 : 6)
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kSliceThreads, sizeof(Compute) == 8           
   wait_for_previous_kernel();
   if (writes && output.c) prefetch_to_l2(output.c.address(slices.position));
   // Here the slices hide the latency of its scalars.
-  const E epilogue(output);
+  const LinearEpilogue<Compute> epilogue(output);
 
   Fragment<Compute, kSize> sum;
   if (Locator::kHasWholeVectors ||
@@ -132,12 +132,11 @@ inline int lanes_for(int64_t slices, int max_lanes) {
 }
 
 // The order of addition depends on `lanes`, a power of two, and on nothing else.
-template <class T, class Compute, template <class> class E, int kInFlight = kSlicesInFlight,
-          class Locator>
+template <class T, class Compute, int kInFlight = kSlicesInFlight, class Locator>
 void sum_slices(const Locator& locator, int64_t items, int lanes, const Output& output,
                 const Context& context) {
   const unsigned items_per_block = kSliceThreads / lanes;
-  launch(sum_slices_kernel<T, Compute, E<Compute>, Locator, kInFlight>,
+  launch(sum_slices_kernel<T, Compute, Locator, kInFlight>,
          {ceil_div(items, items_per_block), kSliceThreads},
          SliceParams<Locator>{locator, output, std::countr_zero(items_per_block)}, context);
 }

@@ -12,9 +12,6 @@ struct Partials {
   int64_t stride = 0;
 };
 
-using SplitKReduce = void(const Coord& size, const Partials& partials, const Output& output,
-                          Context& context);
-
 // Runs the linear epilogue on the sum of the partials. With one partial, that is all it does.
 void splitk_reduce(const Coord& size, const Partials& partials, const Output& output,
                    Context& context);

@@ -1,12 +1,10 @@
 // What the blocks share around their kernels: autocast, autograd and the unfused formulas.
 //
-// `Block` has Args, kName and these functions of Args: check; call, through the dispatcher;
-// unfused, in differentiable operators; and differentiate, which also takes the Args whose tensors
-// get the gradients. `autocast` casts the Args and returns those. `pack` makes Args of flat
-// arguments.
+// A block is an operator of arguments.h. It also has check(); unfused(), in differentiable
+// operators; differentiate(to), where the tensors of `to` get the gradients; and autocast(), which
+// casts its tensors and returns such a `to`.
 #pragma once
 
-#include "ops/common/packed.h"
 #include "ops/common/steps.h"
 #include "ops/products/autocast.h"
 
@@ -17,16 +15,43 @@ inline void autocast_pair(Tensor& operand, Tensor& differentiated) {
   if (!autocast_operand(operand, operand.device().type()).defined()) differentiated = operand;
 }
 
+// Records a node with an edge for each tensor of `to`, on Node::forward(context, args, to).
+template <class Node>
+struct BlockFunction : torch::autograd::Function<BlockFunction<Node>> {
+  static constexpr bool is_traceable = true;
+
+  template <class Block>
+  static Tensor record(const Block& args, const Block& to) {
+    return std::apply([&](const auto&... x) { return BlockFunction::apply(args, to, x...); },
+                      tie_tensors(to));
+  }
+
+  template <class Block, class... Tensors>
+  static Tensor forward(AutogradContext* context, const Block& args, const Block& to,
+                        const Tensors&... tensors) {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    SavedInputs::save(context, {tensors...});
+    return Node::forward(context, args, to);
+  }
+
+  // Node::backward gives the gradients of the leading tensors.
+  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
+    const SavedInputs inputs(context);
+    variable_list grads = Node::backward(context, inputs, grad_outputs[0]);
+    grads.resize(inputs.count());
+    grads.insert(grads.begin(), 2, Tensor());
+    return grads;
+  }
+};
+
 template <class Block>
 class BlockOperator {
  public:
-  using Args = typename Block::Args;
-
-  // The schemas of the operator, and of the private ones that its autograd calls.
-  static void define(torch::Library& library, const char* schema,
-                     std::initializer_list<std::string> steps) {
-    library.def(schema, {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
-    define_steps(library, steps);
+  static void define(torch::Library& library, const std::string& positional,
+                     const std::string& keywords) {
+    define_operator(library,
+                    c10::str(Block::kName, "(", positional, ", *, ", keywords, ") -> Tensor"));
+    implement_on_every_device<Block>(library);
     using enum c10::DispatchKey;
     implement<autograd>(library, Autograd);
     implement<autocast>(library, AutocastCUDA);
@@ -34,51 +59,50 @@ class BlockOperator {
     implement<transformed>(library, FuncTorchDynamicLayerFrontMode);
   }
 
+ private:
   template <auto kKernel>
   static void implement(torch::Library& library, c10::DispatchKey key) {
-    implement_packed<Block::pack, kKernel>(library, Block::kName, key);
+    implement_packed<Arguments<Block>::pack, kKernel>(library, Block::kName, key);
   }
 
- private:
-  static Tensor by_formula(const Args& args) {
+  static bool holds(auto test, const Block& args) { return std::apply(test, Block::fields(args)); }
+
+  static Tensor by_formula(const Block& args) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    Block::check(args);
-    return Block::unfused(args);
+    args.check();
+    return args.unfused();
   }
 
-  static Tensor run(const Args& args, const Args& differentiated) {
-    if (args.with_tensors([](const auto&... x) { return has_tangent(x...); })) {
-      return by_formula(args);
-    }
-    if (args.with_tensors([](const auto&... x) { return tracks_gradient(x...); })) {
-      Block::check(args);
-      return Block::differentiate(args, differentiated);
+  static Tensor run(const Block& args, const Block& to) {
+    if (holds([](const auto&... x) { return has_tangent(x...); }, args)) return by_formula(args);
+    if (holds([](const auto&... x) { return tracks_gradient(x...); }, args)) {
+      args.check();
+      return args.differentiate(to);
     }
     const at::AutoDispatchBelowADInplaceOrView below;
-    return Block::call(args);
+    return call(args);
   }
 
-  static Tensor autograd(const Args& args) { return run(args, args); }
+  static Tensor autograd(const Block& args) { return run(args, args); }
 
-  static Tensor autocast(Args args) {
+  static Tensor autocast(Block args) {
     const c10::impl::ExcludeDispatchKeyGuard once(c10::autocast_dispatch_keyset);
-    const Args differentiated = casts(args) ? Block::autocast(args) : args;
-    return run(args, differentiated);
+    const Block to = casts(args) ? args.autocast() : args;
+    return run(args, to);
   }
 
   // torch.func refuses C++ autograd. It comes before autocast, and would skip it.
-  static Tensor transformed(Args args) {
-    if (casts(args) && at::autocast::is_autocast_enabled(args.input.device().type())) {
-      Block::autocast(args);
-    }
+  static Tensor transformed(Block args) {
+    if (casts(args) && at::autocast::is_autocast_enabled(args.input.device().type()))
+      args.autocast();
     return by_formula(args);
   }
 
   // Else the checks have something to say.
-  static bool casts(const Args& args) {
+  static bool casts(const Block& args) {
     const auto is_elsewhere = [&](const Tensor& x) { return x.device() != args.input.device(); };
     return !args.input.is_meta() &&
-           !args.with_tensors([&](const auto&... x) { return any_tensor(is_elsewhere, x...); });
+           !holds([&](const auto&... x) { return any_tensor(is_elsewhere, x...); }, args);
   }
 };
 

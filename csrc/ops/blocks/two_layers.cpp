@@ -1,74 +1,105 @@
+// Each temporary goes as early as it can.
 #include "ops/blocks/two_layers.h"
 
-#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 
-#include "ops/reduce/operators.h"
-#include "ops/splitk/operator.h"
+#include "ops/blocks/fp8_layers.h"
+#include "ops/blocks/own_layers.h"
+#include "ops/common/steps.h"
+#include "ops/edges/operators.h"
 
 namespace torch_ext::ops {
 
-Tensor padded_to_blocks(const Tensor& x, int64_t dim) {
-  c10::SymDimVector padding(-2 * dim, 0);
-  padding.back() = count_blocks(x.sym_size(dim)) * kScaleBlock - x.sym_size(dim);
-  return TORCH_GUARD_OR_FALSE(padding.back().sym_eq(0)) ? x
-                                                        : at::constant_pad_nd_symint(x, padding);
+Tensor Experts::sum_by_token(const Tensor& rows, const Tensor& index, const Tensor& factors,
+                             c10::SymIntArrayRef shape, at::ScalarType dtype) const {
+  const c10::SymInt count = volume_of(shape.slice(0, shape.size() - 1));
+  // One launch fewer, where no compiler has to work out the length.
+  const bool can_step = count.maybe_as_int() && slots_per_token.maybe_as_int() > 0;
+  const Tensor starts =
+      can_step ? at::arange(0, count * slots_per_token + 1, slots_per_token, index.options())
+               : at::arange(count + 1, index.options()).mul(slots_per_token);
+  const EdgeReduceArgs sum{.x = rows,
+                           .edges = {index, factors, starts},
+                           .count = count,
+                           .op = "sum",
+                           .out_dtype = dtype};
+  return sum.call().view_symint(shape);
 }
 
-OptionalTensor padded_to_blocks(const OptionalTensor& x, int64_t dim) {
-  return given(x) ? OptionalTensor(padded_to_blocks(*x, dim)) : std::nullopt;
+std::unique_ptr<TwoLayers> TwoLayers::in(Precision precision, Layers layers) {
+  if (precision == Precision::Fp8) return std::make_unique<Fp8Layers>(std::move(layers));
+  return std::make_unique<OwnLayers>(std::move(layers));
 }
 
-Tensor TwoLayers::pre_activations(const Quantized& input, const OptionalTensor& bias) const {
-  const at::ScalarType dtype =
-      scores.defined() ? dtype_beside_scores(first.scalar_type()) : first.scalar_type();
-  return run_scaled_gemm(product_of(input, quantize(first, {kWeightGrain}, {}, below).plain,
-                                    {.bias = bias, .out_dtype = dtype}, offsets));
-}
-
-Tensor TwoLayers::result(const Tensor& pre_activations, const GemmArgs& epilogue,
-                         const Tensor& like) const {
-  const Quantized hidden = quantize_hidden({pre_activations, is_gated, activation, scores});
-  return run_scaled_gemm(
-      product_of(hidden, quantize(down, {kWeightGrain}).plain, epilogue, offsets, like));
-}
-
-TwoLayers::Gradients TwoLayers::backward(const Tensor& grad, const Tensor& pre_activations,
-                                         const Dtypes& wanted,
-                                         c10::function_ref<Quantized()> transposed_input) const {
-  if (!wanted.input && !wanted.first && !wanted.down && !wanted.bias && !wanted.scores) return {};
-  const auto through = [&](const Quantized& from, const Tensor& weight, const Tensor& rest,
-                           at::ScalarType dtype) {
-    const Layouts transposed = quantize(weight, {.transposed = kWeightGrain}, {}, rest);
-    return run_scaled_gemm(product_of(from, transposed.transposed, {.out_dtype = dtype}, offsets));
-  };
-  Layouts outer =
-      quantize(grad, {Grain::Row, only_if(wanted.down.has_value(), Grain::Row)}, tokens);
-  HiddenGradients inner = quantize_hidden_backward(
-      {pre_activations, is_gated, activation, scores},
-      through(std::exchange(outer.plain, {}), down, {}, pre_activations.scalar_type()),
-      {only_if(wanted.input.has_value(), Grain::Row),
-       only_if(wanted.first || wanted.bias, Grain::Row), wanted.bias.has_value()},
-      only_if(wanted.down.has_value(), kTransposedInputGrain));
-  auto& [by_rows, by_cols, sums] = inner.pre_activation_grads;
-
-  Gradients out;
-  if (wanted.down) {
-    out.down = weight_gradient_of(std::exchange(outer.transposed, {}),
-                                  std::exchange(inner.hidden.transposed, {}), is_by_columns(down),
-                                  {.out_dtype = wanted.down}, offsets);
+TwoLayers::Forward TwoLayers::forward(const Tensor& input, const Factors& bias,
+                                      const GemmArgs& last, bool keeps) const {
+  // The experts' input has more rows by place than by token, and so is made again.
+  const bool keeps_input = keeps && !experts;
+  Forward out{.input = operand_of(as_rows(input),
+                                  {Grain::Row, only_if(keeps_input, kTransposedInputGrain)},
+                                  up.sym_size(-2))};
+  Operand hidden;
+  std::tie(out.pre_activations, hidden) = to_hidden(out.input, bias, keeps);
+  out.input = {.layouts = {.transposed = out.input.layouts.transposed}};
+  if (!keeps) out.pre_activations.reset();
+  out.result = from_hidden(std::exchange(hidden, {}), last, input);
+  if (experts) {
+    out.result = experts.sum_by_token(out.result, experts.places, experts.weights,
+                                      input.sym_sizes(), input.scalar_type());
   }
-  if (wanted.input) out.input = through(std::exchange(by_rows, {}), first, below, *wanted.input);
-  if (wanted.first) {
-    out.first = weight_gradient_of(by_cols, transposed_input(), is_by_columns(first),
-                                   {.out_dtype = wanted.first}, offsets);
-  }
-  if (wanted.bias) {
-    out.bias = offsets.defined() ? kSegmentReduce(sums, "sum", offsets.div(kScaleBlock, "trunc"),
-                                                  {}, 0, {}, {}, wanted.bias, false)
-                                 : run_splitk_reduce({.partials = sums, .out_dtype = wanted.bias});
-  }
-  if (wanted.scores) out.scores = run_splitk_reduce({.partials = inner.score_grads});
   return out;
+}
+
+Gradients TwoLayers::down_backward(const Tensor& grad, const Tensor& pre_activations,
+                                   const Request& wanted) const {
+  if (!wanted.passes_hidden() && !wanted.down && !wanted.hidden) return {};
+  Operand outer = operand_of(
+      as_rows(grad), {Grain::Row, only_if(wanted.down.has_value(), Grain::Row)}, down.sym_size(-1));
+  Gradients out = through_hidden(outer, pre_activations, wanted);
+  if (wanted.down)
+    out.down = weight_gradient(outer, out.hidden, wanted.down_by_columns, *wanted.down);
+  if (!wanted.hidden) out.hidden = {};
+  return out;
+}
+
+void TwoLayers::first_backward(const Operand& input, c10::SymIntArrayRef input_shape,
+                               const Request& wanted, Gradients& out) const {
+  Operand grads = std::exchange(out.pre_activations, {});
+  // First, so that its rows by place are gone before the weights' gradient is allocated.
+  if (wanted.input && experts) {
+    const at::ScalarType dtype = up.scalar_type();
+    out.input = experts.sum_by_token(to_input(grads, dtype), experts.places, {}, input_shape,
+                                     *wanted.input);
+  } else if (wanted.input) {
+    out.input = to_input(grads, *wanted.input).view_symint(input_shape);
+  }
+  if (wanted.first()) {
+    const bool was_kept = !input.values.defined();
+    out.first = first_gradients(
+        grads,
+        was_kept ? input
+                 : operand_of(as_rows(input.values), {.transposed = kTransposedInputGrain}, 0),
+        wanted);
+  }
+  if (const OptionalDtype dtype = wanted.bias()) out.bias = bias_gradients(grads, *dtype);
+}
+
+Tensor TwoLayers::weight_gradient(const Operand& grad, const Operand& input, bool by_columns,
+                                  at::ScalarType dtype) const {
+  return by_columns ? sum_over_rows(input, grad, dtype).mT() : sum_over_rows(grad, input, dtype);
+}
+
+OptionalTensor TwoLayers::joined_bias(const Tensor& first, const Tensor& second,
+                                      const c10::SymInt& gap) const {
+  if (!gate.defined() || !(first.defined() || second.defined())) {
+    return as_optional(first.defined() ? first : second);
+  }
+  const auto or_zeros = [&](const Tensor& bias) {
+    return bias.defined() ? bias : up.new_zeros_symint({up.sym_size(0)});
+  };
+  if (TORCH_GUARD_OR_FALSE(gap.sym_eq(0))) return at::cat({or_zeros(first), or_zeros(second)});
+  return at::cat({or_zeros(first), up.new_zeros_symint({gap}), or_zeros(second)});
 }
 
 }  // namespace torch_ext::ops

@@ -1,51 +1,130 @@
-// The two layers of an MLP in FP8, for one set of weights or for experts. The step between them
-// runs inside the quantisation, so the hidden values and the gradients of the pre-activations reach
-// memory only in FP8.
+// The passes through the two layers of an MLP, for one set of weights or for experts. A precision
+// supplies the steps.
 #pragma once
 
-#include "ops/products/fp8_backward.h"
+#include "ops/common/gating.h"
+#include "ops/products/gemm_operator.h"
+#include "ops/quantize/precision.h"
+#include "ops/quantize/quantize.h"
 
 namespace torch_ext::ops {
 
-// Zeros at the end of one of the last two dimensions, up to whole blocks. Every activation leaves
-// a hidden value of 0 there.
-Tensor padded_to_blocks(const Tensor& x, int64_t dim);
-OptionalTensor padded_to_blocks(const OptionalTensor& x, int64_t dim);
+// The matrices between the experts' layers have a row for each place. An expert's places are its
+// group. All is undefined for an MLP.
+struct Experts {
+  // Where each group starts, each place's token, and each slot's place.
+  Tensor offsets, tokens, places;
+  c10::SymInt slots_per_token;
+  // What a slot counts for: by place, and by slot. A pass needs only one of the two.
+  Tensor scores, weights;
 
-// Of the values between the experts' layers. They are rounded before or after they meet a score,
-// and fp16 has no range for that. FP8 keeps fewer digits than bf16 anyway.
-inline at::ScalarType dtype_beside_scores(at::ScalarType dtype) {
-  return dtype == at::kHalf ? at::kBFloat16 : dtype;
-}
+  explicit operator bool() const { return offsets.defined(); }
 
-struct TwoLayers {
-  // The first layer's rows, the gate's first: in one weight, or in `first` and `below`. The inner
-  // width is whole blocks.
-  Tensor first, below;
-  Tensor down;
-  bool is_gated;
-  Activation activation;
-  // Of experts. Each one's rows start on a block, and have a token, or -1, and a score.
-  Tensor offsets, tokens, scores;
+  // Adds up each token's rows, into `shape`. `index` and any `factors` are by slot.
+  Tensor sum_by_token(const Tensor& rows, const Tensor& index, const Tensor& factors,
+                      c10::SymIntArrayRef shape, at::ScalarType dtype) const;
+};
 
-  Tensor pre_activations(const Quantized& input, const OptionalTensor& bias) const;
-  // The rows take the shape of `like`, if that is defined.
-  Tensor result(const Tensor& pre_activations, const GemmArgs& epilogue, const Tensor& like) const;
+// A pass needs only the weights that it multiplies by.
+struct Layers {
+  // Experts have both factors in `up`, as factors_of takes them apart.
+  Tensor up, gate, down;
+  Gating gating;
+  Experts experts;
+  bool is_interleaved = false;
 
-  // A gradient is wanted if it has a type.
-  struct Dtypes {
-    OptionalDtype input, first, down, bias;
-    bool scores = false;
+  bool is_gated() const { return gate.defined() || experts; }
+};
+
+// A matrix in the form that a precision's products take.
+struct Operand {
+  Tensor values;
+  // Its rows are tokens, which the product gathers.
+  bool is_gathered = false;
+  // In FP8. Beside `values`, only the sums may be there, as the gradients of the biases.
+  Layouts layouts;
+};
+
+// Which gradients are wanted: those that have a type.
+struct Request {
+  OptionalDtype input, up, gate, down, up_bias, gate_bias;
+  bool scores = false;
+  // For a caller that goes on by itself.
+  bool pre_activations = false, hidden = false;
+  // A weight's gradient lies as the weight does, so that autograd keeps it without a copy.
+  bool up_by_columns = false, down_by_columns = false;
+
+  // For those that are computed together.
+  OptionalDtype first() const { return widest(up, gate); }
+  OptionalDtype bias() const { return widest(up_bias, gate_bias); }
+  bool passes_hidden() const { return input || first() || bias() || scores || pre_activations; }
+
+ private:
+  static OptionalDtype widest(OptionalDtype x, OptionalDtype y) {
+    return x && y ? c10::promoteTypes(*x, *y) : x ? x : y;
+  }
+};
+
+struct Gradients {
+  Tensor input, down;
+  Factors first, bias;
+  // By place.
+  Tensor scores;
+  // The gradient of the pre-activations, and the hidden values times their scores.
+  Operand pre_activations, hidden;
+};
+
+class TwoLayers : protected Layers {
+ public:
+  explicit TwoLayers(Layers layers) : Layers(std::move(layers)) {}
+  virtual ~TwoLayers() = default;
+
+  static std::unique_ptr<TwoLayers> in(Precision precision, Layers layers);
+
+  // Only the result is there unless the pass `keeps`.
+  struct Forward {
+    Tensor result, pre_activations;
+    // For an MLP's first weights' gradient.
+    Operand input;
   };
 
-  // Those of the input and the scores have a row for each of the pre-activations.
-  struct Gradients {
-    Tensor input, first, down, bias, scores;
-  };
+  // `last` is the epilogue of the second layer.
+  Forward forward(const Tensor& input, const Factors& bias, const GemmArgs& last, bool keeps) const;
 
-  // transposed_input() is called last, and only for the first weight's gradient.
-  Gradients backward(const Tensor& grad, const Tensor& pre_activations, const Dtypes& wanted,
-                     c10::function_ref<Quantized()> transposed_input) const;
+  // The backward pass in two halves, between which a caller may free the pre-activations.
+  Gradients down_backward(const Tensor& grad, const Tensor& pre_activations,
+                          const Request& wanted) const;
+  // `input` is the one that was kept, or else has the input's own rows as its values.
+  void first_backward(const Operand& input, c10::SymIntArrayRef input_shape, const Request& wanted,
+                      Gradients& out) const;
+
+ protected:
+  // Of rows by token, which meet so many columns. With 0, a copy would add to the peak of memory.
+  virtual Operand operand_of(const Tensor& rows, const Wanted& layouts,
+                             const c10::SymInt& cols) const = 0;
+  // The pre-activations and the hidden values.
+  virtual std::pair<Tensor, Operand> to_hidden(const Operand& input, const Factors& bias,
+                                               bool keeps) const = 0;
+  // An MLP's has the leading dimensions of `like`.
+  virtual Tensor from_hidden(const Operand& hidden, const GemmArgs& last,
+                             const Tensor& like) const = 0;
+
+  // It may take from `grad` what no weight's gradient needs.
+  virtual Gradients through_hidden(Operand& grad, const Tensor& pre_activations,
+                                   const Request& wanted) const = 0;
+  virtual Tensor to_input(Operand& grads, at::ScalarType dtype) const = 0;
+  // x.T @ y, for each group.
+  virtual Tensor sum_over_rows(const Operand& x, const Operand& y, at::ScalarType dtype) const = 0;
+  virtual Factors first_gradients(const Operand& grads, const Operand& input,
+                                  const Request& wanted) const = 0;
+  virtual Factors bias_gradients(const Operand& grads, at::ScalarType dtype) const = 0;
+
+  Tensor weight_gradient(const Operand& grad, const Operand& input, bool by_columns,
+                         at::ScalarType dtype) const;
+
+  // One vector of an MLP's two, if it has any, with so many zeros between them.
+  OptionalTensor joined_bias(const Tensor& first, const Tensor& second,
+                             const c10::SymInt& gap) const;
 };
 
 }  // namespace torch_ext::ops

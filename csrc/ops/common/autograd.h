@@ -46,15 +46,16 @@ inline void save_numbers(AutogradContext* context, const Scaling& scaling) {
   if (scaling.beta.number != 1) context->saved_data["beta"] = scaling.beta.number;
 }
 
+inline std::optional<double> saved_number(AutogradContext* context, const char* name) {
+  const auto entry = context->saved_data.find(name);
+  if (entry == context->saved_data.end()) return std::nullopt;
+  return entry->second.toSymFloat().guard_float(__FILE__, __LINE__);
+}
+
 inline std::pair<Factor, Factor> saved_factors(AutogradContext* context, const Tensor& alpha,
                                                const Tensor& beta) {
-  const auto number = [&](const char* name) {
-    const auto entry = context->saved_data.find(name);
-    return entry == context->saved_data.end()
-               ? 1
-               : entry->second.toSymFloat().guard_float(__FILE__, __LINE__);
-  };
-  return {{as_optional(alpha), number("alpha")}, {as_optional(beta), number("beta")}};
+  return {{as_optional(alpha), saved_number(context, "alpha").value_or(1)},
+          {as_optional(beta), saved_number(context, "beta").value_or(1)}};
 }
 
 // The shapes and types of a function's leading tensor arguments, some of which may be absent.
@@ -75,6 +76,7 @@ class SavedInputs {
   // The same, for one in which the result is linear.
   Tensor zeros_for(size_t input, const at::TensorOptions& options) const;
 
+  size_t count() const { return inputs_.size(); }
   bool is_given(size_t input) const { return inputs_[input].edge.has_value(); }
   // In this pass. A later one may ask for the second derivative by any input.
   bool needs_grad(size_t input) const { return inputs_[input].needs_grad; }

@@ -29,7 +29,10 @@ struct ScaledOperator;
 template <class Op, class... Flat>
 struct ScaledOperator<Op, typename Op::Args(Flat...)> {
   using Args = typename Op::Args;
+  // It never sees an empty `out`.
   using Compute = void (*)(const Args&, const Tensor& out);
+  // Tried first where no `out` is given. It checks the arguments itself, and may give nothing.
+  using Make = Tensor (*)(const Args&);
 
   // A sibling of the operator, which takes the same arguments.
   template <class Result>
@@ -81,9 +84,10 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
     }
   }
 
-  template <Compute kCompute>
+  template <Compute kCompute, Make kMake = nullptr>
   static void implement(torch::Library& library, c10::DispatchKey backend) {
-    library.impl(name("").c_str(), torch::dispatch(backend, TORCH_FN(allocating<kCompute>)));
+    library.impl(name("").c_str(),
+                 torch::dispatch(backend, TORCH_FN((allocating<kCompute, kMake>))));
     library.impl(name("_out").c_str(), torch::dispatch(backend, TORCH_FN(into_out<kCompute>)));
   }
 
@@ -110,9 +114,12 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
 
   static c10::OperatorHandle find(const char* suffix) { return find_operator(name(suffix)); }
 
-  template <Compute kCompute>
+  template <Compute kCompute, Make kMake>
   static Tensor allocating(Flat... flat) {
     const Args args = Op::pack(flat...);
+    if constexpr (kMake != nullptr) {
+      if (Tensor made = kMake(args); made.defined()) return made;
+    }
     Tensor out = allocate_result(args);
     if constexpr (kCompute != nullptr) {
       if (out.numel() > 0) kCompute(args, out);

@@ -2,10 +2,8 @@
 #pragma once
 
 #include <torch/csrc/autograd/autograd.h>
-#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
-#include <torch/library.h>
 
-#include "ops/common/autograd.h"
+#include "ops/common/arguments.h"
 #include "ops/common/forward_mode.h"
 
 namespace torch_ext::ops {
@@ -22,12 +20,6 @@ inline c10::SymInt padded_to_lines(const c10::SymInt& cols, at::ScalarType dtype
   const auto line = static_cast<int64_t>(128 / c10::elementSize(dtype));
   return (cols + line - 1) / line * line;
 }
-
-// For a kernel that is made of other operators, whoever called it.
-struct KernelGuard {
-  c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
-  at::AutoDispatchBelowADInplaceOrView below;
-};
 
 // The fused backward passes are not differentiable, and is_grads_batched cannot batch them.
 inline bool needs_formula(const Tensor& grad) {
@@ -58,16 +50,6 @@ variable_list gradients_by_formula(variable_list saved, const SavedInputs& input
     if (inputs.needs_grad(i)) grads[i] = found[next++];
   }
   return grads;
-}
-
-// Private operators that only an autograd function calls.
-inline void define_steps(torch::Library& library, std::initializer_list<std::string> schemas) {
-  for (const std::string& schema : schemas) {
-    library.def(schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
-    library.impl(schema.substr(0, schema.find('(')).c_str(),
-                 torch::dispatch(c10::DispatchKey::Autograd,
-                                 torch::autograd::autogradNotImplementedFallback()));
-  }
 }
 
 }  // namespace torch_ext::ops

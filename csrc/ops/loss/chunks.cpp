@@ -22,7 +22,7 @@ constexpr int64_t kSpare = 2;
 // Whether the input, the weight and the bias get gradients.
 using Wanted = std::array<bool, 3>;
 
-std::array<c10::SymInt, kStates> state_sizes(const LossArgs& args, const c10::SymInt& chunk_tokens,
+std::array<c10::SymInt, kStates> state_sizes(const Loss& args, const c10::SymInt& chunk_tokens,
                                              Wanted wanted) {
   const c10::SymInt tokens = args.target.sym_numel();
   const c10::SymInt classes = args.weight.sym_size(0);
@@ -35,7 +35,7 @@ std::array<c10::SymInt, kStates> state_sizes(const LossArgs& args, const c10::Sy
           wanted[1] ? has_sums * args.weight.sym_numel() : 0, wanted[2] ? has_sums * classes : 0};
 }
 
-at::TensorOptions state_options(const LossArgs& args, int state) {
+at::TensorOptions state_options(const Loss& args, int state) {
   const at::ScalarType dtype = args.input.scalar_type();
   return args.input.options().dtype(state == kLastChunk ? dtype : at::toOpMathType(dtype));
 }
@@ -50,7 +50,7 @@ Tensor matrix_in(const Tensor& flat, int64_t rows, int64_t cols) {
 
 struct Chunk {
   int64_t begin, end;
-  LossArgs args;
+  Loss args;
 
   Tensor of(const Tensor& per_token) const { return per_token.slice(0, begin, end); }
 
@@ -62,7 +62,7 @@ struct Chunk {
 };
 
 // The first chunk is the short one. There is one even without tokens.
-std::vector<Chunk> chunks_of(const LossArgs& args, int64_t chunk_tokens) {
+std::vector<Chunk> chunks_of(const Loss& args, int64_t chunk_tokens) {
   const Tensor input = as_rows(args.input);
   const Tensor target = args.target.flatten();
   const int64_t tokens = target.size(0);
@@ -88,7 +88,7 @@ using ParameterSums = std::array<Tensor, 2>;
 
 // Whether the tokens' factors go into their logit gradients, as in PyTorch, and not into the
 // narrower input. Upstream gradients may lie further apart than fp16 leaves room for there.
-bool scales_logit_grads(const LossArgs& args) {
+bool scales_logit_grads(const Loss& args) {
   return args.reduction == LossReduction::None && args.input.scalar_type() == at::kHalf;
 }
 
@@ -110,28 +110,26 @@ void add_chunk(const Chunk& chunk, Tensor logit_grads, Tensor factors, const Fac
   }
 }
 
-ParameterSums sums_in(const LossArgs& args, const Tensor& of_weight, const Tensor& of_bias,
+ParameterSums sums_in(const Loss& args, const Tensor& of_weight, const Tensor& of_bias,
                       Wanted wanted) {
   const int64_t classes = args.weight.size(0);
   return {wanted[1] ? matrix_in(of_weight, classes, args.weight.size(1)) : Tensor(),
           wanted[2] ? matrix_in(of_bias, classes, 1) : Tensor()};
 }
 
-Tensor count_tokens(const LossArgs& args) {
+Tensor count_tokens(const Loss& args) {
   return args.target.to(at::kLong).ne(args.ignore_index).sum();
 }
 
-std::vector<Tensor> loss_forward(ChunkKernel kernel, const LossArgs& args,
-                                 const c10::SymInt& chunk_tokens, Wanted wanted) {
-  const KernelGuard guard;
-  const ResultSpec spec = Loss::check(args);
+std::vector<Tensor> loss_forward(const Loss& args, const c10::SymInt& chunk_tokens, Wanted wanted) {
+  const ResultSpec spec = args.check();
   const auto sizes = state_sizes(args, chunk_tokens, wanted);
   std::vector<Tensor> state(kStates);
   for (int i = 0; i < kStates; ++i) {
     state[i] = at::empty_symint({sizes[i] + kSpare}, state_options(args, i));
   }
   const at::TensorOptions wide = args.input.options().dtype(spec.dtype);
-  if (kernel == nullptr) {
+  if (args.input.is_meta()) {
     state.insert(state.begin(), at::empty_symint(spec.shape, wide));
     return state;
   }
@@ -152,7 +150,7 @@ std::vector<Tensor> loss_forward(ChunkKernel kernel, const LossArgs& args,
       results.logit_grads = chunk.logit_grads_in(buffer);
       results.row_factors = chunk.of(state[kRowFactors]);
     }
-    kernel(chunk.args, results);
+    run_chunk(chunk.args, results);
     if (wanted[0]) {
       run_gemm_into({.a = results.logit_grads, .b = args.weight},
                     chunk.of(matrix_in(state[kInputSums], losses.numel(), args.weight.size(1))));
@@ -173,7 +171,7 @@ std::vector<Tensor> loss_forward(ChunkKernel kernel, const LossArgs& args,
 struct Upstream {
   Tensor scale, factors;
 
-  Upstream(const LossArgs& args, const Tensor& grad, const Tensor& row_factors)
+  Upstream(const Loss& args, const Tensor& grad, const Tensor& row_factors)
       : scale(grad), factors(row_factors) {
     if (args.reduction == LossReduction::Mean) {
       scale = grad.div(count_tokens(args).clamp_min_(1));
@@ -193,8 +191,8 @@ struct Upstream {
   }
 };
 
-void loss_backward(ChunkKernel kernel, const LossArgs& args, int64_t chunk_tokens,
-                   const Tensor& grad, at::TensorList state, const std::array<Tensor, 3>& grads) {
+void loss_backward(const Loss& args, int64_t chunk_tokens, const Tensor& grad, at::TensorList state,
+                   const std::array<Tensor, 3>& grads) {
   const auto& [input_grad, weight_grad, bias_grad] = grads;
   const Wanted wanted{input_grad.defined(), weight_grad.defined(), bias_grad.defined()};
   const int64_t tokens = args.target.numel();
@@ -222,7 +220,7 @@ void loss_backward(ChunkKernel kernel, const LossArgs& args, int64_t chunk_token
     const ParameterSums sums = sums_in(args, flat(weight_grad), flat(bias_grad), wanted);
     for (const Chunk& chunk : c10::ArrayRef(chunks).slice(0, chunks.size() - 1)) {
       const Tensor unused = grad.new_empty({2, chunk.end - chunk.begin});
-      kernel(chunk.args, {unused[0], chunk.logit_grads_in(buffer), unused[1]});
+      run_chunk(chunk.args, {unused[0], chunk.logit_grads_in(buffer), unused[1]});
       add_chunk(chunk, chunk.logit_grads_in(buffer), chunk.of(factors), {}, before, sums, buffer);
       before = sums;
     }
@@ -232,42 +230,17 @@ void loss_backward(ChunkKernel kernel, const LossArgs& args, int64_t chunk_token
             {weight_grad, wanted[2] ? bias_grad.unsqueeze(1) : Tensor()}, buffer);
 }
 
-// The kernel of an operator that takes the loss's arguments, and then Rest.
-template <auto kFunction>
-struct LossKernel;
+}  // namespace
 
-template <class Result, class... Rest, Result (*kFunction)(ChunkKernel, const LossArgs&, Rest...)>
-struct LossKernel<kFunction> {
-  ChunkKernel kernel;
-
-  Result operator()(const Tensor& input, const Tensor& weight, const Tensor& target,
-                    const OptionalTensor& bias, std::string_view reduction, int64_t ignore_index,
-                    double label_smoothing, std::optional<double> softcap, Rest... rest) const {
-    return kFunction(
-        kernel,
-        Loss::pack(input, weight, target, bias, reduction, ignore_index, label_smoothing, softcap),
-        rest...);
-  }
-};
-
-Tensor loss_alone(ChunkKernel kernel, const LossArgs& args) {
-  Loss::check(args);
-  return loss_forward(kernel, args, kernel != nullptr ? chunk_tokens_for(args) : 0, {})[0];
+Tensor Loss::run() const {
+  check();
+  return loss_forward(*this, input.is_meta() ? 0 : chunk_tokens_for(*this), {})[0];
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher's signature.
-std::vector<Tensor> loss_with_state(ChunkKernel kernel, const LossArgs& args, c10::SymInt chunk,
-                                    Wanted wanted) {
-  return loss_forward(kernel, args, chunk, wanted);
-}
+std::vector<Tensor> LossForward::run() const { return loss_forward(args, chunk_tokens, wanted); }
 
-std::tuple<Tensor, Tensor, Tensor> loss_gradients(
-    // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher's signature.
-    ChunkKernel kernel, const LossArgs& args, c10::SymInt chunk_tokens, const Tensor& grad,
-    at::TensorList state, OptionalDtype input_dtype, OptionalDtype weight_dtype,
-    OptionalDtype bias_dtype) {
-  const KernelGuard guard;
-  const ResultSpec spec = Loss::check(args);
+std::tuple<Tensor, Tensor, Tensor> LossBackward::run() const {
+  const ResultSpec spec = args.check();
   const auto is_like = [&](const Tensor& x, const at::TensorOptions& options, int64_t rank) {
     return x.device() == options.device() && x.dtype() == options.dtype() && x.dim() == rank;
   };
@@ -282,33 +255,8 @@ std::tuple<Tensor, Tensor, Tensor> loss_gradients(
   const std::array grads{allocate(args.input.sym_sizes(), input_dtype),
                          allocate(args.weight.sym_sizes(), weight_dtype),
                          allocate({args.weight.sym_size(0)}, bias_dtype)};
-  if (kernel != nullptr) loss_backward(kernel, args, chunk_tokens.expect_int(), grad, state, grads);
+  if (!grad.is_meta()) loss_backward(args, chunk_tokens.expect_int(), grad, state, grads);
   return {grads[0], grads[1], grads[2]};
-}
-
-constexpr const char* kLossForward = "_linear_cross_entropy_forward";
-constexpr const char* kLossBackward = "_linear_cross_entropy_backward";
-
-}  // namespace
-
-std::vector<Tensor> run_loss_forward(const LossArgs& args, const c10::SymInt& chunk_tokens,
-                                     std::array<bool, 3> wanted) {
-  static const auto op = operator_like<LossKernel<loss_with_state>>(kLossForward);
-  return call_loss(op, args, chunk_tokens, wanted);
-}
-
-std::tuple<Tensor, Tensor, Tensor> run_loss_backward(const LossArgs& args,
-                                                     const c10::SymInt& chunk_tokens,
-                                                     const Tensor& grad, at::TensorList state,
-                                                     std::array<OptionalDtype, 3> dtypes) {
-  static const auto op = operator_like<LossKernel<loss_gradients>>(kLossBackward);
-  return call_loss(op, args, chunk_tokens, grad, state, dtypes[0], dtypes[1], dtypes[2]);
-}
-
-void implement_loss(torch::Library& library, c10::DispatchKey backend, ChunkKernel kernel) {
-  library.impl(Loss::kName, torch::dispatch(backend, LossKernel<loss_alone>{kernel}));
-  library.impl(kLossForward, torch::dispatch(backend, LossKernel<loss_with_state>{kernel}));
-  library.impl(kLossBackward, torch::dispatch(backend, LossKernel<loss_gradients>{kernel}));
 }
 
 }  // namespace torch_ext::ops

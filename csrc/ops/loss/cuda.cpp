@@ -5,13 +5,12 @@
 
 namespace torch_ext::ops {
 
-namespace {
-
-void loss_chunk_cuda(const LossArgs& chunk, const ChunkResults& results) {
-  if (!is_fused(chunk) || chunk.weight.numel() == 0) return composed_chunk(chunk, results);
+void loss_chunk_cuda(const Loss& chunk, const ChunkResults& results, int64_t sums_bytes) {
   CudaContext context = context_for_products(chunk.input);
   blocks::cross_entropy(
-      layer_problem(chunk.input, chunk.weight, chunk.bias, results.logit_grads),
+      {.problem = describe_segments({chunk.input, chunk.weight, chunk.bias}, results.logit_grads),
+       .forced = forced_route(),
+       .sums_bytes = sums_bytes},
       {.target = matrix_view(chunk.target),
        .ignore_index = chunk.ignore_index,
        .label_smoothing = static_cast<float>(chunk.label_smoothing),
@@ -19,13 +18,7 @@ void loss_chunk_cuda(const LossArgs& chunk, const ChunkResults& results) {
        .losses = results.losses.mutable_data_ptr<float>(),
        .row_factors = static_cast<float*>(matrix_view(results.row_factors).data),
        .gradient_unit = static_cast<float>(gradient_unit(chunk.input.scalar_type()))},
-      forced_route(), context);
-}
-
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  implement_loss(library, c10::DispatchKey::CUDA, loss_chunk_cuda);
+      context);
 }
 
 }  // namespace torch_ext::ops

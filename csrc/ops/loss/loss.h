@@ -1,4 +1,4 @@
-// The arguments of linear_cross_entropy, and the step that a backend supplies.
+// The operator linear_cross_entropy, and the private ones that its autograd calls.
 #pragma once
 
 #include "ops/blocks/block.h"
@@ -7,7 +7,16 @@ namespace torch_ext::ops {
 
 enum class LossReduction : uint8_t { Mean, Sum, None };
 
-struct LossArgs {
+template <>
+struct Field<LossReduction> {
+  using Flat = std::string_view;
+
+  static LossReduction parse(const char* op, Flat name);
+  static Flat flatten(LossReduction reduction);
+};
+
+struct Loss {
+  static constexpr const char* kName = "linear_cross_entropy";
   Tensor input;   // [..., H]
   Tensor weight;  // [V, H]
   Tensor target;  // [...]
@@ -17,34 +26,50 @@ struct LossArgs {
   double label_smoothing = 0;
   std::optional<double> softcap;
 
-  template <class Visit>
-  auto with_tensors(Visit visit) const {
-    return visit(input, weight, target, bias);
+  static auto fields(auto& x) {
+    return std::tie(x.input, x.weight, x.target, x.bias, x.reduction, x.ignore_index,
+                    x.label_smoothing, x.softcap);
   }
+
+  ResultSpec check() const;
+  Tensor run() const;
+  Tensor unfused() const;
+  Tensor differentiate(const Loss& to) const;
+  Loss autocast();
 };
 
-struct Loss {
-  using Args = LossArgs;
-  static constexpr const char* kName = "linear_cross_entropy";
+// Gives the loss, and then what the backward pass needs.
+struct LossForward {
+  static constexpr const char* kName = "_linear_cross_entropy_forward";
+  Loss args;
+  c10::SymInt chunk_tokens;
+  // Whether the input, the weight and the bias get gradients.
+  std::array<bool, 3> wanted{};
 
-  static Args pack(const Tensor& input, const Tensor& weight, const Tensor& target,
-                   const OptionalTensor& bias, std::string_view reduction, int64_t ignore_index,
-                   double label_smoothing, std::optional<double> softcap);
-  static ResultSpec check(const Args& args);
-  static Tensor call(const Args& args);
-  static Tensor unfused(const Args& args);
-  static Tensor differentiate(const Args& args, const Args& differentiated);
-  static Args autocast(Args& args);
+  static auto fields(auto& x) {
+    return std::tuple_cat(Loss::fields(x.args), std::tie(x.chunk_tokens, x.wanted));
+  }
+
+  std::vector<Tensor> run() const;
 };
 
-std::string_view name_of(LossReduction reduction);
+// Gives the gradients of the input, the weight and the bias, each if it has a type.
+struct LossBackward {
+  static constexpr const char* kName = "_linear_cross_entropy_backward";
+  Loss args;
+  c10::SymInt chunk_tokens;
+  Tensor grad;
+  at::TensorList state;
+  OptionalDtype input_dtype, weight_dtype, bias_dtype;
 
-// Calls an operator that takes the loss's arguments, and then `rest`.
-template <class Operator, class... Rest>
-auto call_loss(const Operator& op, const LossArgs& args, const Rest&... rest) {
-  return op.call(args.input, args.weight, args.target, args.bias, name_of(args.reduction),
-                 args.ignore_index, args.label_smoothing, args.softcap, rest...);
-}
+  static auto fields(auto& x) {
+    return std::tuple_cat(
+        Loss::fields(x.args),
+        std::tie(x.chunk_tokens, x.grad, x.state, x.input_dtype, x.weight_dtype, x.bias_dtype));
+  }
+
+  std::tuple<Tensor, Tensor, Tensor> run() const;
+};
 
 // What a chunk of tokens gives. The gradient of a token's loss by its logits is
 // gradient_unit * row_factors * logit_grads, which leaves a kernel free not to normalise.
@@ -58,31 +83,18 @@ struct ChunkResults {
 inline double gradient_unit(at::ScalarType dtype) { return dtype == at::kHalf ? 0x1p-14 : 1; }
 
 // Takes an input of [tokens, H].
-using ChunkKernel = void (*)(const LossArgs& chunk, const ChunkResults& results);
+void run_chunk(const Loss& chunk, const ChunkResults& results);
 
-// From gemm and ATen's operators, on any device.
-void composed_chunk(const LossArgs& chunk, const ChunkResults& results);
+// A pass may take so many bytes of fp32 logits at a time.
+void loss_chunk_cuda(const Loss& chunk, const ChunkResults& results, int64_t sums_bytes);
 
-// Whether the Hopper kernel serves the call. Otherwise each logit takes more memory.
-bool is_fused(const LossArgs& args);
+// Whether our kernels serve the call. Otherwise ATen's do, and each logit takes more memory.
+bool is_fused(const Loss& args);
 
 // On the CPU an error, and on CUDA a device assertion.
-void check_classes(const LossArgs& args);
-
-// Null for meta tensors.
-void implement_loss(torch::Library& library, c10::DispatchKey backend, ChunkKernel kernel);
-
-// The loss, and then what the backward pass needs.
-std::vector<Tensor> run_loss_forward(const LossArgs& args, const c10::SymInt& chunk_tokens,
-                                     std::array<bool, 3> wanted);
-
-// The gradients of the input, the weight and the bias, each if it has a type.
-std::tuple<Tensor, Tensor, Tensor> run_loss_backward(const LossArgs& args,
-                                                     const c10::SymInt& chunk_tokens,
-                                                     const Tensor& grad, at::TensorList state,
-                                                     std::array<OptionalDtype, 3> dtypes);
+void check_classes(const Loss& args);
 
 // How many tokens to take at a time, so that their logits stay within the bound.
-c10::SymInt chunk_tokens_for(const LossArgs& args);
+c10::SymInt chunk_tokens_for(const Loss& args);
 
 }  // namespace torch_ext::ops

@@ -1,111 +1,128 @@
-// The backward pass of mlp. As in PyTorch, it keeps no bias, and the input only for a weight's
-// sake.
-#include <ATen/OpMathType.h>
-
+// The autograd node of mlp. As in PyTorch, it keeps no bias, and the input only for a weight's
+// sake. In FP8 it keeps the input only transposed and quantised.
 #include "ops/common/layer_checks.h"
-#include "ops/mlp/node.h"
-#include "ops/products/gemm_operator.h"
+#include "ops/mlp/mlp.h"
+#include "ops/products/fp8_backward.h"
+#include "ops/splitk/sum_to.h"
 
 namespace torch_ext::ops {
 namespace {
 
-class MlpBackward final : public MlpNode {
- public:
-  using MlpNode::MlpNode;
+struct MlpNode {
+  enum Input : uint8_t { kInput, kUp, kDown, kGate, kUpBias, kGateBias, kDownBias, kResidual };
+  // These are saved in the places of the two addends. Only FP8 has the second.
+  static constexpr size_t kPreActivations = kDownBias, kInputScales = kResidual;
+
+  static Tensor forward(AutogradContext* context, const Mlp& args, const Mlp& to) {
+    variable_list saved = tensors_of(args);
+    Tensor result;
+    if (args.precision == Precision::Fp8) {
+      const TwoLayers::Forward pass = args.forward(/*keeps=*/true);
+      result = pass.result;
+      saved[kPreActivations] = pass.pre_activations;
+      saved[kInput] = pass.input.layouts.transposed.values;
+      saved[kInputScales] = pass.input.layouts.transposed.scales;
+    } else {
+      std::tie(result, saved[kPreActivations]) = call(MlpForward{args});
+      if (!to.up.requires_grad() && !requires_grad(to.gate)) saved[kInput].reset();
+      saved[kUpBias] = saved[kGateBias] = saved[kInputScales] = Tensor();
+    }
+    SavedInputs::save_tensors(context, std::move(saved), {kUp, kDown, kGate});
+    save_gating(context, args.gating);
+    return result;
+  }
+
+  static variable_list backward(AutogradContext* context, const SavedInputs& inputs,
+                                const Tensor& grad) {
+    const variable_list saved = inputs.tensors();
+    const Mlp args = with_tensors(
+        Mlp{.gating = saved_gating(context),
+            .precision = saved[kInputScales].defined() ? Precision::Fp8 : Precision::Own},
+        at::TensorList(saved).slice(0, kDownBias));
+    variable_list grads;
+    if (needs_formula(grad)) grads = by_formula(args, saved, inputs, grad);
+    const BackwardGuard guard(grad);
+    if (!needs_formula(grad)) grads = through_layers(args, saved, inputs, grad);
+    for (const Input addend : {kDownBias, kResidual}) {
+      grads.push_back(inputs.needs_grad(addend)
+                          ? scaled_sum_to(grad, {}, inputs.shape(addend), inputs.dtype(addend))
+                          : Tensor());
+    }
+    return grads;
+  }
 
  private:
-  Tensor input() const override {
-    return saved_[kInput].defined() ? saved_[kInput]
-                                    : inputs_.zeros_for(kInput, saved_[kUp].options());
+  static variable_list through_layers(const Mlp& args, const variable_list& saved,
+                                      const SavedInputs& inputs, const Tensor& grad) {
+    const auto dtype = [&](Input input) { return inputs.dtype_if_wanted(input); };
+    const Request wanted{.input = dtype(kInput),
+                         .up = dtype(kUp),
+                         .gate = dtype(kGate),
+                         .down = dtype(kDown),
+                         .up_bias = dtype(kUpBias),
+                         .gate_bias = dtype(kGateBias),
+                         .up_by_columns = is_by_columns(args.up),
+                         .down_by_columns = is_by_columns(args.down)};
+    const Operand input =
+        args.precision == Precision::Fp8
+            ? Operand{.layouts = {.transposed = {args.input, saved[kInputScales]}}}
+            : Operand{args.input};
+    const auto layers = args.layers();
+    Gradients out = layers->down_backward(grad, saved[kPreActivations], wanted);
+    layers->first_backward(input, inputs.shape(kInput), wanted, out);
+    variable_list grads{out.input,      out.first.up, out.down,
+                        out.first.gate, out.bias.up,  out.bias.gate};
+    for (size_t i = 0; i < grads.size(); ++i) {
+      if (!inputs.needs_grad(i)) grads[i].reset();
+    }
+    return grads;
+  }
+
+  // A bias that was not saved comes as zeros.
+  static variable_list by_formula(const Mlp& args, const variable_list& saved,
+                                  const SavedInputs& inputs, const Tensor& grad) {
+    const bool is_fp8 = args.precision == Precision::Fp8;
+    variable_list leading(saved.begin(), saved.begin() + kDownBias);
+    if (is_fp8) {
+      leading[kInput] =
+          restored_input({args.input, saved[kInputScales]}, inputs, args.up.scalar_type());
+    } else if (!args.input.defined()) {
+      leading[kInput] = inputs.zeros_for(kInput, args.up.options());
+    }
+    for (const Input bias : {kUpBias, kGateBias}) {
+      if (leading[bias].defined() || !inputs.is_given(bias)) continue;
+      leading[bias] = inputs.zeros_for(bias, grad.options().dtype(inputs.dtype(bias)));
+    }
+    return gradients_by_formula(leading, inputs, grad, [&](const variable_list& x) {
+      const Mlp linked = with_tensors(args, x);
+      return is_fp8 ? linked.unfused() : from_kept(linked, saved[kPreActivations]);
+    });
   }
 
   // The kept pre-activations give the values, and their layers only the derivatives.
-  Tensor formula(const MlpArgs& args) const override {
+  static Tensor from_kept(const Mlp& args, const Tensor& pre_activations) {
     const auto first = [&](int64_t index, const Tensor& weight, const OptionalTensor& bias) {
       const Tensor layer = run_gemm({.a = as_rows(args.input),
                                      .b = weight.t(),
                                      .bias = bias,
                                      .out_dtype = at::toOpMathType(weight.scalar_type())});
-      const Tensor kept = unpadded(saved_[kPreActivations])[index];
+      const Tensor kept = pre_activations[index].slice_symint(-1, 0, weight.sym_size(0));
       return layer.sub(layer.detach()).add(kept).to(kept.scalar_type());
     };
-    const Tensor hidden =
-        hidden_of(activation_, first(0, args.up, args.up_bias),
-                  given(args.gate) ? first(1, *args.gate, args.gate_bias) : Tensor());
+    const Tensor hidden = hidden_of(
+        args.gating, {first(0, args.up, args.up_bias),
+                      given(args.gate) ? first(1, *args.gate, args.gate_bias) : Tensor()});
     return run_gemm({.a = hidden, .b = args.down.t()})
         .view_symint(layer_shape(args.input, args.down));
-  }
-
-  void through_layers(const Tensor& wide_grad) override {
-    const Tensor& pre_activations = saved_[kPreActivations];
-    const OptionalDtype weight_dtype = dtype_for(kUp, kGate);
-    const OptionalDtype bias_dtype = dtype_for(kUpBias, kGateBias);
-    const bool goes_on = inputs_.needs_grad(kInput) || weight_dtype || bias_dtype;
-    if (!goes_on && !inputs_.needs_grad(kDown)) return;
-    const Tensor grad = wide_grad.to(pre_activations.scalar_type());
-    Tensor grads, hidden, bias_grads;
-    if (goes_on) {
-      std::tie(grads, hidden, bias_grads) = run_mlp_hidden_backward(
-          grad, saved_[kDown], pre_activations, activation_, inputs_.needs_grad(kDown), bias_dtype);
-    } else {
-      hidden = hidden_of(activation_, pre_activations[0],
-                         saved_[kGate].defined() ? pre_activations[1] : Tensor())
-                   .unsqueeze(0);
-    }
-    if (inputs_.needs_grad(kDown)) {
-      grads_[kDown] = weight_gradient(grad, unpadded(hidden)[0], kDown, inputs_.dtype(kDown));
-      hidden.reset();
-    }
-    if (inputs_.needs_grad(kUpBias)) grads_[kUpBias] = bias_grads[0];
-    if (inputs_.needs_grad(kGateBias)) grads_[kGateBias] = bias_grads[1];
-    if (inputs_.needs_grad(kInput)) grads_[kInput] = input_gradient(grads);
-    if (!weight_dtype) return;
-    // One batched product for both weights.
-    const int64_t first = inputs_.needs_grad(kUp) ? 0 : 1;
-    const int64_t end = inputs_.needs_grad(kGate) ? 2 : 1;
-    const Tensor both = weight_gradient(unpadded(grads).slice(0, first, end),
-                                        as_rows(saved_[kInput]), kUp, *weight_dtype);
-    for (int64_t i = first; i < end; ++i) grads_[i == 0 ? kUp : kGate] = both[i - first];
-  }
-
-  Tensor unpadded(const Tensor& matrices) const {
-    return matrices.slice_symint(-1, 0, saved_[kUp].sym_size(0));
-  }
-
-  // Laid out like the weight, so that it is kept without a copy.
-  Tensor weight_gradient(const Tensor& grad, const Tensor& input, Input weight,
-                         at::ScalarType dtype) const {
-    return is_by_columns(saved_[weight])
-               ? run_gemm({.a = input.mT(), .b = grad, .out_dtype = dtype}).mT()
-               : run_gemm({.a = grad.mT(), .b = input, .out_dtype = dtype});
-  }
-
-  Tensor input_gradient(const Tensor& grads) const {
-    const at::ScalarType dtype = inputs_.dtype(kInput);
-    const Tensor rows =
-        saved_[kGate].defined()
-            ? run_mlp_input_backward(grads, saved_[kUp], saved_[kGate], dtype)
-            : run_gemm({.a = unpadded(grads)[0], .b = saved_[kUp], .out_dtype = dtype});
-    return rows.view_symint(inputs_.shape(kInput));
-  }
-};
-
-struct MlpPasses {
-  using Backward = MlpBackward;
-
-  static MlpForwardResults forward(const MlpArgs& args, bool first_layers_learn) {
-    const auto [result, pre_activations] = run_mlp_forward(args);
-    return {.result = result,
-            .input = first_layers_learn ? args.input : Tensor(),
-            .kept = {pre_activations}};
   }
 };
 
 }  // namespace
 
-Tensor Mlp::differentiate(const Args& args, const Args& differentiated) {
-  return args.in_fp8 ? fp8_mlp(args, &differentiated)
-                     : MlpFunction<MlpPasses>::record(args, differentiated);
+Tensor Mlp::differentiate(const Mlp& to) const {
+  if (precision == Precision::Own) return BlockFunction<MlpNode>::record(*this, to);
+  const Mlp whole = padded();
+  return BlockFunction<MlpNode>::record(whole, &to == this ? whole : to.padded());
 }
 
 }  // namespace torch_ext::ops

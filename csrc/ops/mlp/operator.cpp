@@ -1,112 +1,97 @@
-// Schemas, checks and autocast of mlp, and its formula.
-#include <ATen/OpMathType.h>
-
+// Schemas, checks, autocast and kernels of mlp.
+#include "ops/blocks/fp8_layers.h"
+#include "ops/blocks/own_layers.h"
 #include "ops/common/layer_checks.h"
 #include "ops/mlp/mlp.h"
-#include "ops/products/gemm_operator.h"
 
 namespace torch_ext::ops {
-namespace {
 
-// Calls the operator or a sibling with the same arguments.
-template <class Result, class... Flat>
-Result call_mlp(const c10::OperatorHandle& op, const MlpArgs& args, MlpArgs (* /*pack*/)(Flat...)) {
-  return op.typed<Result(Flat...)>().call(args.input, args.up, args.down, args.gate, args.up_bias,
-                                          args.gate_bias, args.down_bias, *name_of(args.activation),
-                                          args.residual, precision_name(args.in_fp8));
-}
-
-}  // namespace
-
-ResultSpec Mlp::check(const Args& args) {
-  const Named input{"input", args.input};
-  const Tensor& up = args.up;
-  const Tensor& down = args.down;
-  check_layer(kName, args.input, {"up", up});
-  if (args.in_fp8) check_quantizable(kName, input);
-  check_operands(kName, input, {"down", down});
+ResultSpec Mlp::check() const {
+  const Named first{"input", input};
+  check_layer(kName, input, {"up", up});
+  if (precision == Precision::Fp8) check_quantizable(kName, first);
+  check_operands(kName, first, {"down", down});
   TORCH_CHECK(down.dim() == 2 && expect_equal(down.sym_size(1), up.sym_size(0)),
               "mlp: expected down of shape [out_features, ", up.sym_size(0), "] for up of shape ",
               up.sym_sizes(), ", got ", down.sym_sizes());
-  if (given(args.gate)) {
-    const Tensor& gate = *args.gate;
-    check_operands(kName, input, {"gate", gate});
-    TORCH_CHECK(gate.dim() == 2 && expect_equal(gate.sym_size(0), up.sym_size(0)) &&
-                    expect_equal(gate.sym_size(1), up.sym_size(1)),
+  if (given(gate)) {
+    check_operands(kName, first, {"gate", *gate});
+    TORCH_CHECK(std::ranges::equal(gate->sym_sizes(), up.sym_sizes(), expect_equal),
                 "mlp: expected gate of the shape of up, ", up.sym_sizes(), ", got ",
-                gate.sym_sizes());
+                gate->sym_sizes());
   }
-  TORCH_CHECK(given(args.gate) || !given(args.gate_bias),
-              "mlp: expected gate beside gate_bias, got None");
+  TORCH_CHECK(given(gate) || !given(gate_bias), "mlp: expected gate beside gate_bias, got None");
+  check_gating(kName, gating, given(gate));
   const auto check_if_given = [&](const char* name, const OptionalTensor& bias, const Tensor& of) {
-    if (given(bias)) check_bias(kName, {name, *bias}, of.sym_size(0), input);
+    if (given(bias)) check_bias(kName, {name, *bias}, of.sym_size(0), first);
   };
-  check_if_given("up_bias", args.up_bias, up);
-  check_if_given("gate_bias", args.gate_bias, up);
-  check_if_given("down_bias", args.down_bias, down);
-  if (given(args.residual)) check_residual(kName, *args.residual, args.input, down);
-  return {layer_shape(args.input, down), args.result_dtype()};
+  check_if_given("up_bias", up_bias, up);
+  check_if_given("gate_bias", gate_bias, up);
+  check_if_given("down_bias", down_bias, down);
+  if (given(residual)) check_residual(kName, *residual, input, down);
+  return {layer_shape(input, down), result_dtype()};
 }
 
-Tensor Mlp::call(const Args& args) {
-  static const auto op = find_operator(kName);
-  return call_mlp<Tensor>(op, args, pack);
-}
-
-std::tuple<Tensor, Tensor> run_mlp_forward(const MlpArgs& args) {
-  static const auto op = find_operator("_mlp_forward");
-  return call_mlp<std::tuple<Tensor, Tensor>>(op, args, Mlp::pack);
-}
-
-Tensor Mlp::unfused(const Args& args) {
-  if (args.in_fp8) return fp8_mlp_formula(args);
-  const bool is_vector = args.input.dim() == 1;
-  const Tensor input = is_vector ? args.input.unsqueeze(0) : args.input;
-  Tensor hidden = run_gemm({.a = input,
-                            .b = (given(args.gate) ? *args.gate : args.up).t(),
-                            .bias = given(args.gate) ? args.gate_bias : args.up_bias,
-                            .activation = args.activation});
-  if (given(args.gate)) {
-    hidden = hidden.mul(run_gemm({.a = input, .b = args.up.t(), .bias = args.up_bias}));
+Mlp Mlp::autocast() {
+  for (OptionalTensor* addend : {&up_bias, &gate_bias, &down_bias, &residual}) {
+    autocast_addend(*addend, input.device().type());
   }
-  const Tensor result = run_gemm({.a = hidden,
-                                  .b = args.down.t(),
-                                  .scaling = {.c = args.residual},
-                                  .bias = args.down_bias,
-                                  .out_dtype = args.result_dtype()});
-  return is_vector ? result.select(0, 0) : result;
+  Mlp to = *this;
+  autocast_pair(input, to.input);
+  autocast_pair(up, to.up);
+  autocast_pair(down, to.down);
+  if (given(gate)) autocast_pair(*gate, *to.gate);
+  for (OptionalTensor* bias : {&up_bias, &gate_bias, &down_bias})
+    autocast_bias_for_cublas(*bias, input);
+  return to;
 }
 
-MlpArgs Mlp::autocast(Args& args) {
-  const c10::DeviceType device = args.input.device().type();
-  for (OptionalTensor* addend : {&args.up_bias, &args.gate_bias, &args.down_bias, &args.residual}) {
-    autocast_addend(*addend, device);
+Mlp Mlp::padded() const {
+  Mlp whole = *this;
+  whole.up = padded_to_blocks(up, -2);
+  whole.gate = padded_to_blocks(gate, -2);
+  whole.down = padded_to_blocks(down, -1);
+  whole.up_bias = padded_to_blocks(up_bias, -1);
+  whole.gate_bias = padded_to_blocks(gate_bias, -1);
+  return whole;
+}
+
+std::unique_ptr<TwoLayers> Mlp::layers() const {
+  return TwoLayers::in(precision, {up, gate.value_or(Tensor()), down, gating});
+}
+
+TwoLayers::Forward Mlp::forward(bool keeps) const {
+  return layers()->forward(
+      input, {up_bias.value_or(Tensor()), gate_bias.value_or(Tensor())},
+      {.scaling = {.c = residual}, .bias = down_bias, .out_dtype = result_dtype()}, keeps);
+}
+
+Tensor Mlp::run() const {
+  const auto [shape, dtype] = check();
+  if (input.is_meta()) return at::empty_symint(shape, input.options().dtype(dtype));
+  return (precision == Precision::Fp8 ? padded().forward(false) : forward(false)).result;
+}
+
+std::tuple<Tensor, Tensor> MlpForward::run() const {
+  TORCH_CHECK(precision == Precision::Own, kName, ": expected precision to be None");
+  const auto [shape, dtype] = check();
+  if (input.is_meta()) {
+    const c10::SymInt tokens = c10::multiply_integers(shape.begin(), shape.end() - 1);
+    return {at::empty_symint(shape, input.options().dtype(dtype)),
+            empty_pre_activations(given(gate) ? 2 : 1, tokens, up.sym_size(0), input)};
   }
-  Args differentiated = args;
-  autocast_pair(args.input, differentiated.input);
-  autocast_pair(args.up, differentiated.up);
-  autocast_pair(args.down, differentiated.down);
-  if (given(args.gate)) autocast_pair(*args.gate, *differentiated.gate);
-  for (OptionalTensor* bias : {&args.up_bias, &args.gate_bias, &args.down_bias}) {
-    autocast_bias_for_cublas(*bias, args.input);
-  }
-  return differentiated;
+  const TwoLayers::Forward pass = forward(true);
+  return {pass.result, pass.pre_activations};
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  BlockOperator<Mlp>::define(
-      library,
-      "mlp(Tensor input, Tensor up, Tensor down, *, Tensor? gate=None, Tensor? up_bias=None, "
-      "Tensor? gate_bias=None, Tensor? down_bias=None, str activation='silu', "
-      "Tensor? residual=None, str? precision=None) -> Tensor",
-      {"_mlp_forward(Tensor input, Tensor up, Tensor down, Tensor? gate, Tensor? up_bias, "
-       "Tensor? gate_bias, Tensor? down_bias, str activation, Tensor? residual, "
-       "str? precision=None) -> "
-       "(Tensor, Tensor)",
-       "_mlp_hidden_backward(Tensor grad, Tensor down, Tensor pre_activations, str activation, "
-       "bool wants_hidden, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
-       "_mlp_input_backward(Tensor grads, Tensor up, Tensor gate, ScalarType dtype) -> Tensor"});
-  implement_mlp(library, c10::DispatchKey::Meta, nullptr);
+  const std::string positional = "Tensor input, Tensor up, Tensor down";
+  const std::string keywords = c10::str(
+      "Tensor? gate=None, Tensor? up_bias=None, Tensor? gate_bias=None, Tensor? down_bias=None, "
+      "str activation='silu', Tensor? residual=None, str? precision=None, ",
+      kGatingOptions);
+  BlockOperator<Mlp>::define(library, positional, keywords);
+  define_step<MlpForward>(library, "(" + positional + ", " + keywords + ") -> (Tensor, Tensor)");
 }
 
 }  // namespace torch_ext::ops

@@ -1,6 +1,5 @@
 // The backward pass of moe. It has two nodes, so that autograd frees the saved pre-activations
 // before the gradient of `up` is allocated.
-#include "ops/moe/formulas.h"
 #include "ops/moe/moe.h"
 
 namespace torch_ext::ops {
@@ -8,7 +7,7 @@ namespace {
 
 // One call computes the outputs of both nodes.
 struct MoeCall {
-  MoeArgs args;
+  Moe args;
   Tensor result, pre_activations;
   Routing routing;
 
@@ -43,22 +42,22 @@ struct MoeUpFunction : torch::autograd::Function<MoeUpFunction> {
         saved[kBias] = inputs.zeros_for(kBias, grad.options().dtype(inputs.dtype(kBias)));
       variable_list grads = gradients_by_formula(
           {saved.begin(), saved.begin() + kRouting}, inputs, grad, [&](const variable_list& x) {
-            return moe_up_formula(x[kInput], routing_of(routing), x[kUp], as_optional(x[kBias]));
+            return Moe{.input = x[kInput], .up = x[kUp], .up_bias = as_optional(x[kBias])}
+                .up_formula(Routing::of(routing));
           });
       grads.emplace_back();
       return grads;
     }
     const BackwardGuard guard(grad);
     const auto [input_grad, up_grad, bias_grad] =
-        MoeUpBackward{.grad = grad,
-                      .input = saved[kInput],
-                      .up = saved[kUp],
-                      .routing = routing,
-                      .input_dtype = inputs.dtype_if_wanted(kInput),
-                      .up_dtype = inputs.dtype_if_wanted(kUp),
-                      .bias_dtype = inputs.dtype_if_wanted(kBias),
-                      .by_columns = is_by_columns(saved[kUp])}
-            .call();
+        call(MoeUpBackward{.grad = grad,
+                           .input = saved[kInput],
+                           .up = saved[kUp],
+                           .routing = routing,
+                           .input_dtype = inputs.dtype_if_wanted(kInput),
+                           .up_dtype = inputs.dtype_if_wanted(kUp),
+                           .bias_dtype = inputs.dtype_if_wanted(kBias),
+                           .by_columns = is_by_columns(saved[kUp])});
     return {input_grad, up_grad, bias_grad, Tensor()};
   }
 };
@@ -75,7 +74,8 @@ struct MoeDownFunction : torch::autograd::Function<MoeDownFunction> {
         context,
         {pre_activations, weights, call.args.down, bias.value_or(Tensor()), call.args.expert_ids},
         kDown);
-    context->saved_data["activation"] = static_cast<int64_t>(call.args.activation);
+    save_gating(context, call.args.gating);
+    context->saved_data["interleaved"] = call.args.interleaved;
     return call.result;
   }
 
@@ -84,51 +84,55 @@ struct MoeDownFunction : torch::autograd::Function<MoeDownFunction> {
     const SavedInputs inputs(context);
     const variable_list saved = inputs.tensors();
     const at::TensorList routing = at::TensorList(saved).slice(kRouting);
-    const auto activation = static_cast<Activation>(context->saved_data["activation"].toInt());
+    const Gating gating = saved_gating(context);
+    const bool interleaved = context->saved_data["interleaved"].toBool();
     if (needs_formula(grad)) {
       variable_list grads = gradients_by_formula(
           {saved.begin(), saved.begin() + kIds}, inputs, grad, [&](const variable_list& x) {
-            return moe_down_formula(x[kPreActivations], routing_of(routing), saved[kIds],
-                                    x[kWeights], x[kDown], as_optional(x[kBias]), activation);
+            const Moe args{.expert_ids = saved[kIds],
+                           .expert_weights = x[kWeights],
+                           .down = x[kDown],
+                           .down_bias = as_optional(x[kBias]),
+                           .gating = gating,
+                           .interleaved = interleaved};
+            return args.down_formula(x[kPreActivations], Routing::of(routing));
           });
       grads.emplace_back();
       return grads;
     }
     const BackwardGuard guard(grad);
     const auto [pre_activation_grads, weights_grad, down_grad, bias_grad] =
-        MoeDownBackward{.grad = grad,
-                        .pre_activations = saved[kPreActivations],
-                        .expert_ids = saved[kIds],
-                        .expert_weights = saved[kWeights],
-                        .down = saved[kDown],
-                        .down_bias = as_optional(saved[kBias]),
-                        .routing = routing,
-                        .activation = activation,
-                        .wants_pre_activations = inputs.needs_grad(kPreActivations),
-                        .wants_weights = inputs.needs_grad(kWeights),
-                        .down_dtype = inputs.dtype_if_wanted(kDown),
-                        .bias_dtype = inputs.dtype_if_wanted(kBias),
-                        .by_columns = is_by_columns(saved[kDown])}
-            .call();
+        call(MoeDownBackward{.grad = grad,
+                             .pre_activations = saved[kPreActivations],
+                             .expert_ids = saved[kIds],
+                             .expert_weights = saved[kWeights],
+                             .down = saved[kDown],
+                             .down_bias = as_optional(saved[kBias]),
+                             .routing = routing,
+                             .gating = gating,
+                             .wants_pre_activations = inputs.needs_grad(kPreActivations),
+                             .wants_weights = inputs.needs_grad(kWeights),
+                             .down_dtype = inputs.dtype_if_wanted(kDown),
+                             .bias_dtype = inputs.dtype_if_wanted(kBias),
+                             .by_columns = is_by_columns(saved[kDown]),
+                             .interleaved = interleaved});
     return {pre_activation_grads, weights_grad, down_grad, bias_grad, Tensor()};
   }
 };
 
-MoeCall call_below_autograd(const MoeArgs& args) {
+MoeCall call_below_autograd(const Moe& args) {
   const at::AutoDispatchBelowADInplaceOrView below;
-  const auto [result, pre_activations, offsets, slots, tokens, places] = run_moe_forward(args);
+  const auto [result, pre_activations, offsets, slots, tokens, places] = call(MoeForward{args});
   return {args, result, pre_activations, {offsets, slots, tokens, places}};
 }
 
 }  // namespace
 
-Tensor Moe::differentiate(const Args& args, const Args& differentiated) {
-  if (args.in_fp8) return fp8_moe(args, &differentiated);
-  const MoeCall call = call_below_autograd(args);
-  const Tensor pre_activations =
-      MoeUpFunction::apply(differentiated.input, differentiated.up, args.up_bias, call);
-  return MoeDownFunction::apply(pre_activations, args.expert_weights, differentiated.down,
-                                args.down_bias, call);
+Tensor Moe::differentiate(const Moe& to) const {
+  if (precision == Precision::Fp8) return in_fp8(&to);
+  const MoeCall done = call_below_autograd(*this);
+  const Tensor pre_activations = MoeUpFunction::apply(to.input, to.up, up_bias, done);
+  return MoeDownFunction::apply(pre_activations, expert_weights, to.down, down_bias, done);
 }
 
 }  // namespace torch_ext::ops

@@ -67,19 +67,19 @@ void check_gradient_dtype(const char* op, const char* name, OptionalDtype dtype,
 
 }  // namespace
 
-void Moe::check(const Args& args) {
-  const Named input{"input", args.input};
-  const Tensor& up = args.up;
-  check_up(kName, input, up);
-  if (args.in_fp8) check_quantizable(kName, input);
-  check_operands(kName, input, {"down", args.down});
+void Moe::check() const {
+  const Named first{"input", input};
+  check_up(kName, first, up);
+  if (precision == Precision::Fp8) check_quantizable(kName, first);
+  check_operands(kName, first, {"down", down});
   const c10::SymDimVector shape{up.sym_size(0), up.sym_size(2), up.sym_size(1) / 2};
-  TORCH_CHECK(has_shape(args.down.sym_sizes(), shape), "moe: expected down of shape ",
+  TORCH_CHECK(has_shape(down.sym_sizes(), shape), "moe: expected down of shape ",
               c10::SymIntArrayRef(shape), " for up of shape ", up.sym_sizes(), ", got ",
-              args.down.sym_sizes());
-  check_slots(kName, input, args.expert_ids, args.expert_weights);
-  check_expert_bias(kName, "up_bias", args.up_bias, {"up", up});
-  check_expert_bias(kName, "down_bias", args.down_bias, {"down", args.down});
+              down.sym_sizes());
+  check_slots(kName, first, expert_ids, expert_weights);
+  check_expert_bias(kName, "up_bias", up_bias, {"up", up});
+  check_expert_bias(kName, "down_bias", down_bias, {"down", down});
+  check_gating(kName, gating, true);
 }
 
 void MoeDownBackward::check() const {
@@ -94,6 +94,7 @@ void MoeDownBackward::check() const {
   check_shape(kName, {"pre_activations", pre_activations}, {slots, down.sym_size(2) * 2});
   check_expert_bias(kName, "down_bias", down_bias, {"down", down});
   check_routing(kName, routing, {"down", down}, slots);
+  check_gating(kName, gating, true);
   check_gradient_dtype(kName, "down_dtype", down_dtype, down);
   check_gradient_dtype(kName, "bias_dtype", bias_dtype, down);
 }

@@ -1,48 +1,20 @@
-#include "ops/moe/formulas.h"
-
-#include <ATen/ops/arange.h>
-#include <ATen/ops/hardtanh_backward.h>
-#include <ATen/ops/searchsorted.h>
-
+// The parts of moe in differentiable operators.
 #include "ops/edges/operators.h"
 #include "ops/moe/moe.h"
 #include "ops/products/grouped_operator.h"
 
 namespace torch_ext::ops {
 
-Routing sort_slots(const Tensor& expert_ids, const c10::SymInt& experts) {
-  const Tensor ids = expert_ids.flatten();
-  const Tensor keys = ids.masked_fill(ids.lt(0), experts).clamp_max(experts).to(at::kInt);
-  const auto [sorted, order] = keys.sort(/*stable=*/true, 0, false);
-  const Tensor slots = order.to(at::kInt);
-  return {at::searchsorted(sorted, at::arange(experts + 1, keys.options()), /*out_int32=*/true),
-          slots, slots.div(expert_ids.sym_size(-1), "trunc"), slots.argsort().to(at::kInt)};
-}
-
-Tensor own_weights(const Tensor& expert_weights, const Tensor& expert_ids,
-                   const c10::SymInt& experts, at::ScalarType dtype) {
-  // where(-1 < id < experts, weight, 0), in one launch and not five.
-  return at::hardtanh_backward(expert_weights.to(at::toOpMathType(dtype)), expert_ids, -1, experts)
-      .flatten();
-}
-
-Tensor moe_up_formula(const Tensor& input, const Routing& routing, const Tensor& up,
-                      const OptionalTensor& up_bias) {
+Tensor Moe::up_formula(const Routing& routing) const {
   const Tensor rows = kTakeRows(as_rows(input), routing.tokens, 0);
   return run_grouped_gemm({{.a = rows, .b = up.mT(), .bias = up_bias}, routing.offsets});
 }
 
-Tensor moe_down_formula(const Tensor& pre_activations, const Routing& routing,
-                        const Tensor& expert_ids, const Tensor& expert_weights, const Tensor& down,
-                        const OptionalTensor& down_bias, Activation activation) {
-  const auto [gate, up] = halves_of(pre_activations);
-  return moe_sum_formula(hidden_of(activation, up, gate), routing, expert_ids, expert_weights, down,
-                         down_bias);
+Tensor Moe::down_formula(const Tensor& pre_activations, const Routing& routing) const {
+  return sum_formula(hidden_of(gating, factors_of(pre_activations, interleaved)), routing);
 }
 
-Tensor moe_sum_formula(const Tensor& hidden, const Routing& routing, const Tensor& expert_ids,
-                       const Tensor& expert_weights, const Tensor& down,
-                       const OptionalTensor& down_bias) {
+Tensor Moe::sum_formula(const Tensor& hidden, const Routing& routing) const {
   const at::ScalarType dtype = down.scalar_type();
   const Tensor outputs =
       run_grouped_gemm({{.a = hidden, .b = down.mT(), .bias = down_bias}, routing.offsets});
@@ -53,12 +25,10 @@ Tensor moe_sum_formula(const Tensor& hidden, const Routing& routing, const Tenso
   return terms.reshape_symint(shape).sum(-2).to(dtype);
 }
 
-Tensor Moe::unfused(const Args& args) {
-  if (args.in_fp8) return fp8_moe_formula(args);
-  const Routing routing = sort_slots(args.expert_ids, args.up.sym_size(0));
-  return moe_down_formula(moe_up_formula(args.input, routing, args.up, args.up_bias), routing,
-                          args.expert_ids, args.expert_weights, args.down, args.down_bias,
-                          args.activation);
+Tensor Moe::unfused() const {
+  if (precision == Precision::Fp8) return fp8_formula();
+  const Routing routing = sort_slots(expert_ids, up.sym_size(0));
+  return down_formula(up_formula(routing), routing);
 }
 
 }  // namespace torch_ext::ops

@@ -3,7 +3,7 @@
 
 #include <ATen/autocast_mode.h>
 
-#include "ops/common/path.h"
+#include "ops/common/device.h"
 #include "ops/common/scaled_operator.h"
 
 namespace torch_ext::ops {
@@ -38,8 +38,8 @@ inline void autocast_addend(OptionalTensor& addend, c10::DeviceType device) {
 
 // cuBLAS takes only a bias of the result's type, so there it is cast as in PyTorch.
 inline void autocast_bias_for_cublas(OptionalTensor& bias, const Tensor& operand) {
-  if (given(bias) && is_floating(operand.scalar_type()) &&
-      runs_on_cublas(operand.device(), operand.scalar_type())) {
+  if (given(bias) && is_floating(operand.scalar_type()) && operand.is_cuda() &&
+      !can(operand.device(), Ability::Multiply, operand.scalar_type())) {
     autocast_operand(*bias, at::kCUDA);
   }
 }

@@ -4,7 +4,7 @@
 
 #include <bit>
 
-#include "ops/common/path.h"
+#include "ops/common/device.h"
 #include "ops/splitk/sum_to.h"
 
 namespace torch_ext::ops {
@@ -17,7 +17,7 @@ bool is_packed(const Tensor& grad, const c10::SymInt& k, at::ScalarType dtype) {
   const c10::SymInt n = grad.sym_size(-1);
   const bool is_thin = TORCH_STATICALLY_KNOWN_TRUE(k.sym_le(kThin).sym_or(n.sym_le(kThin)));
   return grad.is_cuda() && !is_thin &&
-         (c10::elementSize(dtype) > 2 || runs_on_cublas(grad.device(), dtype)) &&
+         (c10::elementSize(dtype) > 2 || !can(grad.device(), Ability::Multiply, dtype)) &&
          needs_padding(n, dtype);
 }
 

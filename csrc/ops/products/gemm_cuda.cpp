@@ -1,16 +1,16 @@
 // gemm on CUDA: describes the tensors to the kernels.
 #include "ops/products/gemm_cuda.h"
 
-#include "kernels/gemm/compiled_epilogue.h"
 #include "kernels/gemm/epilogue_backward.h"
-#include "kernels/gemm/route.h"
-#include "ops/common/path.h"
+#include "kernels/gemm/segments.h"
 #include "ops/products/epilogue_backward.h"
 #include "ops/products/gemm_operator.h"
 #include "ops/products/planning.h"
 
 namespace torch_ext::ops {
 namespace {
+
+using gemm::Path;
 
 gemm::Options options_of(const GemmArgs& args) {
   return {args.split_k ? std::optional(static_cast<int>(*args.split_k)) : std::nullopt,
@@ -58,7 +58,6 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
         {views[kA], size, size.row, k},
         {views[kB], size, size.col, k},
         {views[kOut], views[kC], views[kBias], alpha, beta, args.activation, views[kPreActivation]},
-        &gemm::kLinearEpilogue,
         allow_tf32};
     add_scales(problem, args, views[kAScale], views[kBScale]);
     visit(problem, context);
@@ -130,6 +129,28 @@ void gemm_cuda(const GemmArgs& args, const Tensor& out) {
   for_each_problem(args, out, [&](const gemm::Problem& problem, Context& context) {
     gemm::run(problem, options_of(args), context);
   });
+}
+
+gemm::Problem describe_segments(const Segments& segments, const Tensor& out) {
+  const auto operand_of = [](at::TensorList tensors, int64_t across) {
+    std::vector<gemm::Operand> operands;
+    for (const Tensor& x : tensors)
+      operands.emplace_back(matrix_view(x), Coord{1, 1}, x.size(0), x.size(1));
+    return gemm::joined(std::move(operands), static_cast<int>(across));
+  };
+  const gemm::Operand a = operand_of(segments.inputs, 1);
+  const gemm::Operand b = operand_of(segments.weights, segments.across());
+  check_dimensions(a.size.row, b.size.row, a.size.col);
+  return {{1, 1, a.size.row, b.size.row},
+          a,
+          b,
+          {.out = matrix_view(out), .bias = matrix_view(segments.bias.value_or(Tensor()))},
+          allows_tf32(segments.inputs[0].scalar_type())};
+}
+
+void multiply_segments_cuda(const Segments& segments, const Tensor& out) {
+  CudaContext context = context_for_products(out);
+  gemm::run(describe_segments(segments, out), {.forced = forced_route()}, context);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {

@@ -3,11 +3,11 @@
 
 #include <ATen/Context.h>
 
-#include "kernels/gemm/compiled_epilogue.h"
 #include "kernels/gemm/problem.h"
 #include "ops/common/forced.h"
 #include "ops/common/matrix_cuda.h"
 #include "ops/products/gemm_operator.h"
+#include "ops/products/segments.h"
 
 namespace torch_ext::ops {
 
@@ -39,18 +39,7 @@ inline void add_scales(gemm::Problem& problem, const GemmArgs& args, MatrixView 
 // The backend, which takes checked arguments.
 void gemm_cuda(const GemmArgs& args, const Tensor& out);
 
-// input @ weight.T + bias, of two matrices.
-inline gemm::Problem layer_problem(const Tensor& input, const Tensor& weight,
-                                   const OptionalTensor& bias, const Tensor& out) {
-  const Coord size{1, 1, input.size(0), weight.size(0)};
-  const int64_t k = input.size(1);
-  check_dimensions(size.row, size.col, k);
-  return {size,
-          {matrix_view(input), size, size.row, k},
-          {matrix_view(weight), size, size.col, k},
-          {.out = matrix_view(out), .bias = matrix_view(bias.value_or(Tensor()))},
-          &gemm::kLinearEpilogue,
-          allows_tf32(input.scalar_type())};
-}
+// `out` may be undefined.
+gemm::Problem describe_segments(const Segments& segments, const Tensor& out);
 
 }  // namespace torch_ext::ops

@@ -204,8 +204,6 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
     library.def((head + options + ") -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
   }
 
-  library.def("_runs_on_cublas(Device device, ScalarType dtype) -> bool", TORCH_FN(runs_on_cublas));
-
   using c10::DispatchKey;
   implement_linear<gemm_of>(library, "_linear");
   implement_linear<fp8_product>(library, "_fp8_linear");

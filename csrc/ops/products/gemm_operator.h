@@ -126,9 +126,10 @@ void define_product(torch::Library& library, const std::string& arguments) {
       library, c10::DispatchKey::Meta, name);
 }
 
-template <class Op, typename ScaledOperator<Op>::Compute kCompute>
+template <class Op, typename ScaledOperator<Op>::Compute kCompute,
+          typename ScaledOperator<Op>::Make kMake = nullptr>
 void implement_product(torch::Library& library, c10::DispatchKey backend) {
-  ScaledOperator<Op>::template implement<kCompute>(library, backend);
+  ScaledOperator<Op>::template implement<kCompute, kMake>(library, backend);
   ScaledOperator<Op>::template wrap<compute_with_pre_activation<Op, kCompute>>(
       library, backend, name_with_pre_activation<Op>());
 }

@@ -35,7 +35,6 @@ inline GroupedProblem describe_grouped(const GemmArgs& args, const Tensor& offse
        {by_group(args.b).transposed(), groups, size.col, k},
        {by_group(out), by_group(source_to_read(args.scaling)), bias, to_scale(args.scaling.alpha),
         to_scale(args.scaling.beta), args.activation, by_group(args.pre_activation)},
-       &gemm::kLinearEpilogue,
        allows_tf32(args.a.scalar_type())},
       {{to_buffer(offsets)}, count, length, cut_sum}};
   MatrixView b_scale = matrix_view(args.b_scale);

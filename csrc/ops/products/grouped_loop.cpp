@@ -1,4 +1,4 @@
-// grouped_gemm as one gemm for each group: the CPU's way, and that of a GPU without our kernel.
+// grouped_gemm as one gemm for each group: the CPU's way, and the last one on a GPU.
 #include "ops/products/grouped_operator.h"
 #include "ops/reduce/checks.h"
 
@@ -68,7 +68,7 @@ void grouped_gemm_by_loop(const GroupedGemmArgs& args, const Tensor& out) {
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  implement_grouped_gemm<grouped_gemm_by_loop>(library, c10::DispatchKey::CPU);
+  implement_product<GroupedGemm, grouped_gemm_by_loop>(library, c10::DispatchKey::CPU);
 }
 
 }  // namespace torch_ext::ops

@@ -65,10 +65,7 @@ Tensor run_grouped_gemm_with_gradients_for(const GroupedGemmArgs& args, const Te
 // A backend for any device: one gemm for each group. It reads the offsets on the host.
 void grouped_gemm_by_loop(const GroupedGemmArgs& args, const Tensor& out);
 
-// kCompute never sees an empty `out`.
-template <GroupedGemmOperator::Compute kCompute>
-void implement_grouped_gemm(torch::Library& library, c10::DispatchKey backend) {
-  implement_product<GroupedGemm, kCompute>(library, backend);
-}
+// a @ b by PyTorch's grouped_mm, or undefined if that does not take them. Of checked arguments.
+Tensor grouped_mm_cuda(const Tensor& a, const Tensor& b, const Tensor& offsets, bool starts_at_0);
 
 }  // namespace torch_ext::ops

@@ -10,8 +10,8 @@
 #include <mutex>
 
 #include "kernels/gemm/problem.h"
+#include "ops/common/device.h"
 #include "ops/common/overlap.h"
-#include "ops/common/path.h"
 #include "ops/products/gemm_operator.h"
 
 namespace torch_ext::ops {
@@ -46,7 +46,7 @@ struct AtenProduct {
         !(is_like_a(*addend) && at::is_expandable_to(addend->sizes(), shape())))
       return false;
     return !alpha.isComplex() && !beta.isComplex() && alpha.toDouble() != 0 &&
-           cuda_path(a.device(), a.scalar_type()) == Path::Hopper;
+           can(a.device(), Ability::Multiply, a.scalar_type());
   }
 
   // As in PyTorch, an empty `out` takes the result's shape.

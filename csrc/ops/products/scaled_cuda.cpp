@@ -1,5 +1,5 @@
 // FP8 products on CUDA. Without their kernels, it emulates as the CPU does.
-#include "ops/common/path.h"
+#include "ops/common/device.h"
 #include "ops/common/steps.h"
 #include "ops/products/grouped_cuda.h"
 #include "ops/products/scaled.h"
@@ -19,7 +19,7 @@ Tensor with_adjacent_rows(const Tensor& scale) {
 
 void scaled_gemm_cuda(const ScaledArgs& args, const Tensor& out) {
   GemmArgs product = args.product;
-  if (!has_fp8_kernels(out.device()) || product.a.numel() == 0 || product.b.numel() == 0) {
+  if (!can(out.device(), Ability::Fp8) || product.a.numel() == 0 || product.b.numel() == 0) {
     return emulate_scaled_gemm(args, out);
   }
   const KernelGuard guard;

@@ -1,7 +1,7 @@
 // Quantisation on CUDA: describes the tensors to the kernels.
 #include "kernels/fp8/quantize.h"
+#include "ops/common/device.h"
 #include "ops/common/matrix_cuda.h"
-#include "ops/common/path.h"
 #include "ops/common/steps.h"
 #include "ops/quantize/quantize.h"
 
@@ -25,7 +25,7 @@ fp8::Target target_of(const Layouts& layouts) {
 
 bool suits_quantize_kernel(const Tensor& x) {
   return std::max(x.stride(-1), x.stride(-2)) * x.element_size() <= UINT32_MAX &&
-         has_fp8_kernels(x.device());
+         can(x.device(), Ability::Fp8);
 }
 
 bool quantize_cuda(const Tensor& x, const Tensor& index, const Layouts& out) {
@@ -51,7 +51,7 @@ fp8::Hidden describe_step(const HiddenStep& step, const Layouts& hidden) {
   MatrixView up = first;
   if (step.is_gated) up.data = first.address({.col = size.col});
   return {size,
-          step.activation,
+          step.gating,
           up,
           step.is_gated ? first : MatrixView{},
           static_cast<const float*>(to_buffer(step.scores).data),

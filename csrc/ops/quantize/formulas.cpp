@@ -36,21 +36,8 @@ void fill_operand(const Tensor& x, const Quantized& out) {
   out.scales.copy_(made.scales);
 }
 
-// The gate is undefined if there is none.
-std::pair<Tensor, Tensor> gate_and_up(const HiddenStep& step) {
-  return step.is_gated ? halves_of(step.pre_activations)
-                       : std::pair(Tensor(), step.pre_activations);
-}
-
-// In fp32, without the scores.
-Tensor wide_hidden(const HiddenStep& step) {
-  const auto [gate, up] = gate_and_up(step);
-  const Tensor activated = activate_rounded(step.activation, step.is_gated ? gate : up);
-  return step.is_gated ? activated.mul(up) : activated;
-}
-
-Tensor scored(const Tensor& x, const HiddenStep& step) {
-  return step.scores.defined() ? x.mul(step.scores.unsqueeze(1)) : x;
+Factors factors_in(const HiddenStep& step) {
+  return step.is_gated ? factors_of(step.pre_activations) : Factors{step.pre_activations};
 }
 
 }  // namespace
@@ -75,24 +62,20 @@ void quantize_by_formula(const Tensor& x, const Tensor& index, const Layouts& ou
 }
 
 void quantize_hidden_by_formula(const HiddenStep& step, const Layouts& out) {
-  quantize_by_formula(scored(wide_hidden(step), step).to(step.pre_activations.scalar_type()), {},
-                      out);
+  const Tensor hidden = scored(wide_hidden(step.gating, factors_in(step)), step.scores);
+  quantize_by_formula(hidden.to(step.pre_activations.scalar_type()), {}, out);
 }
 
 void quantize_hidden_backward_by_formula(const HiddenStep& step, const Tensor& grad,
                                          const HiddenGradients& out) {
-  const auto [gate, up] = gate_and_up(step);
-  const Tensor wide = scored(grad.to(at::kFloat), step);
-  const Tensor grads =
-      step.is_gated
-          ? at::cat({activate_backward(step.activation, wide.mul(up), gate.to(at::kFloat)),
-                     wide.mul(activate_rounded(step.activation, gate))},
-                    1)
-          : activate_backward(step.activation, wide, up.to(at::kFloat));
+  const auto [up, gate] =
+      factor_gradients(step.gating, scored(grad.to(at::kFloat), step.scores), factors_in(step));
+  const Tensor grads = step.is_gated ? at::cat({gate, up}, 1) : up;
   quantize_by_formula(grads.to(grad.scalar_type()), {}, out.pre_activation_grads);
   if (out.hidden.transposed.values.defined()) quantize_hidden_by_formula(step, out.hidden);
   if (out.score_grads.defined()) {
-    out.score_grads.copy_(in_blocks(wide_hidden(step).mul(grad), -1).sum(-1).t());
+    out.score_grads.copy_(
+        in_blocks(wide_hidden(step.gating, factors_in(step)).mul(grad), -1).sum(-1).t());
   }
 }
 

@@ -1,21 +1,26 @@
 // The option of the blocks that multiplies in FP8.
 #pragma once
 
-#include "ops/common/checks.h"
+#include "ops/common/arguments.h"
 
 namespace torch_ext::ops {
 
-using PrecisionName = std::optional<std::string_view>;
+// Own is that of the operands.
+enum class Precision : uint8_t { Own, Fp8 };
 
-inline bool names_fp8(const char* op, PrecisionName precision) {
-  TORCH_CHECK(precision.value_or("fp8") == "fp8", op,
-              ": expected precision to be None or 'fp8', got '", precision.value_or(""), "'");
-  return precision.has_value();
-}
+template <>
+struct Field<Precision> {
+  using Flat = std::optional<std::string_view>;
 
-inline PrecisionName precision_name(bool is_fp8) {
-  return is_fp8 ? PrecisionName("fp8") : std::nullopt;
-}
+  static Precision parse(const char* op, Flat name) {
+    TORCH_CHECK(name.value_or("fp8") == "fp8", op,
+                ": expected precision to be None or 'fp8', got '", name.value_or(""), "'");
+    return name ? Precision::Fp8 : Precision::Own;
+  }
+  static Flat flatten(Precision precision) {
+    return precision == Precision::Fp8 ? Flat("fp8") : std::nullopt;
+  }
+};
 
 inline void check_quantizable(const char* op, Named input) {
   const at::ScalarType dtype = input.tensor.scalar_type();

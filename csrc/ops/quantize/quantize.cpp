@@ -92,10 +92,11 @@ struct QuantizeMatrix {
 
 // Also returns the inner width.
 std::pair<HiddenStep, c10::SymInt> checked_step(const char* op, const Tensor& pre_activations,
-                                                bool is_gated, std::string_view activation,
+                                                bool is_gated, const Gating& gating,
                                                 const OptionalTensor& scores) {
   const Named first{"pre_activations", pre_activations};
   check_quantizable(op, first);
+  check_gating(op, gating, is_gated);
   const int64_t halves = is_gated ? 2 : 1;
   TORCH_CHECK(pre_activations.dim() == 2 &&
                   expect_equal(pre_activations.sym_size(1) % (halves * kScaleBlock), 0),
@@ -107,8 +108,7 @@ std::pair<HiddenStep, c10::SymInt> checked_step(const char* op, const Tensor& pr
                     expect_equal(scores->sym_size(0), pre_activations.sym_size(0)),
                 op, ": expected scores of float32 for each row, beside a gate");
   }
-  return {{pre_activations, is_gated, parse_activation_of(op, activation),
-           given(scores) ? scores->contiguous() : Tensor()},
+  return {{pre_activations, is_gated, gating, given(scores) ? scores->contiguous() : Tensor()},
           pre_activations.sym_size(1) / halves};
 }
 
@@ -117,10 +117,11 @@ struct QuantizeHidden {
   const QuantizeKernels* kernels;
 
   std::tuple<Tensor, Tensor> operator()(const Tensor& pre_activations, bool is_gated,
-                                        std::string_view activation,
-                                        const OptionalTensor& scores) const {
+                                        std::string_view activation, const OptionalTensor& scores,
+                                        std::optional<double> limit, double up_offset) const {
     const KernelGuard guard;
-    const auto [step, inner] = checked_step(kName, pre_activations, is_gated, activation, scores);
+    const Gating gating{parse_activation_of(kName, activation), limit, up_offset};
+    const auto [step, inner] = checked_step(kName, pre_activations, is_gated, gating, scores);
     const Layouts out =
         empty_layouts(pre_activations, pre_activations.sym_size(0), inner, {Grain::Row});
     if (kernels != nullptr && pre_activations.numel() > 0 && !kernels->hidden(step, out)) {
@@ -136,10 +137,11 @@ struct QuantizeHiddenBackward {
 
   std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> operator()(
       const Tensor& grad, const Tensor& pre_activations, bool is_gated, std::string_view activation,
-      const OptionalTensor& scores, int64_t plain, int64_t transposed, bool sums,
-      int64_t hidden) const {
+      const OptionalTensor& scores, int64_t plain, int64_t transposed, bool sums, int64_t hidden,
+      std::optional<double> limit, double up_offset) const {
     const KernelGuard guard;
-    const auto [step, inner] = checked_step(kName, pre_activations, is_gated, activation, scores);
+    const Gating gating{parse_activation_of(kName, activation), limit, up_offset};
+    const auto [step, inner] = checked_step(kName, pre_activations, is_gated, gating, scores);
     const c10::SymInt rows = pre_activations.sym_size(0);
     check_operands(kName, {"pre_activations", pre_activations}, {"grad", grad});
     TORCH_CHECK(std::ranges::equal(grad.sym_sizes(), std::array{rows, inner}, expect_equal), kName,
@@ -182,7 +184,8 @@ Layouts quantize(const Tensor& x, const Wanted& wanted, const Tensor& index, con
 
 Quantized quantize_hidden(const HiddenStep& step) {
   const auto [values, scales] = call_like<QuantizeHidden>(
-      step.pre_activations, step.is_gated, *name_of(step.activation), as_optional(step.scores));
+      step.pre_activations, step.is_gated, *name_of(step.gating.activation),
+      as_optional(step.scores), step.gating.limit, step.gating.up_offset);
   return {values, scales};
 }
 
@@ -192,10 +195,10 @@ HiddenGradients quantize_hidden_backward(const HiddenStep& step, const Tensor& g
   auto& [plain, transposed, sums] = out.pre_activation_grads;
   std::tie(plain.values, plain.scales, transposed.values, transposed.scales, sums,
            out.hidden.transposed.values, out.hidden.transposed.scales, out.score_grads) =
-      call_like<QuantizeHiddenBackward>(grad, step.pre_activations, step.is_gated,
-                                        *name_of(step.activation), as_optional(step.scores),
-                                        to_number(wanted.plain), to_number(wanted.transposed),
-                                        wanted.sums, to_number(of_hidden));
+      call_like<QuantizeHiddenBackward>(
+          grad, step.pre_activations, step.is_gated, *name_of(step.gating.activation),
+          as_optional(step.scores), to_number(wanted.plain), to_number(wanted.transposed),
+          wanted.sums, to_number(of_hidden), step.gating.limit, step.gating.up_offset);
   return out;
 }
 
@@ -226,15 +229,16 @@ void implement_quantize(torch::Library& library, c10::DispatchKey backend,
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  define_steps(
+  define_step(
       library,
-      {"_quantize(Tensor x, Tensor? index, Tensor? below, int plain, int transposed, bool sums) -> "
-       "(Tensor, Tensor, Tensor, Tensor, Tensor)",
-       "_quantize_hidden(Tensor pre_activations, bool is_gated, str activation, Tensor? scores) -> "
-       "(Tensor, Tensor)",
-       "_quantize_hidden_backward(Tensor grad, Tensor pre_activations, bool is_gated, "
-       "str activation, Tensor? scores, int plain, int transposed, bool sums, int hidden) -> "
-       "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"});
+      "_quantize(Tensor x, Tensor? index, Tensor? below, int plain, int transposed, bool sums) -> "
+      "(Tensor, Tensor, Tensor, Tensor, Tensor)");
+  const std::string step =
+      "Tensor pre_activations, bool is_gated, str activation, Tensor? scores, ";
+  define_step(library, "_quantize_hidden(" + step + kGatingOptions + ") -> (Tensor, Tensor)");
+  define_step(library, "_quantize_hidden_backward(Tensor grad, " + step +
+                           "int plain, int transposed, bool sums, int hidden, " + kGatingOptions +
+                           ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
   static constexpr auto kDeclines = [](const auto&... /*arguments*/) { return false; };
   static constexpr QuantizeKernels kFormulas{kDeclines, kDeclines, kDeclines};
   implement_quantize(library, c10::DispatchKey::CPU, &kFormulas);

@@ -3,7 +3,7 @@
 
 #include <torch/library.h>
 
-#include "ops/common/activation.h"
+#include "ops/common/gating.h"
 #include "ops/quantize/scales.h"
 
 namespace torch_ext::ops {
@@ -53,7 +53,7 @@ struct HiddenStep {
   // The gate's half first, if there is one.
   Tensor pre_activations;
   bool is_gated;
-  Activation activation;
+  Gating gating;
   // Undefined, or an fp32 factor for each row of the hidden values. Only beside a gate.
   Tensor scores;
 };

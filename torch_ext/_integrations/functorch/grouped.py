@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_ext._integrations.functorch.batching import one_by_one
 from torch_ext._integrations.functorch.products import finish, scaled_product
 from torch_ext._library import ops
+from torch_ext._ops.products import Activation
 
 
 class _Product(torch.autograd.Function):
@@ -70,7 +71,7 @@ def grouped_gemm_with_pre_activation(
     alpha: float,
     beta: float,
     out_dtype: torch.dtype | None,
-    activation: str | None,
+    activation: Activation | None,
     offsets: Tensor,
 ) -> tuple[Tensor, Tensor]:
     total = scaled_product(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_ext._integrations.functorch.batching import one_by_one
 from torch_ext._library import ops
-from torch_ext._ops.products import ACTIVATIONS
+from torch_ext._ops.products import ACTIVATIONS, Activation
 
 
 def _scaled(x: Tensor, tensor: Tensor | None, number: float) -> Tensor:
@@ -23,10 +23,10 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _activated(x: Tensor, activation: str | None) -> Tensor:
-    if activation is None or activation == "relu":
-        return x.relu() if activation else x
-    # Far from 0 each is ReLU, and PyTorch's derivatives would overflow.
+def _activated(x: Tensor, activation: Activation | None) -> Tensor:
+    if activation not in ("gelu", "gelu_tanh", "silu"):
+        return ACTIVATIONS[activation](x) if activation else x
+    # Far from 0 each is ReLU, and PyTorch's own derivatives of them would overflow.
     is_far = x.abs() > 1000
     return torch.where(is_far, x * (x > 0), ACTIVATIONS[activation](torch.where(is_far, 0, x)))
 
@@ -79,7 +79,7 @@ def scaled_product(
     alpha_tensor: Tensor | None,
     alpha: float,
     out_dtype: torch.dtype | None,
-    activation: str | None,
+    activation: Activation | None,
 ) -> Tensor:
     # A 16-bit product could overflow before it is scaled or activated, and is too coarse for fp32.
     widens = out_dtype == torch.float32 or alpha_tensor is not None or alpha != 1 or activation
@@ -88,7 +88,11 @@ def scaled_product(
 
 
 def finish(
-    total: Tensor, c: Tensor | None, beta_tensor: Tensor | None, beta: float, activation: str | None
+    total: Tensor,
+    c: Tensor | None,
+    beta_tensor: Tensor | None,
+    beta: float,
+    activation: Activation | None,
 ) -> tuple[Tensor, Tensor]:
     """The result and the pre-activation, not yet rounded."""
     if c is not None:
@@ -107,7 +111,7 @@ def _gemm_and_pre_activation(
     beta: float,
     out_dtype: torch.dtype | None,
     split_k: int | None,
-    activation: str | None,
+    activation: Activation | None,
 ) -> tuple[Tensor, Tensor]:
     total = scaled_product(torch.matmul, a, b, alpha_tensor, alpha, out_dtype, activation)
     if bias is not None:

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from torch_ext._layers import precision
 from torch_ext._layers.unmet import share_warnings, warn_once
-from torch_ext._ops.devices import is_off_hopper
+from torch_ext._ops.devices import can
 from torch_ext._swap import LayerStatus, is_linear, status_of
 from torch_ext._swap.converter import Conversion, Converter, Run
 from torch_ext._swap.experts_choice import is_experts
@@ -52,7 +52,7 @@ def _why_not_experts(experts: Module, flattened: dict[int, tuple[int, ...]]) -> 
     up_shape, down_shape = (_whole_shape(weight, flattened) for weight in (up, down))
     if len(up_shape) != 3 or len(down_shape) != 3:
         return precision.UNKNOWN_SIZE
-    if not runs_as_moe(experts, up_shape[1]):
+    if not runs_as_moe(experts, up_shape):
         return precision.SPECIAL
     return precision.why_not_weight(up, up_shape) or precision.why_not_weight(down, down_shape)
 
@@ -92,7 +92,7 @@ def _choose(model: Module, layers: dict[str, Module], chosen: dict[str, Module])
 
 def _why_not_at_call(run: Run, name: str, module: Module) -> str | None:
     """Some choices fall at each call, as when a weight turns out to be a DTensor."""
-    if precision.VERDICT in vars(module) and is_off_hopper(run.operand_of(module).device):
+    if precision.VERDICT in vars(module) and not can(run.operand_of(module).device, "fp8"):
         return precision.OFF_HOPPER
     ran_unscaled = name in run.callers["gemm"] or name in run.callers["grouped_gemm"]
     fell_back = ran_unscaled and name not in run.callers["scaled_gemm"]

@@ -1,7 +1,7 @@
 // The one block that reads a grouped product's offsets, and leaves its scheduler a table of them.
 #include <cub/block/block_scan.cuh>
 
-#include "kernels/core/launch.cuh"
+#include "kernels/gemm/groups.cuh"
 #include "kernels/gemm/hopper/grouped.h"
 
 namespace torch_ext::gemm::hopper {
@@ -20,8 +20,7 @@ TX_DEVICE Span span_of(const Groups& groups, int64_t group) {
   if (group > groups.count) return {};
   const int64_t begin = group < 0 ? 0 : groups.offsets[group];
   const int64_t end = group < groups.count ? groups.offsets[group + 1] : groups.length;
-  TX_DEVICE_CHECK(0 <= begin && begin <= end && end <= groups.length,
-                  "the offsets of groups must be in order and lie within the rows");
+  check_group(groups, begin, end);
   const bool is_group = reduce::is_within(group, groups.count) && begin < end;
   return {static_cast<int>(begin), static_cast<int>(end),
           is_group ? static_cast<int>(group) : Span::kNoGroup};

@@ -40,9 +40,4 @@ void launch_tile(ConsumerShape shape, const Params& params, const Context& conte
   }
 }
 
-template <template <class> class E, Math kMath, TileFilter kHasTile = every_tile>
-void launch_dense(ConsumerShape shape, const DenseParams& params, const Context& context) {
-  launch_tile<TmaProducer<kMath>, E<float>, kMath, kHasTile>(shape, params, context);
-}
-
 }  // namespace torch_ext::gemm::hopper

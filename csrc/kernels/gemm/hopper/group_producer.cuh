@@ -1,4 +1,5 @@
 // The producer of a grouped product. One operand of 16 bits may be gathered, by warps of its own.
+// Where the groups cut the rows, b may have segments of N.
 #pragma once
 
 #include "kernels/core/stream.cuh"
@@ -100,12 +101,13 @@ class RowGatherer {
   int half_;
 };
 
-template <Math kMath>
-class GroupProducer : TmaProducer<kMath> {
-  using Base = TmaProducer<kMath>;
+template <Math kMath, bool kInSegments = false>
+class GroupProducer : TmaProducer<kMath, kInSegments> {
+  using Base = TmaProducer<kMath, kInSegments>;
 
  public:
   using Params = GroupProducerParams;
+  using InSegments = GroupProducer<kMath, true>;
 
   TX_DEVICE static void prefetch(const Params& params, int warp) {
     Base::prefetch(params.tma, warp);
@@ -115,18 +117,22 @@ class GroupProducer : TmaProducer<kMath> {
     return Base::takes_part(params.tma, warp);
   }
 
+  TX_DEVICE static bool has_segments(const Params& params,
+                                     int warp) requires(traits_of(kMath).bytes() == 2) {
+    return Base::has_segments(params.tma, warp);
+  }
+
   TX_DEVICE GroupProducer(const Params& params, const BlockParams& block, int warp)
       : Base(params.tma, block, warp), params_(params) {}
 
   template <class Callback>
   TX_DEVICE void load(const WorkTile& tile, StageWriter& stages, Callback before_loading) const {
-    const LoadJob& job = this->job_;
-    ptx::BoxCorner at = this->corners_of(tile)(0);
-    (job.x_step != 0 ? at.x : at.y) += tile.k_first - tile.k_begin;
-    at.z = (params_.cuts_sum ? tile.k_begin : tile.origin.outer) * job.inner_step;
-    at.w = 0;
+    auto run = this->run_from(tile, 0, tile.k_blocks);
+    (this->k_major() ? run.at.x : run.at.y) += tile.k_first - tile.k_begin;
+    run.at.z = (params_.cuts_sum ? tile.k_begin : tile.origin.outer) * this->job_.inner_step;
+    run.at.w = 0;
     before_loading();
-    this->load_stages(stages, at, tile.k_blocks);
+    this->load_run(stages, run);
   }
 
   TX_DEVICE static bool copies(const Params& params) requires(traits_of(kMath).bytes() == 2) {

@@ -62,6 +62,16 @@ TX_DEVICE void load_tiles(const ParamsFor<S, P>& params, const Pipeline& pipelin
   if (is_first && params.block.cluster.size() > 1) stages.drain();
 }
 
+template <Scheduler S, Producer P, Math kMath>
+TX_DEVICE void load_operand(const ParamsFor<S, P>& params, const Pipeline& pipeline, int warp) {
+  if constexpr (TakesSegments<P>) {
+    if (__builtin_expect(P::has_segments(params.producer, warp), 0)) {
+      return load_tiles<S, typename P::InSegments, kMath>(params, pipeline, warp);
+    }
+  }
+  load_tiles<S, P, kMath>(params, pipeline, warp);
+}
+
 // For a warp that loads with all of its threads. `copier.load` takes the tile from lane 0.
 template <class Copier>
 TX_DEVICE void copy_tiles(const Copier& copier, const Pipeline& pipeline) {
@@ -101,6 +111,9 @@ TX_DEVICE void convert_tiles(const BlockParams& block, Pipeline& pipeline, int c
   }
 }
 
+template <class E>
+concept TakesPairs = E::kFactors == 2;
+
 template <MainLoop L, Epilogue E, bool kGrouped>
 inline constexpr bool kMaySumInCluster =
     !kGrouped && !HasOwnParams<E> && L::kShape.may_sum_in_cluster(L::kMath);
@@ -117,7 +130,8 @@ TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp)
                                     TypeOf<traits_of(L::kMath).stored>>;
   const int consumer = warp / kWarpgroupWarps;
   const int first_row = block.pingpong ? 0 : consumer * kRows;
-  ResultMover<Stored, kRows, kCols, kGrouped> mover(result, warp);
+  using Mover = ResultMover<Stored, kRows, kCols, kGrouped, TakesPairs<E>>;
+  Mover mover(result, warp);
   wait_for_previous_kernel();
   const E epilogue = make_epilogue<E>(params);
 
@@ -163,7 +177,7 @@ TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp)
       const int64_t floats = (block.pingpong ? 1 : kConsumers) * kRows * kCols;
       mover.store_partial(accumulators, own, result.partials + own.partial * floats, first_row);
     } else if (own.col < own.col_end) {
-      AccumulatorTile<Stored, kRows, kCols, kGrouped> values(accumulators, own, mover);
+      AccumulatorTile<kRows, kCols, Mover> values(accumulators, own, mover);
       epilogue(values);
     }
     if constexpr (HasOwnParams<E>) own.is_last = from_lane_0(ring.wait_by_warp().is_last);
@@ -219,7 +233,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
     if (warp < first_loader(L::kMath)) {
       if (ptx::elect_one()) schedule_tiles<S>(params.scheduler);
     } else if (P::takes_part(params.producer, warp)) {
-      load_tiles<S, P, L::kMath>(params, pipeline, warp);
+      load_operand<S, P, L::kMath>(params, pipeline, warp);
     } else if constexpr (kCopiesByWarp<P, L>) {
       if (P::copies(params.producer)) copy_tiles(P::copier(params.producer, block, warp), pipeline);
     } else if constexpr (traits_of(L::kMath).has_scales()) {

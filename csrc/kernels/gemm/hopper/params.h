@@ -4,7 +4,7 @@
 #include <cuda.h>
 
 #include "kernels/core/context.h"
-#include "kernels/core/output.h"
+#include "kernels/gemm/problem.h"
 #include "kernels/gemm/scheduler.h"
 
 namespace torch_ext::gemm::hopper {
@@ -23,8 +23,7 @@ inline constexpr int kGatherWarps = 2;
 // So many tiles may be published and not yet finished.
 inline constexpr int kRingTiles = 8;
 
-// A warp's accumulators go to and from memory in strips of this size.
-inline constexpr int kStripRows = 16;
+// A warp's accumulators go to and from memory in strips of one line.
 inline constexpr int kStripRowBytes = 128;
 
 // Between the rows of a partial tile, of which whole groups of eight columns are written. Those of
@@ -124,12 +123,25 @@ struct LoadJob {
   int outer_step, inner_step;
   int first_row;  // Within the tile.
   int stage_offset;
-  int bytes;
+  int bytes, box_bytes;
+  // Of the operand: 1, or one for each segment.
+  int maps;
+};
+
+// Where an operand's segments start. The entries after the last are the largest int.
+struct SegmentTable {
+  int k_blocks[kMaxSegments + 1];
+  int rows[kMaxSegments];
+  int across;
+  // A tile then has one box from each.
+  bool is_paired;
 };
 
 struct TmaParams {
-  CUtensorMap maps[2];
   LoadJob jobs[kWarpgroupWarps];
+  // Of a and b in turn.
+  CUtensorMap maps[2 * kMaxSegments];
+  SegmentTable segments[2];
 };
 
 // The boxes of a's jobs are phases, which `first_row` and `multicast_rows` count too.

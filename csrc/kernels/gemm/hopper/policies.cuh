@@ -37,6 +37,14 @@ concept Producer = requires(const P producer, const typename P::Params& params,
   producer.load(tile, stages, before_loading);
 };
 
+// One whose warp runs a loop of its own for an operand in segments. The plain loop limits every
+// small tile, and so pays nothing for them.
+template <class P>
+concept TakesSegments = Producer<typename P::InSegments> &&
+    requires(const typename P::Params& params, int warp) {
+  { P::has_segments(params, warp) } -> std::same_as<bool>;
+};
+
 // One whose other warps, which have not taken part, may load with all of their threads.
 template <class P>
 concept CopiesByWarp = requires(const typename P::Params& params, const BlockParams& block,

@@ -9,8 +9,9 @@ namespace torch_ext::gemm::hopper {
 // The T of FP8 operands, beside which each tensor may have either.
 struct Either16Bits {};
 
-// The tensors are of the operands' type T, or fp32. kGrouped is the scheduler's.
-template <class T, int kRows, int kCols, bool kGrouped>
+// The tensors are of the operands' type T, or fp32. kGrouped is the scheduler's. With kPaired,
+// each half of the tile has a bias of its own, and the two are an inner stride apart.
+template <class T, int kRows, int kCols, bool kGrouped, bool kPaired>
 class ResultMover {
   static constexpr int kBands = kRows / kMmaRows;
   static constexpr int kBiasPerThread = ceil_div(kCols, kWarpgroupSize);
@@ -24,6 +25,8 @@ class ResultMover {
   using Cursor = StripCursor<Element, kRows, kCols>;
 
  public:
+  static constexpr bool kIsGrouped = kGrouped;
+
   TX_DEVICE ResultMover(const ResultParams& params, int consumer_warp)
       : params_(params), warp_(consumer_warp) {}
 
@@ -252,11 +255,18 @@ class ResultMover {
   // Of this thread's value i.
   TX_DEVICE const char* bias_address(const ConsumerTile& tile, int i) const {
     const MatrixView& bias = params_.output.bias;
-    const int first = (bias_along_rows() ? tile.row : tile.col) + threadIdx.x % kWarpgroupSize;
-    const int last = (bias_along_rows() ? tile.row_end : tile.col_end) - 1;
-    const int64_t offset =
-        min(first + i * kWarpgroupSize, last) * (bias.stride.row + bias.stride.col) +
-        (kGrouped ? max(tile.outer, 0) * bias.stride.outer : 0);
+    const int in_tile = threadIdx.x % kWarpgroupSize + i * kWarpgroupSize;
+    int64_t offset = kGrouped ? max(tile.outer, 0) * bias.stride.outer : 0;
+    if constexpr (kPaired) {
+      const int half = in_tile >= kCols / 2 ? 1 : 0;
+      offset +=
+          half * bias.stride.inner +
+          min(tile.col / 2 + in_tile - half * (kCols / 2), tile.col_end / 2 - 1) * bias.stride.col;
+    } else {
+      const int last = (bias_along_rows() ? tile.row_end : tile.col_end) - 1;
+      offset += min((bias_along_rows() ? tile.row : tile.col) + in_tile, last) *
+                (bias.stride.row + bias.stride.col);
+    }
     return static_cast<const char*>(bias.data) + offset * (bias.dtype == DType::Float ? 4 : 2);
   }
 

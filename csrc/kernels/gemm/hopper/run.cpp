@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/gemm/compiled_epilogue.h"
 #include "kernels/gemm/hopper/counters.h"
 #include "kernels/gemm/hopper/shifted.h"
 #include "kernels/gemm/hopper/tensor_map.h"
+#include "kernels/gemm/linear/launch.h"
 #include "kernels/gemm/pack.h"
 
 namespace torch_ext::gemm::hopper {
@@ -29,7 +29,19 @@ unsigned multicast_by_rank(const Cluster& cluster, bool is_b) {
   return bytes;
 }
 
-// Makes the operand's tensor map, and one job that loads all of its boxes.
+SegmentTable describe_segments(const Operand& operand, Math math) {
+  SegmentTable table{.across = operand.across, .is_paired = operand.is_paired};
+  std::ranges::fill(table.k_blocks, std::numeric_limits<int>::max());
+  std::ranges::fill(table.rows, std::numeric_limits<int>::max());
+  for (int k = 0; k < operand.along_k(); ++k) {
+    table.k_blocks[k] = static_cast<int>(operand.first_k_of(k) / block_k(math));
+  }
+  for (int n = 0; n < operand.across; ++n)
+    table.rows[n] = static_cast<int>(operand.first_row_of(n));
+  return table;
+}
+
+// Makes the operand's tensor maps, and one job that loads all of its boxes.
 LoadJob describe_operand(const Operand& operand, bool is_b, int tile_rows, Math math,
                          DenseParams& params, const Context& context) {
   const MathTraits traits = traits_of(math);
@@ -39,7 +51,8 @@ LoadJob describe_operand(const Operand& operand, bool is_b, int tile_rows, Math 
   const int side = traits.block_k();
   const int squares =
       static_cast<int>(ceil_div(std::min<int64_t>(tile_rows, operand.size.row), side));
-  const int boxes = k_major ? 1 : squares;
+  const bool is_one_box = k_major && operand.across == 1;
+  const int boxes = operand.is_paired ? 2 : is_one_box ? 1 : squares;
   // The consumers convert a themselves, in registers.
   if (is_b && traits.converts && (traits.pieces > 1 || !k_major)) {
     params.block.converted_boxes = squares;
@@ -48,11 +61,17 @@ LoadJob describe_operand(const Operand& operand, bool is_b, int tile_rows, Math 
   // where it can. The rest of the stage is stale, and feeds only results that are never stored.
   const bool takes_eights = receivers > 1 || (is_b && params.result.output.pads_rows);
   const int64_t needed_rows = round_up(operand.size.row, takes_eights ? 8 * receivers : 1);
-  const int loaded_rows =
-      k_major ? static_cast<int>(std::min<int64_t>(tile_rows, needed_rows)) : side;
+  const int loaded_rows = operand.is_paired ? tile_rows / 2
+                          : is_one_box ? static_cast<int>(std::min<int64_t>(tile_rows, needed_rows))
+                                       : side;
   const int box_rows = loaded_rows / receivers;
-  params.producer.maps[is_b ? 1 : 0] = make_tensor_map(operand.storage(), operand.storage_size(),
-                                                       {box_rows}, context, math == Math::Tf32);
+  const auto maps = std::max<int>(static_cast<int>(operand.segments.size()), 1);
+  for (int i = 0; i < maps; ++i) {
+    const Operand& segment = maps > 1 ? operand.segments[i] : operand;
+    params.producer.maps[2 * i + (is_b ? 1 : 0)] = make_tensor_map(
+        segment.storage(), segment.storage_size(), {box_rows}, context, math == Math::Tf32);
+  }
+  if (maps > 1) params.producer.segments[is_b ? 1 : 0] = describe_segments(operand, math);
   return {.boxes = boxes,
           .is_of_b = is_b ? 1 : 0,
           .multicast_rows = receivers > 1 ? box_rows : 0,
@@ -63,18 +82,19 @@ LoadJob describe_operand(const Operand& operand, bool is_b, int tile_rows, Math 
           .inner_step = operand.size.inner > 1 ? 1 : 0,
           .first_row = 0,
           .stage_offset = is_b ? params.block.b_offset : 0,
-          .bytes = boxes * loaded_rows * kBlockKBytes};
+          .bytes = boxes * loaded_rows * kBlockKBytes,
+          .box_bytes = loaded_rows * kBlockKBytes,
+          .maps = maps};
 }
 
-// Takes the later half of a job's square boxes away from it.
+// Takes the later half of a job's boxes away from it.
 LoadJob take_half(LoadJob& job) {
-  const int box_bytes = job.bytes / job.boxes;
   LoadJob half = job;
   half.boxes /= 2;
-  half.bytes = half.boxes * box_bytes;
+  half.bytes = half.boxes * job.box_bytes;
   job.boxes -= half.boxes;
   job.bytes -= half.bytes;
-  half.first_row = job.boxes * job.y_step;
+  half.first_row = job.bytes / kBlockKBytes;
   half.stage_offset += job.bytes;
   return half;
 }
@@ -150,7 +170,12 @@ void deal_out_loads(const Problem& problem, const Plan& plan, DenseParams& param
     block.loading_threads = 2 + kWarpSize;
     return;
   }
-  LoadJob& longer = first.boxes > second.boxes ? first : second;
+  const auto must_halve = [](const Operand& x, const LoadJob& job) {
+    return x.across > 1 && job.boxes > 2;
+  };
+  const bool halves_a = must_halve(problem.a, first) ||
+                        (first.boxes > second.boxes && !must_halve(problem.b, second));
+  LoadJob& longer = halves_a ? first : second;
   block.loaders = block.loading_threads = longer.boxes > 1 && !traits_of(math).converts ? 3 : 2;
   if (block.loaders == 3) params.producer.jobs[3] = take_half(longer);
 }
@@ -162,10 +187,23 @@ Coord stored_size(const Problem& problem) {
   return size;
 }
 
+Schedule with_counter(Schedule schedule, const Context& context) {
+  if (!schedule.needs_counter()) return schedule;
+  schedule.counter = counter_for(context);
+  // Without one, each worker's own claim reaches to the end.
+  if (schedule.counter == nullptr) schedule.set_claim_length(schedule.items);
+  return schedule;
+}
+
+// In the order of Math.
+constexpr std::array kLinearLaunches{launch_linear<Math::Fp16>, launch_linear<Math::Bf16>,
+                                     launch_linear<Math::Tf32>, launch_linear<Math::Fp32>,
+                                     launch_linear<Math::Fp8>};
+
 }  // namespace
 
 DenseParams make_params(const Problem& problem, const Plan& plan, const Context& context) {
-  const auto& [size, a, b, output, epilogue, allow_tf32] = problem;
+  const auto& [size, a, b, output, allow_tf32] = problem;
   const Math math = math_of(problem);
   DenseParams params{};
   params.result.output = output;
@@ -197,12 +235,22 @@ DenseParams make_params(const Problem& problem, const Plan& plan, const Context&
   return params;
 }
 
-Schedule with_counter(Schedule schedule, const Context& context) {
-  if (!schedule.needs_counter()) return schedule;
-  schedule.counter = counter_for(context);
-  // Without one, each worker's own claim reaches to the end.
-  if (schedule.counter == nullptr) schedule.set_claim_length(schedule.items);
-  return schedule;
+void for_each_launch(const Problem& problem, const Plan& plan, Context& context,
+                     const std::function<void(const DenseParams&)>& launch) {
+  DenseParams params = make_params(problem, plan, context);
+  const int k_blocks = static_cast<int>(ceil_div(problem.k(), block_k(math_of(problem))));
+  const auto schedules = make_schedules(plan, problem.size, k_blocks, context.sm_count());
+  // The first round is the largest.
+  const Schedule& first = schedules.front();
+  params.block.cluster_slices = first.cluster_slices;
+  if (first.has_partials()) {
+    params.result.partials =
+        context.allocate_array<float>(first.partial(first.slots(), 0) * first.partial_floats());
+  }
+  for (const Schedule& schedule : schedules) {
+    params.scheduler = with_counter(schedule, context);
+    launch(params);
+  }
 }
 
 Math math_of(const Problem& problem) {
@@ -216,11 +264,15 @@ Math math_of(const Problem& problem) {
 // bits, wherever the tensors lie.
 Shape shape_of(Problem problem, int split_k, const Context& context) {
   problem.a.view.data = problem.b.view.data = problem.output.out.data = nullptr;
-  const auto& [size, a, b, output, epilogue, allow_tf32] = problem;
+  const auto& [size, a, b, output, allow_tf32] = problem;
   const auto traits = [](const Operand& operand) {
     const bool on_lines = operand.is_aligned() ? operand.storage().has_rows_on_lines()
                                                : packed_row_bytes(operand) % kLineBytes == 0;
-    return OperandTraits{operand.k_major(), on_lines, operand.index != nullptr};
+    return OperandTraits{.k_major = operand.k_major(),
+                         .rows_on_lines = on_lines,
+                         .is_gathered = operand.index != nullptr,
+                         .is_joined = operand.across > 1,
+                         .is_paired = operand.is_paired};
   };
   return {size.outer * size.inner,
           size.row,
@@ -236,7 +288,7 @@ Shape shape_of(Problem problem, int split_k, const Context& context) {
           math_of(problem),
           is_smooth(output.activation),
           context.leaves_sms(),
-          epilogue->has_tile,
+          every_tile,
           context.gigabytes_per_second()};
 }
 
@@ -246,8 +298,7 @@ Shape plain_shape_of(const Problem& problem, int split_k, const Context& context
   const auto describe = [&](Operand operand, OperandTraits& traits) {
     if (addresses == Addresses::Ignored) operand.view.data = nullptr;
     traits.is_unaligned = !operand.is_aligned();
-    traits.may_shift = traits.is_unaligned && problem.epilogue->launch_shifted != nullptr &&
-                       can_shift(operand, shape.math);
+    traits.may_shift = traits.is_unaligned && can_shift(operand, shape.math);
   };
   describe(problem.a, shape.a);
   describe(problem.b, shape.b);
@@ -262,18 +313,15 @@ bool packs(const Problem& problem, const Plan& plan) {
 void run(const Problem& given, const Plan& plan, Context& context) {
   Problem problem = plan.swapped ? given.swapped() : given;
   pack_operands(problem, !problem.a.is_aligned() && !plan.shifts, !problem.b.is_aligned(), context);
-  const Math math = math_of(problem);
-  const int k_blocks = static_cast<int>(ceil_div(problem.k(), block_k(math)));
-  DenseParams params = make_params(problem, plan, context);
-  for_each_launch(params, problem.size, k_blocks, plan, context, [&] {
+  for_each_launch(problem, plan, context, [&](const DenseParams& params) {
+    const Math math = math_of(problem);
     if (plan.shifts) {
-      problem.epilogue->launch_shifted(math, plan.consumer,
-                                       describe_phases(problem.a, math, params.producer, context),
-                                       params, context);
+      launch_shifted(math, plan.consumer,
+                     describe_phases(problem.a, math, params.producer, context), params, context);
     } else {
-      problem.epilogue->hopper_launch(math)(plan.consumer, params, context);
+      kLinearLaunches.at(static_cast<size_t>(math))(plan.consumer, params, context);
     }
-    if (params.scheduler.has_partials()) problem.epilogue->finish(params, context);
+    if (params.scheduler.has_partials()) finish_split_tiles(params, context);
   });
 }
 

@@ -23,25 +23,9 @@ bool packs(const Problem& problem, const Plan& plan);
 // All but the schedule, for a problem whose operands are packed, and swapped if the plan is.
 DenseParams make_params(const Problem& problem, const Plan& plan, const Context& context);
 
-Schedule with_counter(Schedule schedule, const Context& context);
-
-// Completes the parameters for each launch that the plan takes, and calls back.
-template <class Launch>
-void for_each_launch(DenseParams& params, const Coord& size, int k_blocks, const Plan& plan,
-                     Context& context, Launch launch) {
-  const auto schedules = make_schedules(plan, size, k_blocks, context.sm_count());
-  // The first round is the largest.
-  const Schedule& first = schedules.front();
-  params.block.cluster_slices = first.cluster_slices;
-  if (first.has_partials()) {
-    params.result.partials =
-        context.allocate_array<float>(first.partial(first.slots(), 0) * first.partial_floats());
-  }
-  for (const Schedule& schedule : schedules) {
-    params.scheduler = with_counter(schedule, context);
-    launch();
-  }
-}
+// Of such a problem, calls back with the parameters of each launch that the plan takes.
+void for_each_launch(const Problem& problem, const Plan& plan, Context& context,
+                     const std::function<void(const DenseParams&)>& launch);
 
 // Runs a problem with operands of up to 32 bits and k > 0, where the target is Wgmma.
 void run(const Problem& problem, const Plan& plan, Context& context);

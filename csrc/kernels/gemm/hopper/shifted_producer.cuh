@@ -30,7 +30,7 @@ class ShiftedProducer : TmaProducer<kMath> {
   TX_DEVICE void load(const WorkTile& tile, StageWriter& stages, Callback before_loading) const {
     const LoadJob& job = this->job_;
     if (job.is_of_b != 0) return Base::load(tile, stages, before_loading);
-    const bool k_major = job.x_step != 0;
+    const bool k_major = this->k_major();
     ptx::BoxCorner at{tile.origin.row, tile.origin.row / kPhases,
                       tile.origin.inner * job.inner_step, tile.origin.outer * job.outer_step};
     before_loading();

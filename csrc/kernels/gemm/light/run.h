@@ -7,7 +7,7 @@
 
 namespace torch_ext::gemm::light {
 
-// These take a problem with the linear epilogue, k > 0, and operands other than FP8.
+// These take a problem with k > 0, and operands other than FP8.
 
 Shape shape_of(const Problem& problem, Path otherwise, const Context& context);
 

@@ -1,8 +1,7 @@
-#include "kernels/core/linear_epilogue.cuh"
-#include "kernels/gemm/hopper/dense.cuh"
+#include "kernels/gemm/linear/launch.cuh"
 
 namespace torch_ext::gemm::hopper {
 
-template DenseLaunch launch_dense<LinearEpilogue, Math::Bf16>;
+template DenseLaunch launch_linear<Math::Bf16>;
 
 }  // namespace torch_ext::gemm::hopper

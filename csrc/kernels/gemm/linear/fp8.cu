@@ -1,9 +1,8 @@
-#include "kernels/core/linear_epilogue.cuh"
-#include "kernels/gemm/hopper/dense.cuh"
 #include "kernels/gemm/hopper/fp8_loop.cuh"
+#include "kernels/gemm/linear/launch.cuh"
 
 namespace torch_ext::gemm::hopper {
 
-template DenseLaunch launch_dense<LinearEpilogue, Math::Fp8>;
+template DenseLaunch launch_linear<Math::Fp8>;
 
 }  // namespace torch_ext::gemm::hopper

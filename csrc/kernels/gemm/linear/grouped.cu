@@ -12,7 +12,7 @@ extern template GroupedLaunch launch_grouped<LinearEpilogue<float>, Math::Fp8, g
 namespace {
 
 template <Math kMath>
-constexpr auto launch_linear =
+constexpr auto grouped_launch =
     hopper::launch_grouped<LinearEpilogue<float>, kMath, group_tile, hopper::GroupedParams>;
 
 }  // namespace
@@ -27,11 +27,11 @@ void run_grouped(Problem problem, const Groups& groups, const Forced& forced, Co
   orient_for_groups(problem, groups);
   const Plan plan = choose_plan(grouped_shape(problem, groups, context), forced);
   const Math math = math_of(problem);
-  const auto launch = math == Math::Fp16   ? launch_linear<Math::Fp16>
-                      : math == Math::Bf16 ? launch_linear<Math::Bf16>
-                      : math == Math::Tf32 ? launch_linear<Math::Tf32>
-                      : math == Math::Fp8  ? launch_linear<Math::Fp8>
-                                           : launch_linear<Math::Fp32>;
+  const auto launch = math == Math::Fp16   ? grouped_launch<Math::Fp16>
+                      : math == Math::Bf16 ? grouped_launch<Math::Bf16>
+                      : math == Math::Tf32 ? grouped_launch<Math::Tf32>
+                      : math == Math::Fp8  ? grouped_launch<Math::Fp8>
+                                           : grouped_launch<Math::Fp32>;
   launch(plan.consumer, prepare_grouped(problem, groups, plan, context), context);
 }
 

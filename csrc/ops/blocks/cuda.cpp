@@ -1,0 +1,78 @@
+// The step between two layers on CUDA: describes the tensors to the kernels.
+#include "kernels/blocks/hidden.h"
+#include "ops/blocks/own_layers.h"
+#include "ops/products/grouped_cuda.h"
+
+namespace torch_ext::ops {
+namespace {
+
+// The operand is `rows`, or its transpose where the groups cut the sum.
+void gather(gemm::Operand& operand, const Operand& rows, const Experts& experts, bool cuts_sum) {
+  if (!rows.is_gathered) return;
+  operand.index = experts.tokens.const_data_ptr<int32_t>();
+  // A single token has no stride of its own.
+  if (rows.values.size(0) == 1) {
+    (cuts_sum ? operand.view.stride.col : operand.view.stride.row) = rows.values.size(1);
+  }
+}
+
+epilogues::Product describe_layer(const Layer& layer, const Tensor& product) {
+  const auto& [input, weight, gate, bias, experts, is_interleaved] = layer;
+  if (!experts) {
+    const std::array weights{weight, gate};
+    gemm::Problem problem = describe_segments(
+        {input.values, {weights.data(), gate.defined() ? 2U : 1U}, bias}, product);
+    problem.output.pads_rows = true;
+    return {problem, forced_route()};
+  }
+  auto [problem, groups] = describe_grouped({.a = input.values, .b = weight.mT(), .bias = bias},
+                                            experts.offsets, experts.tokens.size(0), product);
+  gather(problem.a, input, experts, false);
+  return {.problem = problem,
+          .forced = forced_route(),
+          .groups = groups,
+          .is_done = !layer.is_left_to_step()};
+}
+
+}  // namespace
+
+void step_forward_cuda(const Layer& layer, const Tensor& product, const Gating& gating,
+                       const Tensor& hidden) {
+  epilogues::Product described = describe_layer(layer, product);
+  const int64_t inner = hidden.size(1);
+  if (layer.gate.defined()) {
+    described.factors = {inner, {0, described.problem.b.first_row_of(1)}};
+  } else if (layer.is_interleaved) {
+    described.factors = {inner, {1, 0}, 2};
+  } else if (layer.experts) {
+    described.factors = {inner, {inner, 0}};
+  }
+  CudaContext context = context_for_products(hidden);
+  blocks::hidden_forward(std::move(described), gating, matrix_view(hidden), context);
+}
+
+void step_backward_cuda(const Layer& layer, const Tensor& product, const Gating& gating,
+                        const StepGradients& out) {
+  CudaContext context = context_for_products(out.grads.up);
+  blocks::hidden_backward(
+      describe_layer(layer, product), gating,
+      {matrix_view(out.pre_activations.up), matrix_view(out.pre_activations.gate),
+       matrix_view(out.grads.up), matrix_view(out.grads.gate), matrix_view(out.hidden),
+       matrix_view(out.bias_grads), to_buffer(layer.experts.scores), to_buffer(out.score_grads)},
+      context);
+}
+
+Tensor sum_over_gathered_cuda(const Operand& x, const Operand& y, const Experts& experts,
+                              at::ScalarType dtype) {
+  Tensor out = at::empty({experts.offsets.size(0) - 1, x.values.size(1), y.values.size(1)},
+                         x.values.options().dtype(dtype));
+  auto [problem, groups] = describe_grouped({.a = x.values.t(), .b = y.values}, experts.offsets,
+                                            experts.tokens.size(0), out);
+  gather(problem.a, x, experts, true);
+  gather(problem.b, y, experts, true);
+  CudaContext context = context_for_products(out);
+  gemm::run_grouped(problem, groups, forced_route(), context);
+  return out;
+}
+
+}  // namespace torch_ext::ops

@@ -1,0 +1,95 @@
+#include "ops/blocks/fp8_layers.h"
+
+#include <ATen/ops/constant_pad_nd.h>
+
+#include "ops/products/scaled.h"
+#include "ops/reduce/operators.h"
+#include "ops/splitk/operator.h"
+
+namespace torch_ext::ops {
+
+Tensor padded_to_blocks(const Tensor& x, int64_t dim) {
+  c10::SymDimVector padding(-2 * dim, 0);
+  padding.back() = count_blocks(x.sym_size(dim)) * kScaleBlock - x.sym_size(dim);
+  return TORCH_GUARD_OR_FALSE(padding.back().sym_eq(0)) ? x
+                                                        : at::constant_pad_nd_symint(x, padding);
+}
+
+OptionalTensor padded_to_blocks(const OptionalTensor& x, int64_t dim) {
+  return given(x) ? OptionalTensor(padded_to_blocks(*x, dim)) : std::nullopt;
+}
+
+Layouts Fp8Layers::quantized_first(const Wanted& layouts) const {
+  return gate.defined() ? quantize(gate, layouts, {}, up) : quantize(up, layouts);
+}
+
+Tensor Fp8Layers::multiply(const Quantized& a, const Quantized& b, const GemmArgs& epilogue) const {
+  return run_scaled_gemm(product_of(a, b, epilogue, experts.offsets));
+}
+
+Factors Fp8Layers::dealt_out(const Tensor& joined) const {
+  if (!gate.defined()) return {joined};
+  const c10::SymInt inner = up.sym_size(0);
+  return {joined.narrow_symint(0, inner, inner), joined.narrow_symint(0, 0, inner)};
+}
+
+Operand Fp8Layers::operand_of(const Tensor& rows, const Wanted& layouts,
+                              const c10::SymInt& /*cols*/) const {
+  return {.layouts = quantize(rows, layouts, experts.tokens)};
+}
+
+std::pair<Tensor, Operand> Fp8Layers::to_hidden(const Operand& input, const Factors& bias,
+                                                bool /*keeps*/) const {
+  const at::ScalarType dtype = experts ? dtype_beside_scores(up.scalar_type()) : up.scalar_type();
+  const Tensor pre_activations =
+      multiply(input.layouts.plain, quantized_first({kWeightGrain}).plain,
+               {.bias = joined_bias(bias.gate, bias.up, 0), .out_dtype = dtype});
+  return {pre_activations,
+          {.layouts = {quantize_hidden({pre_activations, is_gated(), gating, experts.scores})}}};
+}
+
+Tensor Fp8Layers::from_hidden(const Operand& hidden, const GemmArgs& last,
+                              const Tensor& like) const {
+  const Quantized weight = quantize(down, {kWeightGrain}).plain;
+  if (experts) return multiply(hidden.layouts.plain, weight, last);
+  const Tensor result = run_scaled_gemm(product_of(hidden.layouts.plain, weight, last, {}, like));
+  return like.dim() == 1 ? result.squeeze(0) : result;
+}
+
+Gradients Fp8Layers::through_hidden(Operand& grad, const Tensor& pre_activations,
+                                    const Request& wanted) const {
+  const Tensor hidden_grad = multiply(std::exchange(grad.layouts.plain, {}),
+                                      quantize(down, {.transposed = kWeightGrain}).transposed,
+                                      {.out_dtype = pre_activations.scalar_type()});
+  const auto [grads, hidden, score_grads] = quantize_hidden_backward(
+      {pre_activations, is_gated(), gating, experts.scores}, hidden_grad,
+      {only_if(wanted.input.has_value(), Grain::Row),
+       only_if(wanted.first() || wanted.bias(), Grain::Row), wanted.bias().has_value()},
+      only_if(wanted.down.has_value(), kTransposedInputGrain));
+  return {.scores = wanted.scores ? run_splitk_reduce({.partials = score_grads}) : Tensor(),
+          .pre_activations = {.layouts = grads},
+          .hidden = {.layouts = hidden}};
+}
+
+Tensor Fp8Layers::to_input(Operand& grads, at::ScalarType dtype) const {
+  return multiply(std::exchange(grads.layouts.plain, {}),
+                  quantized_first({.transposed = kWeightGrain}).transposed, {.out_dtype = dtype});
+}
+
+Tensor Fp8Layers::sum_over_rows(const Operand& x, const Operand& y, at::ScalarType dtype) const {
+  return multiply(x.layouts.transposed, y.layouts.transposed, {.out_dtype = dtype});
+}
+
+Factors Fp8Layers::first_gradients(const Operand& grads, const Operand& input,
+                                   const Request& wanted) const {
+  return dealt_out(weight_gradient(grads, input, wanted.up_by_columns, wanted.first().value()));
+}
+
+Factors Fp8Layers::bias_gradients(const Operand& grads, at::ScalarType dtype) const {
+  const Tensor& sums = grads.layouts.sums;
+  if (!experts) return dealt_out(run_splitk_reduce({.partials = sums, .out_dtype = dtype}));
+  return {kSegmentReduce(sums, "sum", experts.offsets.div(kScaleBlock, "trunc"), {}, 0, {}, {},
+                         dtype, false)};
+}
+
+}  // namespace torch_ext::ops

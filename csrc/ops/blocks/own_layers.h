@@ -1,0 +1,75 @@
+// The steps of the two layers in the operands' own precision.
+//
+// An MLP's matrices between the layers are [1 or 2, tokens, inner padded to lines], that of `up`
+// first, and a compiler traces its backward pass. Those of experts are [places, 1 or 2 * inner].
+#pragma once
+
+#include "ops/blocks/two_layers.h"
+
+namespace torch_ext::ops {
+
+// The product that a step follows: input @ weight.mT + bias. A gate's lies beside it.
+struct Layer {
+  const Operand& input;
+  Tensor weight, gate;
+  OptionalTensor bias;
+  const Experts& experts;
+  bool is_interleaved = false;
+
+  // Otherwise it is in memory before the step is called.
+  bool is_left_to_step() const;
+};
+
+// The matrices of the step's backward pass, without padding. Those not wanted are undefined.
+struct StepGradients {
+  Factors pre_activations, grads;
+  Tensor hidden, bias_grads, score_grads;
+};
+
+// They never see an empty hidden matrix. `product` may be undefined if it is left to them.
+void step_forward_cuda(const Layer& layer, const Tensor& product, const Gating& gating,
+                       const Tensor& hidden);
+void step_backward_cuda(const Layer& layer, const Tensor& product, const Gating& gating,
+                        const StepGradients& out);
+// x.T @ y for each group, where one of the two is gathered.
+Tensor sum_over_gathered_cuda(const Operand& x, const Operand& y, const Experts& experts,
+                              at::ScalarType dtype);
+
+// Of an MLP. Both factors lie in each row, as one product leaves them.
+Tensor empty_pre_activations(int64_t count, const c10::SymInt& tokens, const c10::SymInt& inner,
+                             const Tensor& like);
+
+class OwnLayers final : public TwoLayers {
+ public:
+  using TwoLayers::TwoLayers;
+
+  // For a kernel: the gradients of the pre-activations, the hidden values, and the gradients of an
+  // MLP's biases or of the experts' scores.
+  std::tuple<Tensor, Tensor, Tensor> step_backward(const Operand& grad,
+                                                   const Tensor& pre_activations, bool wants_hidden,
+                                                   OptionalDtype bias_dtype) const;
+
+ private:
+  Operand operand_of(const Tensor& rows, const Wanted& layouts,
+                     const c10::SymInt& cols) const override;
+  std::pair<Tensor, Operand> to_hidden(const Operand& input, const Factors& bias,
+                                       bool keeps) const override;
+  Tensor from_hidden(const Operand& hidden, const GemmArgs& last,
+                     const Tensor& like) const override;
+  Gradients through_hidden(Operand& grad, const Tensor& pre_activations,
+                           const Request& wanted) const override;
+  Tensor to_input(Operand& grads, at::ScalarType dtype) const override;
+  Tensor sum_over_rows(const Operand& x, const Operand& y, at::ScalarType dtype) const override;
+  Factors first_gradients(const Operand& grads, const Operand& input,
+                          const Request& wanted) const override;
+  Factors bias_gradients(const Operand& grads, at::ScalarType dtype) const override;
+
+  Tensor empty_between(int64_t count, const c10::SymInt& rows, const Tensor& like) const;
+  Tensor unpadded(const Tensor& matrices) const;
+  Tensor matrix_in(const Tensor& single) const;
+  Factors factors_in(const Tensor& matrices) const;
+  Tensor grouped(const Tensor& a, const Tensor& b, const OptionalTensor& bias = {},
+                 OptionalDtype dtype = {}) const;
+};
+
+}  // namespace torch_ext::ops

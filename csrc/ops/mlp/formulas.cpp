@@ -1,0 +1,48 @@
+// mlp in differentiable operators.
+#include "ops/common/layer_checks.h"
+#include "ops/mlp/mlp.h"
+
+namespace torch_ext::ops {
+namespace {
+
+// Only the forward pass is rounded.
+Tensor fp8_formula(const Mlp& args) {
+  const auto layer = [](const Tensor& input, const Tensor& weight, const OptionalTensor& bias) {
+    const Tensor product = run_gemm({.a = as_rows(rounded_to_fp8(input, Grain::Row)),
+                                     .b = rounded_to_fp8(weight, kWeightGrain).t()});
+    return given(bias) ? product.add(*bias) : product;
+  };
+  const auto first = [&](const Tensor& weight, const OptionalTensor& bias) {
+    return layer(args.input, weight, bias).to(args.input.scalar_type());
+  };
+  const Tensor hidden =
+      hidden_of(args.gating, {first(args.up, args.up_bias),
+                              given(args.gate) ? first(*args.gate, args.gate_bias) : Tensor()});
+  const Tensor result =
+      layer(hidden, args.down, args.down_bias).view_symint(layer_shape(args.input, args.down));
+  return (given(args.residual) ? result.add(*args.residual) : result).to(args.result_dtype());
+}
+
+}  // namespace
+
+Tensor Mlp::unfused() const {
+  if (precision == Precision::Fp8) return fp8_formula(*this);
+  const bool is_vector = input.dim() == 1;
+  const Tensor rows = is_vector ? input.unsqueeze(0) : input;
+  const auto layer = [&](const Tensor& weight, const OptionalTensor& bias,
+                         Activation activation = {}) {
+    return run_gemm({.a = rows, .b = weight.t(), .bias = bias, .activation = activation});
+  };
+  const Tensor hidden = !given(gate) ? layer(up, up_bias, gating.activation)
+                        : gating.changes_factors()
+                            ? hidden_of(gating, {layer(up, up_bias), layer(*gate, gate_bias)})
+                            : layer(*gate, gate_bias, gating.activation).mul(layer(up, up_bias));
+  const Tensor result = run_gemm({.a = hidden,
+                                  .b = down.t(),
+                                  .scaling = {.c = residual},
+                                  .bias = down_bias,
+                                  .out_dtype = result_dtype()});
+  return is_vector ? result.select(0, 0) : result;
+}
+
+}  // namespace torch_ext::ops
