@@ -150,6 +150,9 @@ class Mlp(Call):
 
     def clamped(self, **options):
         """The derivative jumps at the limit, so it lies where no rounding carries a value over."""
+        # Exact sums, for the same reason.
+        for name in self.tensors.keys() & {"input", "up", "gate", "up_bias", "gate_bias"}:
+            self.tensors[name].mul_(128).round_().div_(128)
         self.options |= {"limit": 0.75 + torch.finfo(self.dtype).eps / 4} | options
         return self
 

@@ -35,8 +35,10 @@ def test_a_clamped_gate(gemm_device, dtype, options, inner):
 
 def test_a_limit_keeps_nan_and_tames_inf(gemm_device):
     call = Mlp((70, 40, 64, 56), torch.float16, gemm_device, GATED).clamped()
+    call.tensors["up_bias"][:2] = call.tensors["gate_bias"][1:3] = 100
+    expected = call.check()
     call.tensors["up_bias"][:2] = call.tensors["gate_bias"][1:3] = INF
-    assert all(x.isfinite().all() for x in call.check().values())
+    assert_same_bits(call.outcome(), expected)
     for name in ("up_bias", "gate_bias"):
         spoilt = call.tensors | {
             name: call.tensors[name].index_fill(0, torch.tensor(5, device=gemm_device), NAN)

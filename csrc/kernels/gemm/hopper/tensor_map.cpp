@@ -60,6 +60,8 @@ CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, Box box
     check_cuda(cudaSetDevice(context.device()));
     status = encode();
   }
+  // An earlier kernel's assertion may show here first.
+  if (status == CUDA_ERROR_ASSERT) check_cuda(cudaErrorAssert);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("torch_ext: cuTensorMapEncodeTiled failed with error " +
                              std::to_string(status));
