@@ -23,6 +23,10 @@ bool has_aligned_lines(const Tensor& x, bool by_columns) {
 bool takes_operands(const Tensor& a, const Tensor& b, int64_t groups) {
   constexpr int64_t kMostGroups = 1023;
   const bool cuts_sum = b.dim() == 2;
+  // Its kernel is known to fail on rows that lie 2^31 elements into a matrix.
+  const int64_t pitch =
+      cuts_sum ? std::max(a.stride(1), b.stride(0)) : std::max(a.stride(0), b.size(2));
+  if (a.size(cuts_sum ? 1 : 0) * pitch > INT32_MAX) return false;
   return a.scalar_type() != at::kDouble && a.numel() > 0 && b.numel() > 0 && 0 < groups &&
          groups <= kMostGroups && b.size(-1) * b.element_size() % kVectorBytes == 0 &&
          has_aligned_lines(a, cuts_sum) &&
