@@ -39,7 +39,7 @@ struct Relu2 {
 
 // x * gate(x). Kind has gate(x), which is 1 - gate(-x), and slope(x, the gate at x or at -x).
 template <class X, class Kind>
-struct Gated {
+struct Gated {  // NOLINT(bugprone-crtp-constructor-accessibility): it has no instance members.
   using A = Arithmetic<X>;
 
   TX_DEVICE static X value(const X& x) { return A::multiply(x, Kind::gate(x)); }

@@ -39,6 +39,7 @@ template <class Op, class... Member>
 struct Arguments<Op, std::tuple<Member&...>> {
   using Result = decltype(std::declval<const Op&>().run());
 
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): as the dispatcher passes them.
   static Op pack(typename Field<Member>::Flat... flat) {
     Op args{};
     Op::fields(args) = std::forward_as_tuple(Field<Member>::parse(Op::kName, flat)...);

@@ -122,7 +122,7 @@ Tensor Moe::in_fp8(const Moe* to) const {
     return with_whole_blocks(std::move(args));
   };
   const Moe whole = prepared(*this);
-  const Tensor result =
+  Tensor result =
       to == nullptr ? fp8_forward(whole, route_to_blocks(whole), false).result
                     : BlockFunction<Fp8MoeNode>::record(whole, to == this ? whole : prepared(*to));
   if (!given(down_bias)) return result;
