@@ -141,6 +141,15 @@ def test_a_change_after_convert_takes_effect(device, change, reason):
     assert_agrees(outcome(ours, *call), stock, call)
 
 
+@pytest.mark.parametrize("name", ["limit", "alpha"])
+def test_and_so_does_a_new_constant_of_a_clamped_gate(device, name):
+    stock, call = build("gpt-oss", device)
+    ours = converted(stock)
+    setattr(stock, name, 0.25), setattr(ours, name, 0.25)
+    assert reasons(ours, call) == [f"{name} has changed since convert"]
+    assert_agrees(outcome(ours, *call), stock, call)
+
+
 @pytest.mark.parametrize("previous", ["eager", "batched_mm", "torch_ext"])
 @torch.no_grad()
 def test_a_tensor_subclass_goes_to_the_previous_implementation(previous):
