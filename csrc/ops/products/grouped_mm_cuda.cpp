@@ -27,7 +27,7 @@ bool takes_operands(const Tensor& a, const Tensor& b, int64_t groups) {
   const int64_t pitch =
       cuts_sum ? std::max(a.stride(1), b.stride(0)) : std::max(a.stride(0), b.size(2));
   if (a.size(cuts_sum ? 1 : 0) * pitch > INT32_MAX) return false;
-  return a.scalar_type() != at::kDouble && a.numel() > 0 && b.numel() > 0 && 0 < groups &&
+  return a.scalar_type() != at::kDouble && a.numel() > 0 && b.numel() > 0 &&
          groups <= kMostGroups && b.size(-1) * b.element_size() % kVectorBytes == 0 &&
          has_aligned_lines(a, cuts_sum) &&
          (has_aligned_lines(b, false) || (!cuts_sum && has_aligned_lines(b, true)));
@@ -48,7 +48,7 @@ Tensor grouped_mm_cuda(const Tensor& a, const Tensor& b, const Tensor& any_offse
   const bool cuts_sum = b.dim() == 2;
   // Its first group starts at row 0. In a sum, one more must take the rows before ours.
   const int64_t extra = cuts_sum && !starts_at_0 ? 1 : 0;
-  if (!takes_operands(a, b, count + extra)) return {};
+  if (count == 0 || !takes_operands(a, b, count + extra)) return {};
   const Tensor offsets = any_offsets.contiguous();
   const gemm::Groups groups{{to_buffer(offsets)}, count, a.size(cuts_sum ? 1 : 0), cuts_sum};
   check_dimensions(a.size(0), b.size(-1), a.size(1));
