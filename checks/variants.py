@@ -188,9 +188,8 @@ def blocks() -> None:
         with forced(Plan(rows, cols)):
             losses(dtype, label_smoothing=0.1)
     for dtype in FLOATS:
-        # No fused kernel has this tile. In fp32 the Hopper kernel would leave a sum of segments in
-        # scratch memory, by stores that initcheck does not see.
-        with forced(cublas=True) if dtype == torch.float32 else forced(Plan(64, 64)):
+        # No fused kernel has this tile.
+        with forced(Plan(64, 64)):
             mlps(dtype)
         with forced(cublas=True):
             losses(dtype, softcap=30.0)
@@ -211,10 +210,8 @@ def mixtures_of_experts() -> None:
         options["activation"] = next(activations)
         moe = partial(tx.moe, x, ids, weights, up, down, **options)
         moe().sum().backward()
-        # In inference a pass reads its product from scratch memory, which initcheck misjudges.
-        if dtype.itemsize == 2 and inner % 64 == 0 and "limit" not in options:
-            with torch.no_grad():
-                moe()
+        with torch.no_grad():
+            moe()
 
     # Slots of another rank, empty groups, and groups of less and more than a tile.
     ids = torch.tensor([-1, 1, 1, 1, 1, 1, 3, 5])[torch.randint(8, (150, 3))].cuda()
