@@ -13,7 +13,7 @@ namespace torch_ext::ops {
 
 Tensor Experts::sum_by_token(const Tensor& rows, const Tensor& index, const Tensor& factors,
                              c10::SymIntArrayRef shape, at::ScalarType dtype) const {
-  const c10::SymInt count = volume_of(shape.slice(0, shape.size() - 1));
+  const c10::SymInt count = c10::multiply_integers(shape.slice(0, shape.size() - 1));
   // One launch fewer, where no compiler has to work out the length.
   const bool can_step = count.maybe_as_int() && slots_per_token.maybe_as_int() > 0;
   const Tensor starts =

@@ -18,12 +18,6 @@ inline bool requires_grad(const OptionalTensor& tensor) {
   return given(tensor) && tensor->requires_grad();
 }
 
-inline c10::SymInt volume_of(c10::SymIntArrayRef shape) {
-  c10::SymInt count = 1;
-  for (const c10::SymInt& size : shape) count *= size;
-  return count;
-}
-
 inline bool is_by_columns(const Tensor& matrix) {
   return is_known_one(matrix.sym_stride(-2)) && !is_known_one(matrix.sym_stride(-1));
 }

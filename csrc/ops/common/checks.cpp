@@ -29,6 +29,12 @@ void check_same_dtype(const char* op, Named argument, Named reference) {
               dtype_name(argument.tensor.scalar_type()));
 }
 
+void check_shape(const char* op, Named argument, c10::SymIntArrayRef shape) {
+  const auto sizes = argument.tensor.sym_sizes();
+  TORCH_CHECK(std::ranges::equal(sizes, shape, expect_equal), op, ": expected ", argument.name,
+              " of shape ", shape, ", got ", sizes);
+}
+
 void check_broadcasts_to(const char* op, Named argument, c10::SymIntArrayRef shape) {
   const auto sizes = argument.tensor.sym_sizes();
   const auto fits = [](const c10::SymInt& size, const c10::SymInt& target) {
@@ -54,10 +60,7 @@ void check_out(const char* op, const Tensor& out, const ResultSpec& result, Name
   check_same_device(op, {"out", out}, reference);
   TORCH_CHECK(out.scalar_type() == result.dtype, op, ": expected out to have dtype out_dtype, ",
               dtype_name(result.dtype), ", got ", dtype_name(out.scalar_type()));
-  const c10::SymIntArrayRef shape = result.shape;
-  const auto sizes = out.sym_sizes();
-  TORCH_CHECK(std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end(), expect_equal), op,
-              ": expected out of shape ", shape, ", got ", sizes);
+  check_shape(op, {"out", out}, result.shape);
 }
 
 }  // namespace torch_ext::ops

@@ -34,6 +34,7 @@ inline bool is_fp8(at::ScalarType dtype) {
 void check_floating(const char* op, const char* name, at::ScalarType dtype);
 void check_same_device(const char* op, Named argument, Named reference);
 void check_same_dtype(const char* op, Named argument, Named reference);
+void check_shape(const char* op, Named argument, c10::SymIntArrayRef shape);
 void check_broadcasts_to(const char* op, Named argument, c10::SymIntArrayRef shape);
 
 // Returns `dim` counted from the front.

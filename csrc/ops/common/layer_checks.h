@@ -33,11 +33,10 @@ inline void check_layer(const char* op, const Tensor& input, Named weight) {
               shape, ", got ", input.sym_sizes());
 }
 
-inline void check_bias(const char* op, Named bias, const c10::SymInt& size, Named operand) {
+inline void check_bias(const char* op, Named bias, c10::SymIntArrayRef shape, Named operand) {
   check_same_device(op, bias, operand);
   check_operand_or_float(op, bias.name, bias.tensor.scalar_type(), operand.tensor);
-  TORCH_CHECK(bias.tensor.dim() == 1 && expect_equal(bias.tensor.sym_size(0), size), op,
-              ": expected ", bias.name, " of shape [", size, "], got ", bias.tensor.sym_sizes());
+  check_shape(op, bias, shape);
 }
 
 // The shape of `input`, with the weight's output features.

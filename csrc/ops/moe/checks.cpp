@@ -9,11 +9,6 @@ bool has_shape(c10::SymIntArrayRef sizes, c10::SymIntArrayRef shape) {
   return std::ranges::equal(sizes, shape, expect_equal);
 }
 
-void check_shape(const char* op, Named argument, c10::SymIntArrayRef shape) {
-  TORCH_CHECK(has_shape(argument.tensor.sym_sizes(), shape), op, ": expected ", argument.name,
-              " of shape ", shape, ", got ", argument.tensor.sym_sizes());
-}
-
 void check_up(const char* op, Named input, const Tensor& up) {
   check_operands(op, input, {"up", up});
   TORCH_CHECK(up.dim() == 3 && expect_equal(up.sym_size(1) % 2, 0), op,
@@ -24,10 +19,7 @@ void check_up(const char* op, Named input, const Tensor& up) {
 }
 
 void check_expert_bias(const char* op, const char* name, const OptionalTensor& bias, Named weight) {
-  if (!given(bias)) return;
-  check_same_device(op, {name, *bias}, weight);
-  check_operand_or_float(op, name, bias->scalar_type(), weight.tensor);
-  check_shape(op, {name, *bias}, weight.tensor.sym_sizes().slice(0, 2));
+  if (given(bias)) check_bias(op, {name, *bias}, weight.tensor.sym_sizes().slice(0, 2), weight);
 }
 
 // `by_token` has at least one dimension.

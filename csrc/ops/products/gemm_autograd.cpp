@@ -62,8 +62,8 @@ Tensor product_summed_to(Tensor x, Tensor y, const Factor& alpha, c10::SymIntArr
     const Folded of_x(x.mT(), dims, rank);
     const Folded of_y(y, dims, rank);
     const at::ScalarType wide = at::toOpMathType(x.scalar_type());
-    const c10::SymInt product_bytes =
-        volume_of(shape) * dims.summed_size * static_cast<int64_t>(c10::elementSize(wide));
+    const c10::SymInt product_bytes = c10::multiply_integers(shape) * dims.summed_size *
+                                      static_cast<int64_t>(c10::elementSize(wide));
     if (TORCH_STATICALLY_KNOWN_TRUE(
             product_bytes.sym_lt(of_x.copied_bytes() + of_y.copied_bytes()))) {
       return scaled_sum_to(run_gemm({.a = x, .b = y, .out_dtype = wide}), alpha, shape, dtype);
@@ -108,8 +108,9 @@ class GemmBackward final : public ProductBackward {
         alpha->device() != a.device() || is_observed(args)) {
       return false;
     }
-    const int64_t values = volume_of(Gemm::check(args, std::nullopt).shape).expect_int();
-    const size_t bytes = values * c10::elementSize(at::toOpMathType(args.a.scalar_type()));
+    const c10::SymInt values = c10::multiply_integers(Gemm::check(args, std::nullopt).shape);
+    const size_t bytes =
+        values.expect_int() * c10::elementSize(at::toOpMathType(args.a.scalar_type()));
     return bytes <= args.a.nbytes() + args.b.nbytes();
   }
 

@@ -109,7 +109,7 @@ OptionalDtype ProductBackward::dtype_for_c(const EpilogueBackwardArgs& args) con
 // much smaller matrix is worth a product of its own.
 Tensor ProductBackward::alpha_gradient(const Tensor& grad) {
   const at::ScalarType wide = at::toOpMathType(options_.operand_dtype);
-  const auto size = [&](Input input) { return volume_of(inputs_.shape(input)); };
+  const auto size = [&](Input input) { return c10::multiply_integers(inputs_.shape(input)); };
   const Input smaller = TORCH_STATICALLY_KNOWN_TRUE(size(kA).sym_lt(size(kB))) ? kA : kB;
   const Input larger = smaller == kA ? kB : kA;
   Tensor product = kept_product();

@@ -24,15 +24,6 @@ c10::SymDimVector grouped_shape(const GroupedGemmArgs& args, const c10::SymInt& 
   return {a[0], b[2]};
 }
 
-void check_group_bias(const Tensor& bias, const c10::SymInt& groups, const c10::SymInt& cols,
-                      Named operand) {
-  check_same_device(GroupedGemm::kName, {"bias", bias}, operand);
-  check_operand_or_float(GroupedGemm::kName, "bias", bias.scalar_type(), operand.tensor);
-  const c10::SymIntArrayRef shape = bias.sym_sizes();
-  TORCH_CHECK(shape.size() == 2 && expect_equal(shape[0], groups) && expect_equal(shape[1], cols),
-              "grouped_gemm: expected bias of shape [", groups, ", ", cols, "], got ", shape);
-}
-
 template <c10::DeviceType kDevice>
 Tensor autocast_grouped(GroupedGemmArgs args) {
   const c10::impl::ExcludeDispatchKeyGuard once(
@@ -77,7 +68,7 @@ ResultSpec GroupedGemm::check_beyond_operand_types(const Args& args, OptionalDty
   const c10::SymInt groups = check_offsets(kName, args.offsets, std::nullopt, first(args));
   ResultSpec result = check_epilogue(kName, product, grouped_shape(args, groups), dtype_of_out);
   if (given(product.bias))
-    check_group_bias(*product.bias, groups, result.shape.back(), first(args));
+    check_bias(kName, {"bias", *product.bias}, {groups, result.shape.back()}, first(args));
   return result;
 }
 
@@ -88,10 +79,6 @@ void GroupedGemm::check_memory(const Args& args, const Tensor& out) {
 
 Tensor run_grouped_gemm(const GroupedGemmArgs& args) {
   return call_flat(args, GroupedGemmOperator::call);
-}
-
-void run_grouped_gemm_into(const GroupedGemmArgs& args, const Tensor& out) {
-  call_flat(args, GroupedGemmOperator::call_out, out);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {

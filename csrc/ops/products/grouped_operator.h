@@ -56,7 +56,6 @@ inline bool has_tangent(const GroupedGemmArgs& args) { return has_tangent(args.p
 
 // Through the dispatcher, so with autograd.
 Tensor run_grouped_gemm(const GroupedGemmArgs& args);
-void run_grouped_gemm_into(const GroupedGemmArgs& args, const Tensor& out);
 
 // The operands' gradients go to `a` and `b`, of which those in `args` may be narrower copies.
 Tensor run_grouped_gemm_with_gradients_for(const GroupedGemmArgs& args, const Tensor& a,

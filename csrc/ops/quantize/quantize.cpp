@@ -144,8 +144,7 @@ struct QuantizeHiddenBackward {
     const auto [step, inner] = checked_step(kName, pre_activations, is_gated, gating, scores);
     const c10::SymInt rows = pre_activations.sym_size(0);
     check_operands(kName, {"pre_activations", pre_activations}, {"grad", grad});
-    TORCH_CHECK(std::ranges::equal(grad.sym_sizes(), std::array{rows, inner}, expect_equal), kName,
-                ": expected grad of shape [", rows, ", ", inner, "], got ", grad.sym_sizes());
+    check_shape(kName, {"grad", grad}, {rows, inner});
     const HiddenGradients out{empty_layouts(grad, rows, pre_activations.sym_size(1),
                                             {to_grain(plain), to_grain(transposed), sums}),
                               empty_layouts(grad, rows, inner, {.transposed = to_grain(hidden)}),

@@ -75,7 +75,7 @@ struct UnaryFunction : torch::autograd::Function<UnaryFunction<kGradient>> {
 
 Tensor whole_gradient(const Tensor& grad, const Saved& saved, c10::SymIntArrayRef shape,
                       at::ScalarType dtype) {
-  const c10::SymInt count = volume_of(shape);
+  const c10::SymInt count = c10::multiply_integers(shape);
   if (saved.op == "sum") return expand_gradient_to(grad.to(dtype), shape);
   if (saved.op == "mean") return grad.to(at::kDouble).div(count).to(dtype).expand_symint(shape);
   const Tensor one_segment = at::arange(2, grad.options().dtype(at::kLong)).mul(count);

@@ -7,7 +7,6 @@
 namespace torch_ext::ops {
 
 using OptionalScalar = std::optional<at::Scalar>;
-using OptionalDtype = std::optional<at::ScalarType>;
 
 struct CheckedReduction {
   reduce::Reduction reduction;
