@@ -53,20 +53,13 @@ class BlockOperator {
                     c10::str(Block::kName, "(", positional, ", *, ", keywords, ") -> Tensor"));
     implement_on_every_device<Block>(library);
     using enum c10::DispatchKey;
-    implement<autograd>(library, Autograd);
-    implement<autocast>(library, AutocastCUDA);
-    implement<autocast>(library, AutocastCPU);
-    implement<transformed>(library, FuncTorchDynamicLayerFrontMode);
+    implement_packed<Block, autograd>(library, Autograd);
+    implement_packed<Block, autocast>(library, AutocastCUDA);
+    implement_packed<Block, autocast>(library, AutocastCPU);
+    implement_packed<Block, transformed>(library, FuncTorchDynamicLayerFrontMode);
   }
 
  private:
-  template <auto kKernel>
-  static void implement(torch::Library& library, c10::DispatchKey key) {
-    implement_packed<Arguments<Block>::pack, kKernel>(library, Block::kName, key);
-  }
-
-  static bool holds(auto test, const Block& args) { return std::apply(test, Block::fields(args)); }
-
   static Tensor by_formula(const Block& args) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     args.check();
@@ -74,13 +67,12 @@ class BlockOperator {
   }
 
   static Tensor run(const Block& args, const Block& to) {
-    if (holds([](const auto&... x) { return has_tangent(x...); }, args)) return by_formula(args);
-    if (holds([](const auto&... x) { return tracks_gradient(x...); }, args)) {
+    if (has_tangent(args)) return by_formula(args);
+    if (tracks_gradient(args)) {
       args.check();
       return args.differentiate(to);
     }
-    const at::AutoDispatchBelowADInplaceOrView below;
-    return call(args);
+    return call_below_autograd(args);
   }
 
   static Tensor autograd(const Block& args) { return run(args, args); }
@@ -101,8 +93,7 @@ class BlockOperator {
   // Else the checks have something to say.
   static bool casts(const Block& args) {
     const auto is_elsewhere = [&](const Tensor& x) { return x.device() != args.input.device(); };
-    return !args.input.is_meta() &&
-           !holds([&](const auto&... x) { return any_tensor(is_elsewhere, x...); }, args);
+    return !args.input.is_meta() && !any_tensor(is_elsewhere, args);
   }
 };
 

@@ -1,8 +1,9 @@
 // An operator as a struct, so that its arguments are listed once beside its schema. It has kName,
-// fields(self), which ties its members in the schema's order, and run(), its kernel on every
-// device.
+// and fields(self), which ties its members in the schema's order. If one kernel serves every
+// device, that is its run().
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include "ops/common/activation.h"
@@ -32,31 +33,90 @@ struct Field<Activation> {
   static Flat flatten(Activation activation) { return name_of(activation).value_or(""); }
 };
 
+template <class Op, class Member>
+struct FieldOf : Field<Member> {};
+
+// A product's activation may be None. Its kCaller is the public operator, which an error names.
+template <class Op>
+requires requires { Op::kCaller; }
+struct FieldOf<Op, Activation> {
+  using Flat = ActivationName;
+
+  static Activation parse(const char* /*op*/, Flat name) {
+    return parse_activation(name, Op::kCaller);
+  }
+  static Flat flatten(Activation activation) { return name_of(activation); }
+};
+
+// One without run() gives a tensor.
+Tensor result_of(...);
+auto result_of(const auto* args) -> decltype(args->run());
+
 template <class Op, class Fields = decltype(Op::fields(std::declval<Op&>()))>
 struct Arguments;
 
+// NOLINTBEGIN(performance-unnecessary-value-param): as the dispatcher passes them.
 template <class Op, class... Member>
 struct Arguments<Op, std::tuple<Member&...>> {
-  using Result = decltype(std::declval<const Op&>().run());
-
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): as the dispatcher passes them.
-  static Op pack(typename Field<Member>::Flat... flat) {
+  static Op pack(typename FieldOf<Op, Member>::Flat... flat) {
     Op args{};
-    Op::fields(args) = std::forward_as_tuple(Field<Member>::parse(Op::kName, flat)...);
+    Op::fields(args) = std::forward_as_tuple(FieldOf<Op, Member>::parse(Op::kName, flat)...);
     return args;
   }
 
-  static Result call(const Member&... members) {
+  template <auto kKernel>
+  static auto run_packed(typename FieldOf<Op, Member>::Flat... flat) {
+    return kKernel(pack(flat...));
+  }
+
+  static const auto& handle() {
+    using Result = decltype(result_of(std::declval<const Op*>()));
     static const auto op =
-        find_operator(Op::kName).template typed<Result(typename Field<Member>::Flat...)>();
-    return op.call(Field<Member>::flatten(members)...);
+        find_operator(Op::kName).template typed<Result(typename FieldOf<Op, Member>::Flat...)>();
+    return op;
   }
 };
+// NOLINTEND(performance-unnecessary-value-param)
+
+// Calls function(the arguments as the dispatcher passes them, rest...).
+template <class Op, class Function, class... Rest>
+auto call_flat(const Op& args, Function function, const Rest&... rest) {
+  const auto flattened = [&]<class... Member>(const Member&... members) {
+    return function(FieldOf<Op, Member>::flatten(members)..., rest...);
+  };
+  return std::apply(flattened, Op::fields(args));
+}
 
 // Through the dispatcher.
 template <class Op>
 auto call(const Op& args) {
-  return std::apply(Arguments<Op>::call, Op::fields(args));
+  return call_flat(args, [](const auto&... flat) { return Arguments<Op>::handle().call(flat...); });
+}
+
+template <class Op>
+auto call_below_autograd(const Op& args) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  return call(args);
+}
+
+// Our C++ autograd has no forward mode, so a call with a tangent takes the differentiable formulas
+// that the Python package registers for torch.func.
+template <class Op, class Handle = decltype(Arguments<Op>::handle())>
+auto call_with_tangents(const Op& args, const Handle& op = Arguments<Op>::handle()) {
+  constexpr auto kFormulas = c10::DispatchKey::FuncTorchDynamicLayerFrontMode;
+  TORCH_CHECK(op.hasKernelForDispatchKey(kFormulas), op.operator_name().name,
+              ": forward-mode AD needs the Python package torch_ext to be imported");
+  return call_flat(args, [&](const auto&... flat) {
+    return op.redispatch(c10::DispatchKeySet(kFormulas), flat...);
+  });
+}
+
+// Registers kKernel(args), for the operator or for another that takes the same arguments.
+template <class Op, auto kKernel>
+void implement_packed(torch::Library& library, c10::DispatchKey key,
+                      const std::string& op = Op::kName) {
+  library.impl(op.c_str(),
+               torch::dispatch(key, TORCH_FN(Arguments<Op>::template run_packed<kKernel>)));
 }
 
 // For a kernel that is made of other operators, whoever called it.
@@ -88,7 +148,7 @@ void implement_on_every_device(torch::Library& library) {
   using enum c10::DispatchKey;
   for (const c10::DispatchKey key : {Meta, CPU, CUDA}) {
     if (key == CUDA && !kHasCuda) continue;
-    implement_packed<Arguments<Op>::pack, run_guarded<Op>>(library, Op::kName, key);
+    implement_packed<Op, run_guarded<Op>>(library, key);
   }
 }
 

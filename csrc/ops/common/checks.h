@@ -48,7 +48,7 @@ struct ResultSpec {
 
 void check_out(const char* op, const Tensor& out, const ResultSpec& result, Named reference);
 
-// Whether `test` holds for any of the arguments that are tensors.
+// Whether `test` holds for any tensor among the arguments, or in a struct of arguments.h.
 template <class Test, class... Arguments>
 bool any_tensor(Test test, const Arguments&... arguments) {
   const auto holds = [&]<class Argument>(const Argument& argument) {
@@ -56,6 +56,9 @@ bool any_tensor(Test test, const Arguments&... arguments) {
       return argument.defined() && test(argument);
     } else if constexpr (std::is_same_v<Argument, OptionalTensor>) {
       return given(argument) && test(*argument);
+    } else if constexpr (requires { Argument::fields(argument); }) {
+      return std::apply([&](const auto&... members) { return any_tensor(test, members...); },
+                        Argument::fields(argument));
     } else {
       return false;
     }

@@ -2,15 +2,13 @@
 //
 // A schema argument is either a number or a tensor, so the public operator has an overload for each
 // combination. All of them forward to one private operator, `_name` or `_name_out`, which alone has
-// kernels. `Op` supplies kName, Args, pack (flat arguments to Args), first (the leading
+// kernels. `Op` supplies kName, Args (the private operator, as in arguments.h), first (the leading
 // tensor), check and check_memory.
 #pragma once
 
 #include <ATen/ops/empty.h>
 
-#include "ops/common/forward_mode.h"
-#include "ops/common/packed.h"
-#include "ops/common/scaling.h"
+#include "ops/common/arguments.h"
 
 namespace torch_ext::ops {
 
@@ -23,7 +21,7 @@ inline void pass_lazy_bits_on(torch::Library& library, const std::string& op) {
   }
 }
 
-template <class Op, class Pack = decltype(Op::pack)>
+template <class Op, class Pack = decltype(Arguments<typename Op::Args>::pack)>
 struct ScaledOperator;
 
 template <class Op, class... Flat>
@@ -34,24 +32,17 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
   // Tried first where no `out` is given. It checks the arguments itself, and may give nothing.
   using Make = Tensor (*)(const Args&);
 
+  static std::string name(const char* suffix) { return c10::str(Args::kName, suffix); }
+
   // A sibling of the operator, which takes the same arguments.
   template <class Result>
   static auto handle(const char* suffix) {
-    return find(suffix).template typed<Result(Flat...)>();
-  }
-
-  static Tensor call(Flat... flat) {
-    static const auto op = handle<Tensor>("");
-    return op.call(flat...);
-  }
-
-  static Tensor call_with_tangents(Flat... flat) {
-    static const auto op = handle<Tensor>("");
-    return ops::call_with_tangents(op, flat...);
+    return find_operator(name(suffix)).template typed<Result(Flat...)>();
   }
 
   static void call_out(Flat... flat, const Tensor& out) {
-    static const auto op = find("_out").template typed<void(Flat..., const Tensor&)>();
+    static const auto op =
+        find_operator(name("_out")).template typed<void(Flat..., const Tensor&)>();
     op.call(flat..., out);
   }
 
@@ -64,10 +55,9 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
 
   // Defines the private operators from their common arguments.
   static void define(torch::Library& library, const std::string& arguments) {
-    const std::vector tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
-    library.def(c10::str(name(""), "(", arguments, ") -> Tensor").c_str(), tags);
+    define_operator(library, c10::str(name(""), "(", arguments, ") -> Tensor"));
     // Before PyTorch 2.13, a mutating operator compiles only if it returns nothing.
-    library.def(c10::str(name("_out"), "(", arguments, ", Tensor(a!) out) -> ()").c_str(), tags);
+    define_operator(library, c10::str(name("_out"), "(", arguments, ", Tensor(a!) out) -> ()"));
     library.impl(name("_out").c_str(),
                  torch::dispatch(c10::DispatchKey::ADInplaceOrView, TORCH_FN(bump_version)));
     // The public overloads refuse gradients. Here that would be wrong: Inductor drops detach().
@@ -91,13 +81,6 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
     library.impl(name("_out").c_str(), torch::dispatch(backend, TORCH_FN(into_out<kCompute>)));
   }
 
-  // Registers a function of Args, such as an autograd kernel, for an operator with these arguments.
-  template <auto kKernel>
-  static void wrap(torch::Library& library, c10::DispatchKey key,
-                   const std::string& op = name("")) {
-    implement_packed<Op::pack, kKernel>(library, op.c_str(), key);
-  }
-
   // Checks the arguments too.
   static Tensor allocate_result(const Args& args) {
     const ResultSpec result = Op::check(args, std::nullopt);
@@ -110,13 +93,9 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
   }
 
  private:
-  static std::string name(const char* suffix) { return c10::str("_", Op::kName, suffix); }
-
-  static c10::OperatorHandle find(const char* suffix) { return find_operator(name(suffix)); }
-
   template <Compute kCompute, Make kMake>
   static Tensor allocating(Flat... flat) {
-    const Args args = Op::pack(flat...);
+    const Args args = Arguments<Args>::pack(flat...);
     if constexpr (kMake != nullptr) {
       if (Tensor made = kMake(args); made.defined()) return made;
     }
@@ -129,7 +108,7 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
 
   template <Compute kCompute>
   static void into_out(Flat... flat, const Tensor& out) {
-    const Args args = Op::pack(flat...);
+    const Args args = Arguments<Args>::pack(flat...);
     check_out(Op::kName, out, Op::check(args, out.scalar_type()), Op::first(args));
     if constexpr (kCompute != nullptr) {
       Op::check_memory(args, out);

@@ -4,7 +4,6 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "ops/common/arguments.h"
-#include "ops/common/forward_mode.h"
 
 namespace torch_ext::ops {
 

@@ -120,17 +120,13 @@ struct MoeDownFunction : torch::autograd::Function<MoeDownFunction> {
   }
 };
 
-MoeCall call_below_autograd(const Moe& args) {
-  const at::AutoDispatchBelowADInplaceOrView below;
-  const auto [result, pre_activations, offsets, slots, tokens, places] = call(MoeForward{args});
-  return {args, result, pre_activations, {offsets, slots, tokens, places}};
-}
-
 }  // namespace
 
 Tensor Moe::differentiate(const Moe& to) const {
   if (precision == Precision::Fp8) return in_fp8(&to);
-  const MoeCall done = call_below_autograd(*this);
+  const auto [result, kept, offsets, slots, tokens, places] =
+      call_below_autograd(MoeForward{*this});
+  const MoeCall done{*this, result, kept, {offsets, slots, tokens, places}};
   const Tensor pre_activations = MoeUpFunction::apply(to.input, to.up, up_bias, done);
   return MoeDownFunction::apply(pre_activations, expert_weights, to.down, down_bias, done);
 }

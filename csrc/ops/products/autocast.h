@@ -3,8 +3,8 @@
 
 #include <ATen/autocast_mode.h>
 
+#include "ops/common/checks.h"
 #include "ops/common/device.h"
-#include "ops/common/scaled_operator.h"
 
 namespace torch_ext::ops {
 
@@ -15,20 +15,6 @@ inline Tensor autocast_operand(Tensor& operand, c10::DeviceType device) {
       operand,
       at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), operand, device));
   return before.scalar_type() == at::kFloat && tracks_gradient(before) ? before : Tensor();
-}
-
-// What autocast_operand gave for each.
-struct Uncast {
-  Tensor a, b;
-};
-
-// Runs a product on its cast operands, and sends their gradients to the uncast ones.
-template <class Op, auto kRunWithGradientsFor>
-Tensor run_with_uncast(const typename Op::Args& args, const Uncast& uncast) {
-  if (!(uncast.a.defined() || uncast.b.defined()) || !tracks_gradient(args) || has_tangent(args))
-    return call_flat(args, ScaledOperator<Op>::call);
-  return kRunWithGradientsFor(args, uncast.a.defined() ? uncast.a : Op::product(args).a,
-                              uncast.b.defined() ? uncast.b : Op::product(args).b);
 }
 
 // An fp32 addend stays, since the kernel reads it as it is.

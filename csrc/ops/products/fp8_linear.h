@@ -1,7 +1,6 @@
 // linear with precision="fp8".
 #pragma once
 
-#include "ops/products/autocast.h"
 #include "ops/products/gemm_operator.h"
 
 namespace torch_ext::ops {

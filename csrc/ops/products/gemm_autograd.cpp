@@ -133,8 +133,8 @@ using GemmFunction = ProductFunction<Gemm, GemmBackward>;
 
 }  // namespace
 
-Tensor run_gemm_with_gradients_for(const GemmArgs& args, const Tensor& a, const Tensor& b) {
-  return GemmFunction::with_gradients_for(args, a, b);
+Tensor run_gemm_with_uncast(const GemmArgs& args, const Uncast& uncast) {
+  return GemmFunction::with_uncast(args, uncast);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) { GemmFunction::implement(library); }

@@ -76,7 +76,6 @@ class ProductBackward {
 template <class Op, class Backward>
 struct ProductFunction : torch::autograd::Function<ProductFunction<Op, Backward>> {
   using Args = typename Op::Args;
-  using Operator = ScaledOperator<Op>;
   static constexpr bool is_traceable = true;
 
   // Autograd finds its inputs by their type, so they are named again beside `args`.
@@ -93,7 +92,7 @@ struct ProductFunction : torch::autograd::Function<ProductFunction<Op, Backward>
     } else if (Backward::keeps_product(a, b, Op::product(args))) {
       std::tie(outputs[0], extra) = run_gemm_with_product(Op::product(args));
     } else {
-      outputs[0] = call_flat(args, Operator::call);
+      outputs[0] = call(args);
     }
     Backward::save(context, a, b, Op::product(args), outputs.back(), extra);
     return outputs;
@@ -106,42 +105,39 @@ struct ProductFunction : torch::autograd::Function<ProductFunction<Op, Backward>
     return pass.run(grad_outputs);
   }
 
-  static Tensor with_gradients_for(const Args& args, const Tensor& a, const Tensor& b) {
-    // ReLU's result tells its derivative just as well as the pre-activation.
-    return record(args, a, b, is_smooth(Op::product(args).activation))[0];
+  static Tensor with_uncast(const Args& args, const Uncast& uncast) {
+    if (!(uncast.a.defined() || uncast.b.defined()) || !tracks_gradient(args) || has_tangent(args))
+      return call(args);
+    return record(args, uncast)[0];
   }
 
   static void implement(torch::Library& library) {
-    Operator::template wrap<result>(library, c10::DispatchKey::Autograd);
-    Operator::template wrap<result_and_pre_activation>(library, c10::DispatchKey::Autograd,
-                                                       name_with_pre_activation<Op>());
+    implement_packed<Args, result>(library, c10::DispatchKey::Autograd);
+    implement_packed<Args, result_and_pre_activation>(library, c10::DispatchKey::Autograd,
+                                                      name_with_pre_activation<Op>());
   }
 
  private:
-  static variable_list record(const Args& args, const Tensor& a, const Tensor& b,
-                              bool keeps_pre_activation) {
+  static variable_list record(const Args& args, const Uncast& uncast,
+                              bool gives_pre_activation = false) {
     const GemmArgs& product = Op::product(args);
     const auto& [c, alpha, beta] = product.scaling;
-    return ProductFunction::apply(a, b, c, product.bias, alpha.tensor, beta.tensor, args,
-                                  keeps_pre_activation);
+    // ReLU's result tells its derivative just as well as the pre-activation.
+    return ProductFunction::apply(uncast.a.defined() ? uncast.a : product.a,
+                                  uncast.b.defined() ? uncast.b : product.b, c, product.bias,
+                                  alpha.tensor, beta.tensor, args,
+                                  gives_pre_activation || is_smooth(product.activation));
   }
 
   static Tensor result(const Args& args) {
-    if (!tracks_gradient(args)) {
-      const at::AutoDispatchBelowADInplaceOrView below;
-      return call_flat(args, Operator::call);
-    }
-    if (has_tangent(args)) return call_flat(args, Operator::call_with_tangents);
-    return with_gradients_for(args, Op::product(args).a, Op::product(args).b);
+    if (!tracks_gradient(args)) return call_below_autograd(args);
+    if (has_tangent(args)) return call_with_tangents(args);
+    return record(args, {})[0];
   }
 
   static std::tuple<Tensor, Tensor> result_and_pre_activation(const Args& args) {
-    if (has_tangent(args)) {
-      return call_flat(args, [](const auto&... flat) {
-        return call_with_tangents(operator_with_pre_activation<Op>(), flat...);
-      });
-    }
-    const variable_list outputs = record(args, Op::product(args).a, Op::product(args).b, true);
+    if (has_tangent(args)) return call_with_tangents(args, operator_with_pre_activation<Op>());
+    const variable_list outputs = record(args, {}, /*gives_pre_activation=*/true);
     return {outputs[0], outputs[1]};
   }
 };

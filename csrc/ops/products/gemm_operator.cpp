@@ -40,10 +40,6 @@ void check_linear(const GemmArgs& args) {
   if (given(args.scaling.c)) check_residual("linear", *args.scaling.c, input, weight);
 }
 
-Tensor gemm_of(const GemmArgs& args, const Uncast& uncast) {
-  return run_with_uncast<Gemm, run_gemm_with_gradients_for>(args, uncast);
-}
-
 // As in PyTorch, a bias may have any shape that broadcasts to the result.
 void normalise_bias(GemmArgs& args) {
   const c10::SymInt cols = args.b.sym_size(0);
@@ -82,9 +78,9 @@ Tensor linear_of(GemmArgs args, Uncast uncast) {
   return kProduct(args, {{}, uncast.b}).squeeze(0);
 }
 
-template <auto kProduct>
-Tensor linear(GemmArgs args) {
-  return linear_of<kProduct>(std::move(args), {});
+template <auto kOperator>
+Tensor without_autocast(GemmArgs args) {
+  return kOperator(std::move(args), {});
 }
 
 template <auto kOperator, c10::DeviceType kDevice>
@@ -102,12 +98,12 @@ Tensor autocast(GemmArgs args) {
   return kOperator(std::move(args), uncast);
 }
 
-template <auto kProduct>
-void implement_linear(torch::Library& library, const char* name) {
+template <auto kOperator>
+void implement_outer(torch::Library& library, const char* name) {
   using enum c10::DispatchKey;
-  GemmOperator::wrap<linear<kProduct>>(library, CompositeImplicitAutograd, name);
-  GemmOperator::wrap<autocast<linear_of<kProduct>, at::kCUDA>>(library, AutocastCUDA, name);
-  GemmOperator::wrap<autocast<linear_of<kProduct>, at::kCPU>>(library, AutocastCPU, name);
+  implement_packed<GemmArgs, without_autocast<kOperator>>(library, CompositeImplicitAutograd, name);
+  implement_packed<GemmArgs, autocast<kOperator, at::kCUDA>>(library, AutocastCUDA, name);
+  implement_packed<GemmArgs, autocast<kOperator, at::kCPU>>(library, AutocastCPU, name);
 }
 
 template <class Alpha, class Beta>
@@ -168,14 +164,8 @@ void Gemm::check_memory(const Args& args, const Tensor& out) {
   check_product_memory(kName, args, out);
 }
 
-Tensor run_gemm(const GemmArgs& args) { return call_flat(args, GemmOperator::call); }
-
 void run_gemm_into(const GemmArgs& args, const Tensor& out) {
   call_flat(args, GemmOperator::call_out, out);
-}
-
-std::tuple<Tensor, Tensor> run_gemm_with_pre_activation(const GemmArgs& args) {
-  return run_with_pre_activation<Gemm>(args);
 }
 
 std::tuple<Tensor, Tensor> run_gemm_with_product(const GemmArgs& args) {
@@ -203,15 +193,9 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
                            "_fp8_linear(Tensor input, Tensor weight, Tensor? residual, "}) {
     library.def((head + options + ") -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
   }
-
-  using c10::DispatchKey;
-  implement_linear<gemm_of>(library, "_linear");
-  implement_linear<fp8_product>(library, "_fp8_linear");
-  GemmOperator::wrap<run_gemm>(library, DispatchKey::CompositeImplicitAutograd, "_gemm_autocast");
-  GemmOperator::wrap<autocast<gemm_of, at::kCUDA>>(library, DispatchKey::AutocastCUDA,
-                                                   "_gemm_autocast");
-  GemmOperator::wrap<autocast<gemm_of, at::kCPU>>(library, DispatchKey::AutocastCPU,
-                                                  "_gemm_autocast");
+  implement_outer<run_gemm_with_uncast>(library, "_gemm_autocast");
+  implement_outer<linear_of<run_gemm_with_uncast>>(library, "_linear");
+  implement_outer<linear_of<fp8_product>>(library, "_fp8_linear");
 }
 
 }  // namespace torch_ext::ops

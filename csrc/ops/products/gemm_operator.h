@@ -3,12 +3,12 @@
 
 #include <ATen/OpMathType.h>
 
-#include "ops/common/activation.h"
 #include "ops/common/scaled_operator.h"
 
 namespace torch_ext::ops {
 
 struct GemmArgs {
+  static constexpr const char *kName = "_gemm", *kCaller = "gemm";
   Tensor a;  // [..., M, K]
   Tensor b;  // [..., K, N]
   Scaling scaling;
@@ -23,25 +23,17 @@ struct GemmArgs {
   Tensor a_scale, b_scale;
   // For gemm's backends, in place of the pre-activation: it gets a @ b, in the type of the sums.
   Tensor product;
+
+  static auto fields(auto& x) {
+    auto& [c, alpha, beta] = x.scaling;
+    return std::tie(x.a, x.b, c, x.bias, alpha.tensor, beta.tensor, alpha.number, beta.number,
+                    x.out_dtype, x.split_k, x.activation);
+  }
 };
 
 struct Gemm {
   using Args = GemmArgs;
   static constexpr const char* kName = "gemm";
-
-  static Args pack(const Tensor& a, const Tensor& b, const OptionalTensor& c,
-                   const OptionalTensor& bias, const OptionalTensor& alpha_tensor,
-                   const OptionalTensor& beta_tensor, double alpha, double beta,
-                   std::optional<at::ScalarType> out_dtype, std::optional<int64_t> split_k,
-                   ActivationName activation) {
-    return {a,
-            b,
-            {c, {alpha_tensor, alpha}, {beta_tensor, beta}},
-            bias,
-            out_dtype,
-            split_k,
-            parse_activation(activation)};
-  }
 
   static auto& product(auto& args) { return args; }
   static Named first(const Args& args) { return {"a", args.a}; }
@@ -52,30 +44,17 @@ struct Gemm {
 
 using GemmOperator = ScaledOperator<Gemm>;
 
-// Calls function(the private operators' arguments, rest...).
-template <class Function, class... Rest>
-auto call_flat(const GemmArgs& args, Function function, const Rest&... rest) {
-  const auto& [c, alpha, beta] = args.scaling;
-  return function(args.a, args.b, c, args.bias, alpha.tensor, beta.tensor, alpha.number,
-                  beta.number, args.out_dtype, args.split_k, name_of(args.activation), rest...);
-}
-
 // Through the dispatcher, so with autograd.
-Tensor run_gemm(const GemmArgs& args);
-std::tuple<Tensor, Tensor> run_gemm_with_pre_activation(const GemmArgs& args);
+inline Tensor run_gemm(const GemmArgs& args) { return call(args); }
 std::tuple<Tensor, Tensor> run_gemm_with_product(const GemmArgs& args);
 void run_gemm_into(const GemmArgs& args, const Tensor& out);
 
-// The operands' gradients go to `a` and `b`, of which those in `args` may be narrower copies.
-Tensor run_gemm_with_gradients_for(const GemmArgs& args, const Tensor& a, const Tensor& b);
+// Each that is defined gets its operand's gradient. The operand is a narrower copy of it.
+struct Uncast {
+  Tensor a, b;
+};
 
-inline bool tracks_gradient(const GemmArgs& args) {
-  return call_flat(args, [](const auto&... flat) { return tracks_gradient(flat...); });
-}
-
-inline bool has_tangent(const GemmArgs& args) {
-  return call_flat(args, [](const auto&... flat) { return has_tangent(flat...); });
-}
+Tensor run_gemm_with_uncast(const GemmArgs& args, const Uncast& uncast);
 
 // The rest serves every operator whose Args hold a GemmArgs, which Op::product returns.
 
@@ -87,7 +66,7 @@ void check_product_memory(const char* op, const GemmArgs& args, const Tensor& ou
 template <class Op, typename ScaledOperator<Op>::Compute kCompute>
 std::tuple<Tensor, Tensor> compute_with_pre_activation(typename Op::Args args) {
   GemmArgs& product = Op::product(args);
-  TORCH_CHECK(product.activation != Activation::None, "_", Op::kName,
+  TORCH_CHECK(product.activation != Activation::None, Op::Args::kName,
               "_with_pre_activation: expected an activation, got None");
   const Tensor out = ScaledOperator<Op>::allocate_result(args);
   product.pre_activation = at::empty_symint(out.sym_sizes(), out.options());
@@ -99,7 +78,7 @@ std::tuple<Tensor, Tensor> compute_with_pre_activation(typename Op::Args args) {
 
 template <class Op>
 std::string name_with_pre_activation() {
-  return c10::str("_", Op::kName, "_with_pre_activation");
+  return ScaledOperator<Op>::name("_with_pre_activation");
 }
 
 template <class Op>
@@ -120,9 +99,8 @@ template <class Op>
 void define_product(torch::Library& library, const std::string& arguments) {
   const std::string name = name_with_pre_activation<Op>();
   ScaledOperator<Op>::define(library, arguments);
-  library.def(c10::str(name, "(", arguments, ") -> (Tensor, Tensor)").c_str(),
-              {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
-  ScaledOperator<Op>::template wrap<compute_with_pre_activation<Op, nullptr>>(
+  define_operator(library, c10::str(name, "(", arguments, ") -> (Tensor, Tensor)"));
+  implement_packed<typename Op::Args, compute_with_pre_activation<Op, nullptr>>(
       library, c10::DispatchKey::Meta, name);
 }
 
@@ -130,7 +108,7 @@ template <class Op, typename ScaledOperator<Op>::Compute kCompute,
           typename ScaledOperator<Op>::Make kMake = nullptr>
 void implement_product(torch::Library& library, c10::DispatchKey backend) {
   ScaledOperator<Op>::template implement<kCompute, kMake>(library, backend);
-  ScaledOperator<Op>::template wrap<compute_with_pre_activation<Op, kCompute>>(
+  implement_packed<typename Op::Args, compute_with_pre_activation<Op, kCompute>>(
       library, backend, name_with_pre_activation<Op>());
 }
 
@@ -147,7 +125,8 @@ std::tuple<Tensor, Tensor> compute_with_product(GemmArgs args) {
 
 template <GemmOperator::Compute kCompute>
 void implement_gemm(torch::Library& library, c10::DispatchKey backend) {
-  GemmOperator::wrap<compute_with_product<kCompute>>(library, backend, "_gemm_with_product");
+  implement_packed<GemmArgs, compute_with_product<kCompute>>(library, backend,
+                                                             "_gemm_with_product");
   implement_product<Gemm, kCompute>(library, backend);
 }
 

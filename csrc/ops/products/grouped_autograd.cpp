@@ -72,9 +72,8 @@ using GroupedFunction = ProductFunction<GroupedGemm, GroupedBackward>;
 
 }  // namespace
 
-Tensor run_grouped_gemm_with_gradients_for(const GroupedGemmArgs& args, const Tensor& a,
-                                           const Tensor& b) {
-  return GroupedFunction::with_gradients_for(args, a, b);
+Tensor run_grouped_gemm_with_uncast(const GroupedGemmArgs& args, const Uncast& uncast) {
+  return GroupedFunction::with_uncast(args, uncast);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) { GroupedFunction::implement(library); }

@@ -20,7 +20,7 @@ void multiply_part(const GemmArgs& whole, const Tensor& out, Part part, const Te
     run_gemm_into(args, part(out));
     return;
   }
-  const auto [result, pre_activation] = run_gemm_with_pre_activation(args);
+  const auto [result, pre_activation] = run_with_pre_activation<Gemm>(args);
   part(out).copy_(result);
   part(whole.pre_activation).copy_(pre_activation);
 }

@@ -32,7 +32,7 @@ Tensor autocast_grouped(GroupedGemmArgs args) {
   const Uncast uncast{autocast_operand(product.a, kDevice), autocast_operand(product.b, kDevice)};
   autocast_addend(product.scaling.c, kDevice);
   autocast_addend(product.bias, kDevice);
-  return run_with_uncast<GroupedGemm, run_grouped_gemm_with_gradients_for>(args, uncast);
+  return run_grouped_gemm_with_uncast(args, uncast);
 }
 
 template <class Alpha, class Beta>
@@ -77,10 +77,6 @@ void GroupedGemm::check_memory(const Args& args, const Tensor& out) {
   check_no_overlap(kName, out, {"offsets", args.offsets});
 }
 
-Tensor run_grouped_gemm(const GroupedGemmArgs& args) {
-  return call_flat(args, GroupedGemmOperator::call);
-}
-
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string arguments =
       "Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? alpha_tensor, Tensor? beta_tensor, "
@@ -94,11 +90,10 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   // Autocast never acts on _grouped_gemm, which a compiled backward pass calls.
   const std::string outer = "_grouped_gemm_autocast";
   library.def(c10::str(outer, "(", arguments, ") -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
-  using c10::DispatchKey;
-  GroupedGemmOperator::wrap<run_grouped_gemm>(library, DispatchKey::CompositeImplicitAutograd,
-                                              outer);
-  GroupedGemmOperator::wrap<autocast_grouped<at::kCUDA>>(library, DispatchKey::AutocastCUDA, outer);
-  GroupedGemmOperator::wrap<autocast_grouped<at::kCPU>>(library, DispatchKey::AutocastCPU, outer);
+  using enum c10::DispatchKey;
+  implement_packed<GroupedGemmArgs, run_grouped_gemm>(library, CompositeImplicitAutograd, outer);
+  implement_packed<GroupedGemmArgs, autocast_grouped<at::kCUDA>>(library, AutocastCUDA, outer);
+  implement_packed<GroupedGemmArgs, autocast_grouped<at::kCPU>>(library, AutocastCPU, outer);
 }
 
 }  // namespace torch_ext::ops

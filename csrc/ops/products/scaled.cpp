@@ -106,46 +106,29 @@ struct ScaledFunction : torch::autograd::Function<ScaledFunction> {
                         const ScaledArgs& args) {
     const at::AutoDispatchBelowADInplaceOrView below;
     SavedInputs::save(context, {a, b, c, bias, alpha, beta, a_scale, b_scale});
-    variable_list saved{a, b};
-    for (const OptionalTensor& x : {c, bias, alpha, beta, a_scale, b_scale, args.offsets}) {
-      saved.push_back(x.value_or(Tensor()));
-    }
-    context->save_for_backward(std::move(saved));
+    context->save_for_backward(tensors_of(args));
     save_numbers(context, args.product.scaling);
     context->saved_data["activation"] = static_cast<int64_t>(args.product.activation);
     return run_scaled_gemm(args);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
-    variable_list saved = context->get_saved_variables();
-    const OptionalTensor offsets = as_optional(saved[kOffsets]);
-    saved.pop_back();
+    const variable_list saved = context->get_saved_variables();
+    const auto [alpha, beta] = saved_factors(context, saved[kAlpha], saved[kBeta]);
     const auto activation = static_cast<Activation>(context->saved_data["activation"].toInt());
+    const ScaledArgs options{.product = {.scaling = {{}, alpha, beta}, .activation = activation},
+                             .offsets = as_optional(saved[kOffsets])};
     variable_list grads = gradients_by_formula(
-        saved, SavedInputs(context), grad_outputs[0], [&](const variable_list& x) {
-          const auto [alpha, beta] = saved_factors(context, x[kAlpha], x[kBeta]);
-          return wide_formula({{.a = x[kA],
-                                .b = x[kB],
-                                .scaling = {as_optional(x[kC]), alpha, beta},
-                                .bias = as_optional(x[kBias]),
-                                .activation = activation},
-                               as_optional(x[kAScale]),
-                               as_optional(x[kBScale]),
-                               offsets});
-        });
+        {saved.begin(), saved.begin() + kOffsets}, SavedInputs(context), grad_outputs[0],
+        [&](const variable_list& x) { return wide_formula(with_tensors(options, x)); });
     grads.emplace_back();
     return grads;
   }
 };
 
 Tensor scaled_autograd(const ScaledArgs& args) {
-  if (!call_flat(args, [](const auto&... flat) { return tracks_gradient(flat...); })) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    return run_scaled_gemm(args);
-  }
-  if (call_flat(args, [](const auto&... flat) { return has_tangent(flat...); })) {
-    return scaled_formula(args);
-  }
+  if (!tracks_gradient(args)) return call_below_autograd(args);
+  if (has_tangent(args)) return scaled_formula(args);
   const GemmArgs& product = args.product;
   const auto& [c, alpha, beta] = product.scaling;
   return ScaledFunction::apply(product.a, product.b, c, product.bias, alpha.tensor, beta.tensor,
@@ -181,8 +164,6 @@ void ScaledGemm::check_memory(const Args& args, const Tensor& out) {
   }
 }
 
-Tensor run_scaled_gemm(const ScaledArgs& args) { return call_flat(args, ScaledGemmOperator::call); }
-
 ScaledArgs product_of(const Quantized& a, const Quantized& b, GemmArgs product,
                       const Tensor& offsets, const Tensor& like) {
   const auto shaped = [&](const Tensor& rows) {
@@ -208,7 +189,7 @@ void emulate_scaled_gemm(const ScaledArgs& args, const Tensor& out) {
   const GemmArgs wide = dequantized(args);
   const auto [result, pre_activation] =
       given(args.offsets) ? run_with_pre_activation<GroupedGemm>({wide, *args.offsets})
-                          : run_gemm_with_pre_activation(wide);
+                          : run_with_pre_activation<Gemm>(wide);
   out.copy_(result);
   args.product.pre_activation.copy_(pre_activation);
 }
@@ -221,8 +202,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "float alpha, float beta, ScalarType? out_dtype, int? split_k, str? activation, "
       "Tensor? a_scale, Tensor? b_scale, Tensor? offsets, bool on_blocks");
   implement_product<ScaledGemm, emulate_scaled_gemm>(library, CPU);
-  ScaledGemmOperator::wrap<scaled_autograd>(library, Autograd);
-  ScaledGemmOperator::wrap<scaled_formula>(library, FuncTorchDynamicLayerFrontMode);
+  implement_packed<ScaledArgs, scaled_autograd>(library, Autograd);
+  implement_packed<ScaledArgs, scaled_formula>(library, FuncTorchDynamicLayerFrontMode);
   library.impl(name_with_pre_activation<ScaledGemm>().c_str(),
                torch::dispatch(Autograd, torch::autograd::autogradNotImplementedFallback()));
 }

@@ -7,6 +7,7 @@
 namespace torch_ext::ops {
 
 struct ScaledArgs {
+  static constexpr const char *kName = "_scaled_gemm", *kCaller = "gemm";
   GemmArgs product;
   // An absent one counts as 1.
   OptionalTensor a_scale, b_scale;
@@ -14,6 +15,11 @@ struct ScaledArgs {
   OptionalTensor offsets;
   // The caller vouches that the offsets are multiples of kScaleBlock.
   bool on_blocks = false;
+
+  static auto fields(auto& x) {
+    return std::tuple_cat(GemmArgs::fields(x.product),
+                          std::tie(x.a_scale, x.b_scale, x.offsets, x.on_blocks));
+  }
 
   bool means_fp8() const {
     return given(a_scale) || given(b_scale) || is_fp8(product.a.scalar_type()) ||
@@ -26,34 +32,14 @@ struct ScaledGemm {
   using Args = ScaledArgs;
   static constexpr const char* kName = "scaled_gemm";
 
-  static Args pack(const Tensor& a, const Tensor& b, const OptionalTensor& c,
-                   const OptionalTensor& bias, const OptionalTensor& alpha_tensor,
-                   const OptionalTensor& beta_tensor, double alpha, double beta,
-                   OptionalDtype out_dtype, std::optional<int64_t> split_k,
-                   ActivationName activation, const OptionalTensor& a_scale,
-                   const OptionalTensor& b_scale, const OptionalTensor& offsets, bool on_blocks) {
-    return {Gemm::pack(a, b, c, bias, alpha_tensor, beta_tensor, alpha, beta, out_dtype, split_k,
-                       activation),
-            a_scale, b_scale, offsets, on_blocks};
-  }
-
   static auto& product(auto& args) { return args.product; }
   static Named first(const Args& args) { return {"a", args.product.a}; }
   static ResultSpec check(const Args& args, OptionalDtype dtype_of_out);
   static void check_memory(const Args& args, const Tensor& out);
 };
 
-using ScaledGemmOperator = ScaledOperator<ScaledGemm>;
-
-// Calls function(the private operators' arguments, rest...).
-template <class Function, class... Rest>
-auto call_flat(const ScaledArgs& args, Function function, const Rest&... rest) {
-  return call_flat(args.product, function, args.a_scale, args.b_scale, args.offsets, args.on_blocks,
-                   rest...);
-}
-
 // Through the dispatcher, so with autograd.
-Tensor run_scaled_gemm(const ScaledArgs& args);
+inline Tensor run_scaled_gemm(const ScaledArgs& args) { return call(args); }
 
 // The arguments of a @ b.T, with the epilogue of `product`. The rows of `a` take the shape of the
 // leading dimensions of `like`, if that is defined. `offsets` are multiples of a block.
@@ -81,7 +67,7 @@ struct PublicProduct<Op, kPack> {
 
   static Tensor& call_out(Public... arguments, Tensor& out) {
     const ScaledArgs args = kPack(arguments...);
-    args.means_fp8() ? call_flat(args, ScaledGemmOperator::call_public_out, out)
+    args.means_fp8() ? call_flat(args, ScaledOperator<ScaledGemm>::call_public_out, out)
                      : call_flat(unscaled(args), ScaledOperator<Op>::call_public_out, out);
     return out;
   }

@@ -56,20 +56,15 @@ struct SplitKFunction : torch::autograd::Function<SplitKFunction> {
 
 Tensor splitk_reduce_autograd(const SplitKArgs& args) {
   const auto& [c, alpha, beta] = args.scaling;
-  if (has_tangent(args.partials, c, alpha.tensor, beta.tensor)) {
-    return SplitKOperator::call_with_tangents(args.partials, c, alpha.tensor, beta.tensor,
-                                              alpha.number, beta.number, args.dim, args.out_dtype);
-  }
-  if (tracks_gradient(args.partials, c, alpha.tensor, beta.tensor))
-    return SplitKFunction::apply(args.partials, c, alpha.tensor, beta.tensor, args);
-  const at::AutoDispatchBelowADInplaceOrView below;
-  return run_splitk_reduce(args);
+  if (!tracks_gradient(args)) return call_below_autograd(args);
+  if (has_tangent(args)) return call_with_tangents(args);
+  return SplitKFunction::apply(args.partials, c, alpha.tensor, beta.tensor, args);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  SplitKOperator::wrap<splitk_reduce_autograd>(library, c10::DispatchKey::Autograd);
+  implement_packed<SplitKArgs, splitk_reduce_autograd>(library, c10::DispatchKey::Autograd);
 }
 
 }  // namespace torch_ext::ops

@@ -16,10 +16,8 @@ struct PublicSplitK {
   static Tensor& call_out(const Tensor& partials, const OptionalTensor& c, const Alpha& alpha,
                           const Beta& beta, int64_t dim, std::optional<at::ScalarType> out_dtype,
                           Tensor& out) {
-    const Factor x = to_factor(alpha);
-    const Factor y = to_factor(beta);
-    SplitKOperator::call_public_out(partials, c, x.tensor, y.tensor, x.number, y.number, dim,
-                                    out_dtype, out);
+    const SplitKArgs args{partials, {c, to_factor(alpha), to_factor(beta)}, dim, out_dtype};
+    call_flat(args, SplitKOperator::call_public_out, out);
     return out;
   }
 };
@@ -40,12 +38,6 @@ ResultSpec SplitK::check(const Args& args, std::optional<at::ScalarType> dtype_o
 void SplitK::check_memory(const Args& args, const Tensor& out) {
   check_scaling_memory(kName, args.scaling, out);
   check_no_overlap(kName, out, first(args));
-}
-
-Tensor run_splitk_reduce(const SplitKArgs& args) {
-  const auto& [c, alpha, beta] = args.scaling;
-  return SplitKOperator::call(args.partials, c, alpha.tensor, beta.tensor, alpha.number,
-                              beta.number, args.dim, args.out_dtype);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
