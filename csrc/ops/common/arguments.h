@@ -13,8 +13,13 @@
 
 namespace torch_ext::ops {
 
+// A member that the schema has as "Tensor?", and that is undefined for None.
+struct TensorOrNone : Tensor {
+  TensorOrNone(Tensor tensor = {}) : Tensor(std::move(tensor)) {}
+};
+
 template <class T>
-concept AnyTensor = std::is_same_v<T, Tensor> || std::is_same_v<T, OptionalTensor>;
+concept AnyTensor = std::is_base_of_v<Tensor, T> || std::is_same_v<T, OptionalTensor>;
 
 // How the dispatcher passes a member.
 template <class T>
@@ -23,6 +28,14 @@ struct Field {
 
   static const T& parse(const char* /*op*/, const T& flat) { return flat; }
   static const T& flatten(const T& member) { return member; }
+};
+
+template <>
+struct Field<TensorOrNone> {
+  using Flat = const OptionalTensor&;
+
+  static TensorOrNone parse(const char* /*op*/, Flat flat) { return flat.value_or(Tensor()); }
+  static OptionalTensor flatten(const Tensor& member) { return as_optional(member); }
 };
 
 template <>
@@ -135,14 +148,6 @@ inline void define_operator(torch::Library& library, const std::string& schema) 
   library.def(schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
 }
 
-// A private operator that only an autograd function calls.
-inline void define_step(torch::Library& library, const std::string& schema) {
-  define_operator(library, schema);
-  library.impl(schema.substr(0, schema.find('(')).c_str(),
-               torch::dispatch(c10::DispatchKey::Autograd,
-                               torch::autograd::autogradNotImplementedFallback()));
-}
-
 template <class Op>
 void implement_on_every_device(torch::Library& library) {
   using enum c10::DispatchKey;
@@ -152,10 +157,13 @@ void implement_on_every_device(torch::Library& library) {
   }
 }
 
-// `signature` is the schema after the name.
+// A private operator that only an autograd function calls. `signature` is the schema after the
+// name.
 template <class Op>
 void define_step(torch::Library& library, const std::string& signature) {
-  define_step(library, Op::kName + signature);
+  define_operator(library, Op::kName + signature);
+  library.impl(Op::kName, torch::dispatch(c10::DispatchKey::Autograd,
+                                          torch::autograd::autogradNotImplementedFallback()));
   implement_on_every_device<Op>(library);
 }
 

@@ -52,7 +52,7 @@ void check_out(const char* op, const Tensor& out, const ResultSpec& result, Name
 template <class Test, class... Arguments>
 bool any_tensor(Test test, const Arguments&... arguments) {
   const auto holds = [&]<class Argument>(const Argument& argument) {
-    if constexpr (std::is_same_v<Argument, Tensor>) {
+    if constexpr (std::is_base_of_v<Tensor, Argument>) {
       return argument.defined() && test(argument);
     } else if constexpr (std::is_same_v<Argument, OptionalTensor>) {
       return given(argument) && test(*argument);

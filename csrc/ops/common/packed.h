@@ -10,13 +10,6 @@ inline c10::OperatorHandle find_operator(const std::string& name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(("torch_ext::" + name).c_str(), "");
 }
 
-// With the signature of a functor that is its kernel.
-template <class Kernel>
-auto operator_like(const char* name) {
-  return find_operator(name)
-      .typed<typename c10::guts::infer_function_traits_t<Kernel>::func_type>();
-}
-
 template <auto kPack, auto kKernel>
 struct Packed;
 

@@ -4,15 +4,13 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
-#include "ops/common/autograd.h"
-#include "ops/common/packed.h"
+#include "ops/common/arguments.h"
 #include "ops/splitk/sum_to.h"
 
 namespace torch_ext::ops {
 namespace {
 
-constexpr const char* kPassName = "_epilogue_backward";
-using Outputs = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+constexpr const char* kPassName = EpilogueBackwardArgs::kName;
 
 EpilogueGradients by_formulas(const EpilogueBackwardArgs& args) {
   Tensor grad = args.grad;
@@ -30,7 +28,10 @@ EpilogueGradients by_formulas(const EpilogueBackwardArgs& args) {
   return out;
 }
 
-void fill_by_formulas(const EpilogueBackwardArgs& args, const EpilogueGradients& out) {
+void fill_gradients(const EpilogueBackwardArgs& args, const EpilogueGradients& out) {
+  if constexpr (kHasCuda) {
+    if (args.grad.is_cuda() && args.grad.numel() > 0) return epilogue_backward_cuda(args, out);
+  }
   const EpilogueGradients values = by_formulas(args);
   using Out = EpilogueGradients;
   for (const auto output : {&Out::product, &Out::c, &Out::bias, &Out::beta}) {
@@ -71,73 +72,47 @@ Tensor empty_with_aligned_rows(c10::SymIntArrayRef shape, const at::TensorOption
   return at::empty_strided_symint(shape, strides, options);
 }
 
-class Backend {
- public:
-  explicit Backend(EpilogueBackwardKernel kernel) : kernel_(kernel) {}
-
-  Outputs operator()(const Tensor& grad, const OptionalTensor& pre_activation,
-                     ActivationName activation, const OptionalTensor& c,
-                     const OptionalTensor& beta_tensor, double beta, OptionalDtype product_dtype,
-                     OptionalDtype c_dtype, OptionalDtype bias_dtype, OptionalDtype beta_dtype,
-                     bool pads_rows) const {
-    const EpilogueBackwardArgs args{grad,    pre_activation,      parse_activation(activation),
-                                    c,       {beta_tensor, beta}, product_dtype,
-                                    c_dtype, bias_dtype,          beta_dtype};
-    check_pass(args);
-    const auto typed = [&](at::ScalarType dtype) { return grad.options().dtype(dtype); };
-    EpilogueGradients out;
-    if (product_dtype) {
-      out.product = pads_rows ? empty_with_aligned_rows(grad.sym_sizes(), typed(*product_dtype))
-                              : at::empty_symint(grad.sym_sizes(), typed(*product_dtype));
-    }
-    if (c_dtype) out.c = at::empty_symint(grad.sym_sizes(), typed(*c_dtype));
-    if (bias_dtype) out.bias = at::empty_symint({grad.sym_size(-1)}, typed(*bias_dtype));
-    if (beta_dtype) out.beta = at::empty({}, typed(*beta_dtype));
-    if (kernel_ != nullptr) (grad.numel() > 0 ? kernel_ : fill_by_formulas)(args, out);
-    return {out.product, out.c, out.bias, out.beta};
-  }
-
- private:
-  EpilogueBackwardKernel kernel_;
-};
-
 }  // namespace
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> EpilogueBackwardArgs::run() const {
+  check_pass(*this);
+  const auto typed = [&](at::ScalarType dtype) { return grad.options().dtype(dtype); };
+  EpilogueGradients out;
+  if (product_dtype) {
+    out.product = pads_rows ? empty_with_aligned_rows(grad.sym_sizes(), typed(*product_dtype))
+                            : at::empty_symint(grad.sym_sizes(), typed(*product_dtype));
+  }
+  if (c_dtype) out.c = at::empty_symint(grad.sym_sizes(), typed(*c_dtype));
+  if (bias_dtype) out.bias = at::empty_symint({grad.sym_size(-1)}, typed(*bias_dtype));
+  if (beta_dtype) out.beta = at::empty({}, typed(*beta_dtype));
+  if (!grad.is_meta()) fill_gradients(*this, out);
+  return {out.product, out.c, out.bias, out.beta};
+}
 
 bool needs_padding(const c10::SymInt& cols, at::ScalarType dtype) {
   const std::optional<int64_t> known = cols.maybe_as_int();
   return known && *known > 1 && *known * c10::elementSize(dtype) % kVectorBytes != 0;
 }
 
-EpilogueGradients run_epilogue_backward(const EpilogueBackwardArgs& args) {
+EpilogueGradients run_epilogue_backward(EpilogueBackwardArgs args) {
   if (!args.product_dtype && !args.c_dtype && !args.bias_dtype && !args.beta_dtype) return {};
   // is_grads_batched cannot batch an operator that leaves some results out.
   const bool is_batched = args.grad.key_set().has(c10::DispatchKey::Batched);
   if (c10::GradMode::is_enabled() || has_tangent(args.grad) || is_batched) return by_formulas(args);
   // Decided here: a graph that is traced for any width must get the same strides at each.
-  const bool pads_rows =
-      args.product_dtype && needs_padding(args.grad.sym_size(-1), *args.product_dtype);
-  static const auto op = operator_like<Backend>(kPassName);
-  const auto [product, c, bias, beta] =
-      op.call(args.grad, args.pre_activation, name_of(args.activation), args.c, args.beta.tensor,
-              args.beta.number, args.product_dtype, args.c_dtype, args.bias_dtype, args.beta_dtype,
-              pads_rows);
+  args.pads_rows = args.product_dtype && needs_padding(args.grad.sym_size(-1), *args.product_dtype);
+  const auto [product, c, bias, beta] = call(args);
   return {product, c, bias, beta};
 }
 
-void implement_epilogue_backward(torch::Library& library, c10::DispatchKey backend,
-                                 EpilogueBackwardKernel kernel) {
-  library.impl(kPassName, torch::dispatch(backend, Backend(kernel)));
-}
-
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  library.def(
+  define_operator(
+      library,
       "_epilogue_backward(Tensor grad, Tensor? pre_activation, str? activation, Tensor? c, "
       "Tensor? beta_tensor, float beta, ScalarType? product_dtype, ScalarType? c_dtype, "
       "ScalarType? bias_dtype, ScalarType? beta_dtype, bool pads_rows=True) -> "
-      "(Tensor, Tensor, Tensor, Tensor)",
-      {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
-  implement_epilogue_backward(library, c10::DispatchKey::Meta, nullptr);
-  implement_epilogue_backward(library, c10::DispatchKey::CPU, fill_by_formulas);
+      "(Tensor, Tensor, Tensor, Tensor)");
+  implement_on_every_device<EpilogueBackwardArgs>(library);
 }
 
 }  // namespace torch_ext::ops

@@ -1,8 +1,6 @@
 // The one pass over a result's gradient that gemm's backward takes besides its products.
 #pragma once
 
-#include <torch/library.h>
-
 #include "ops/common/activation.h"
 #include "ops/common/scaling.h"
 
@@ -10,6 +8,7 @@ namespace torch_ext::ops {
 
 // With g = grad * activation'(pre_activation), each output is computed if its type is given.
 struct EpilogueBackwardArgs {
+  static constexpr const char *kName = "_epilogue_backward", *kCaller = "gemm";
   Tensor grad;                    // [..., N]
   OptionalTensor pre_activation;  // Like grad; for an activation.
   Activation activation = Activation::None;
@@ -19,21 +18,27 @@ struct EpilogueBackwardArgs {
   OptionalDtype c_dtype;        // beta * g
   OptionalDtype bias_dtype;     // The sum of g's rows
   OptionalDtype beta_dtype;     // The sum of g * c
+  bool pads_rows = false;
+
+  static auto fields(auto& x) {
+    return std::tie(x.grad, x.pre_activation, x.activation, x.c, x.beta.tensor, x.beta.number,
+                    x.product_dtype, x.c_dtype, x.bias_dtype, x.beta_dtype, x.pads_rows);
+  }
+
+  std::tuple<Tensor, Tensor, Tensor, Tensor> run() const;
 };
 
 struct EpilogueGradients {
   Tensor product, c, bias, beta;
 };
 
-// Differentiable when grad mode is on, by taking several passes.
-EpilogueGradients run_epilogue_backward(const EpilogueBackwardArgs& args);
+// Differentiable when grad mode is on, by taking several passes. It sets pads_rows itself.
+EpilogueGradients run_epilogue_backward(EpilogueBackwardArgs args);
 
 // Whether the rows of a dense matrix of this width would be packed before a product.
 bool needs_padding(const c10::SymInt& cols, at::ScalarType dtype);
 
-// Registers the function that fills the outputs on one backend. It never sees an empty grad.
-using EpilogueBackwardKernel = void (*)(const EpilogueBackwardArgs&, const EpilogueGradients&);
-void implement_epilogue_backward(torch::Library& library, c10::DispatchKey backend,
-                                 EpilogueBackwardKernel kernel);
+// Fills the outputs. It never sees an empty grad.
+void epilogue_backward_cuda(const EpilogueBackwardArgs& args, const EpilogueGradients& out);
 
 }  // namespace torch_ext::ops

@@ -64,38 +64,6 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
   });
 }
 
-void epilogue_backward_cuda(const EpilogueBackwardArgs& args, const EpilogueGradients& out) {
-  const at::IntArrayRef shape = args.grad.sizes();
-  const int64_t cols = shape.back();
-  // Keeps the copy of an input whose rows do not merge. Those of the outputs always do.
-  c10::SmallVector<Tensor, 3> copies;
-  const auto matrix = [&](const Tensor& tensor) -> MatrixView {
-    if (!tensor.defined()) return {};
-    JointLayout<1> layout;
-    for (int64_t d = -std::ssize(shape); d < -1; ++d) {
-      layout.push(shape.end()[d], {broadcast_stride(tensor, d)});
-    }
-    const int64_t row_stride = layout.pop().strides[0];
-    const bool merges = layout.innermost().size == 1;
-    const Tensor& stored = merges ? tensor : copies.emplace_back(tensor.expand(shape).contiguous());
-    return {const_cast<void*>(stored.const_data_ptr()),
-            to_dtype(stored.scalar_type()),
-            {.row = merges ? row_stride : cols, .col = broadcast_stride(stored, -1)}};
-  };
-  CudaContext context(args.grad);
-  gemm::epilogue_backward({.rows = args.grad.numel() / cols,
-                           .cols = cols,
-                           .grad = matrix(args.grad),
-                           .pre_activation = matrix(args.pre_activation.value_or(Tensor())),
-                           .activation = args.activation,
-                           .c = matrix(args.c.value_or(Tensor())),
-                           .product_grad = matrix(out.product),
-                           .c_grad = {.out = matrix(out.c), .alpha = to_scale(args.beta)},
-                           .bias_grad = matrix(out.bias),
-                           .beta_grad = matrix(out.beta)},
-                          context);
-}
-
 // The path, whether an operand is packed, and the plan's fields.
 std::vector<int64_t> explain(const Tensor& a, const Tensor& b, const OptionalTensor& c,
                              std::optional<at::ScalarType> out_dtype,
@@ -131,6 +99,38 @@ void gemm_cuda(const GemmArgs& args, const Tensor& out) {
   });
 }
 
+void epilogue_backward_cuda(const EpilogueBackwardArgs& args, const EpilogueGradients& out) {
+  const at::IntArrayRef shape = args.grad.sizes();
+  const int64_t cols = shape.back();
+  // Keeps the copy of an input whose rows do not merge. Those of the outputs always do.
+  c10::SmallVector<Tensor, 3> copies;
+  const auto matrix = [&](const Tensor& tensor) -> MatrixView {
+    if (!tensor.defined()) return {};
+    JointLayout<1> layout;
+    for (int64_t d = -std::ssize(shape); d < -1; ++d) {
+      layout.push(shape.end()[d], {broadcast_stride(tensor, d)});
+    }
+    const int64_t row_stride = layout.pop().strides[0];
+    const bool merges = layout.innermost().size == 1;
+    const Tensor& stored = merges ? tensor : copies.emplace_back(tensor.expand(shape).contiguous());
+    return {const_cast<void*>(stored.const_data_ptr()),
+            to_dtype(stored.scalar_type()),
+            {.row = merges ? row_stride : cols, .col = broadcast_stride(stored, -1)}};
+  };
+  CudaContext context(args.grad);
+  gemm::epilogue_backward({.rows = args.grad.numel() / cols,
+                           .cols = cols,
+                           .grad = matrix(args.grad),
+                           .pre_activation = matrix(args.pre_activation.value_or(Tensor())),
+                           .activation = args.activation,
+                           .c = matrix(args.c.value_or(Tensor())),
+                           .product_grad = matrix(out.product),
+                           .c_grad = {.out = matrix(out.c), .alpha = to_scale(args.beta)},
+                           .bias_grad = matrix(out.bias),
+                           .beta_grad = matrix(out.beta)},
+                          context);
+}
+
 gemm::Problem describe_segments(const Segments& segments, const Tensor& out) {
   const auto operand_of = [](at::TensorList tensors, int64_t across) {
     std::vector<gemm::Operand> operands;
@@ -155,7 +155,6 @@ void multiply_segments_cuda(const Segments& segments, const Tensor& out) {
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   implement_gemm<gemm_cuda>(library, c10::DispatchKey::CUDA);
-  implement_epilogue_backward(library, c10::DispatchKey::CUDA, epilogue_backward_cuda);
   library.def(
       "_explain_gemm(Tensor a, Tensor b, Tensor? c, ScalarType? out_dtype, int? split_k, str? "
       "activation, Tensor? "

@@ -28,16 +28,6 @@ bool suits_quantize_kernel(const Tensor& x) {
          can(x.device(), Ability::Fp8);
 }
 
-bool quantize_cuda(const Tensor& x, const Tensor& index, const Layouts& out) {
-  if (!suits_quantize_kernel(x)) return false;
-  const Coord size{1, x.dim() == 3 ? x.size(0) : 1, index.defined() ? index.size(0) : x.size(-2),
-                   x.size(-1)};
-  check_dimensions(size.row, size.col, 1);
-  fp8::quantize(batch_view(x), size, index.defined() ? index.const_data_ptr<int32_t>() : nullptr,
-                x.size(-2), target_of(out), CudaContext(x));
-  return true;
-}
-
 bool suits_hidden_kernel(const Tensor& x) {
   return x.element_size() == 2 && matrix_view(x).has_aligned_rows(x.size(1)) &&
          suits_quantize_kernel(x);
@@ -58,6 +48,18 @@ fp8::Hidden describe_step(const HiddenStep& step, const Layouts& hidden) {
           target_of(hidden)};
 }
 
+}  // namespace
+
+bool quantize_cuda(const Tensor& x, const Tensor& index, const Layouts& out) {
+  if (!suits_quantize_kernel(x)) return false;
+  const Coord size{1, x.dim() == 3 ? x.size(0) : 1, index.defined() ? index.size(0) : x.size(-2),
+                   x.size(-1)};
+  check_dimensions(size.row, size.col, 1);
+  fp8::quantize(batch_view(x), size, index.defined() ? index.const_data_ptr<int32_t>() : nullptr,
+                x.size(-2), target_of(out), CudaContext(x));
+  return true;
+}
+
 bool quantize_hidden_cuda(const HiddenStep& step, const Layouts& out) {
   if (!suits_hidden_kernel(step.pre_activations)) return false;
   fp8::quantize_hidden(describe_step(step, out), CudaContext(step.pre_activations));
@@ -75,15 +77,6 @@ bool quantize_hidden_backward_cuda(const HiddenStep& step, const Tensor& grad,
       step.is_gated ? half(0) : fp8::Target{}, static_cast<float*>(to_buffer(out.score_grads).data),
       CudaContext(grad));
   return true;
-}
-
-constexpr QuantizeKernels kQuantizeOnCuda{quantize_cuda, quantize_hidden_cuda,
-                                          quantize_hidden_backward_cuda};
-
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  implement_quantize(library, c10::DispatchKey::CUDA, &kQuantizeOnCuda);
 }
 
 }  // namespace torch_ext::ops

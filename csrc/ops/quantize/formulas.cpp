@@ -1,9 +1,10 @@
-#include "ops/quantize/formulas.h"
-
+// Quantisation in ATen's operators. It gives the kernels' bits.
 #include <ATen/OpMathType.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/full.h>
+
+#include "ops/quantize/quantize.h"
 
 namespace torch_ext::ops {
 namespace {

@@ -4,20 +4,24 @@
 #include <ATen/ops/empty.h>
 
 #include "ops/common/layer_checks.h"
-#include "ops/common/packed.h"
 #include "ops/common/steps.h"
-#include "ops/quantize/formulas.h"
 #include "ops/quantize/precision.h"
 
 namespace torch_ext::ops {
+
+template <>
+struct Field<Grain> {
+  using Flat = int64_t;
+
+  static Grain parse(const char* /*op*/, Flat number) {
+    TORCH_CHECK(0 <= number && number <= 2, "_quantize: expected a grain of 0, 1 or 2, got ",
+                number);
+    return static_cast<Grain>(number);
+  }
+  static Flat flatten(Grain grain) { return static_cast<Flat>(grain); }
+};
+
 namespace {
-
-Grain to_grain(int64_t number) {
-  TORCH_CHECK(0 <= number && number <= 2, "_quantize: expected a grain of 0, 1 or 2, got ", number);
-  return static_cast<Grain>(number);
-}
-
-int64_t to_number(Grain grain) { return static_cast<int64_t>(grain); }
 
 // For a matrix of `like`'s batch.
 Layouts empty_layouts(const Tensor& like, const c10::SymInt& rows, const c10::SymInt& cols,
@@ -40,32 +44,55 @@ Layouts empty_layouts(const Tensor& like, const c10::SymInt& rows, const c10::Sy
           wanted.sums ? empty(count_blocks(rows), cols, at::kFloat) : Tensor()};
 }
 
+void fill_layouts(const Tensor& x, const Tensor& index, const Layouts& out) {
+  if ((index.defined() ? index.numel() * x.size(1) : x.numel()) == 0) return;
+  if constexpr (kHasCuda) {
+    if (x.is_cuda() && quantize_cuda(x, index, out)) return;
+  }
+  quantize_by_formula(x, index, out);
+}
+
+void fill_hidden(const HiddenStep& step, const Layouts& out) {
+  if (step.pre_activations.is_meta() || step.pre_activations.numel() == 0) return;
+  if constexpr (kHasCuda) {
+    if (step.pre_activations.is_cuda() && quantize_hidden_cuda(step, out)) return;
+  }
+  quantize_hidden_by_formula(step, out);
+}
+
+void fill_hidden_backward(const HiddenStep& step, const Tensor& grad, const HiddenGradients& out) {
+  if (grad.is_meta() || grad.numel() == 0) return;
+  if constexpr (kHasCuda) {
+    if (grad.is_cuda() && quantize_hidden_backward_cuda(step, grad, out)) return;
+  }
+  quantize_hidden_backward_by_formula(step, grad, out);
+}
+
 struct QuantizeMatrix {
   static constexpr const char* kName = "_quantize";
-  const QuantizeKernels* kernels;
+  Tensor x;
+  OptionalTensor index, below;
+  Wanted wanted;
 
-  std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> operator()(const Tensor& x,
-                                                                const OptionalTensor& index,
-                                                                const OptionalTensor& below,
-                                                                int64_t plain, int64_t transposed,
-                                                                bool sums) const {
-    const KernelGuard guard;
-    check(x, index, below);
+  static auto fields(auto& x) {
+    return std::tie(x.x, x.index, x.below, x.wanted.plain, x.wanted.transposed, x.wanted.sums);
+  }
+
+  std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> run() const {
+    check();
     const c10::SymInt rows = given(index) ? index->sym_size(0) : x.sym_size(-2);
-    const Layouts out = empty_layouts(x, given(below) ? rows * 2 : rows, x.sym_size(-1),
-                                      {to_grain(plain), to_grain(transposed), sums});
-    if (kernels != nullptr && given(below)) {
-      fill(x, {}, part_of(out, -2, 0, x.size(0)));
-      fill(*below, {}, part_of(out, -2, x.size(0), x.size(0)));
-    } else if (kernels != nullptr) {
-      fill(x, given(index) ? index->contiguous() : Tensor(), out);
+    const Layouts out = empty_layouts(x, given(below) ? rows * 2 : rows, x.sym_size(-1), wanted);
+    if (!x.is_meta() && given(below)) {
+      fill_layouts(x, {}, part_of(out, -2, 0, x.size(0)));
+      fill_layouts(*below, {}, part_of(out, -2, x.size(0), x.size(0)));
+    } else if (!x.is_meta()) {
+      fill_layouts(x, given(index) ? index->contiguous() : Tensor(), out);
     }
     return {out.plain.values, out.plain.scales, out.transposed.values, out.transposed.scales,
             out.sums};
   }
 
- private:
-  static void check(const Tensor& x, const OptionalTensor& index, const OptionalTensor& below) {
+  void check() const {
     check_quantizable(kName, {"x", x});
     TORCH_CHECK(x.dim() == 2 || (x.dim() == 3 && !given(index) && !given(below)), kName,
                 ": expected x to be a matrix, or a batch without index and below, got shape ",
@@ -83,17 +110,11 @@ struct QuantizeMatrix {
                   x.sym_sizes(), " and ", below->sym_sizes());
     }
   }
-
-  void fill(const Tensor& x, const Tensor& index, const Layouts& out) const {
-    if ((index.defined() ? index.numel() * x.size(1) : x.numel()) == 0) return;
-    if (!kernels->matrix(x, index, out)) quantize_by_formula(x, index, out);
-  }
 };
 
-// Also returns the inner width.
-std::pair<HiddenStep, c10::SymInt> checked_step(const char* op, const Tensor& pre_activations,
-                                                bool is_gated, const Gating& gating,
-                                                const OptionalTensor& scores) {
+// With contiguous scores. Also returns the inner width.
+std::pair<HiddenStep, c10::SymInt> checked_step(const char* op, const HiddenStep& step) {
+  const auto& [pre_activations, is_gated, gating, scores] = step;
   const Named first{"pre_activations", pre_activations};
   check_quantizable(op, first);
   check_gating(op, gating, is_gated);
@@ -102,58 +123,56 @@ std::pair<HiddenStep, c10::SymInt> checked_step(const char* op, const Tensor& pr
                   expect_equal(pre_activations.sym_size(1) % (halves * kScaleBlock), 0),
               op, ": expected pre_activations of whole blocks of columns, got shape ",
               pre_activations.sym_sizes());
-  if (given(scores)) {
-    check_same_device(op, {"scores", *scores}, first);
-    TORCH_CHECK(is_gated && scores->scalar_type() == at::kFloat && scores->dim() == 1 &&
-                    expect_equal(scores->sym_size(0), pre_activations.sym_size(0)),
+  if (scores.defined()) {
+    check_same_device(op, {"scores", scores}, first);
+    TORCH_CHECK(is_gated && scores.scalar_type() == at::kFloat && scores.dim() == 1 &&
+                    expect_equal(scores.sym_size(0), pre_activations.sym_size(0)),
                 op, ": expected scores of float32 for each row, beside a gate");
   }
-  return {{pre_activations, is_gated, gating, given(scores) ? scores->contiguous() : Tensor()},
+  return {{pre_activations, is_gated, gating, scores.defined() ? scores.contiguous() : Tensor()},
           pre_activations.sym_size(1) / halves};
 }
 
-struct QuantizeHidden {
+struct QuantizeHidden : HiddenStep {
   static constexpr const char* kName = "_quantize_hidden";
-  const QuantizeKernels* kernels;
 
-  std::tuple<Tensor, Tensor> operator()(const Tensor& pre_activations, bool is_gated,
-                                        std::string_view activation, const OptionalTensor& scores,
-                                        std::optional<double> limit, double up_offset) const {
-    const KernelGuard guard;
-    const Gating gating{parse_activation_of(kName, activation), limit, up_offset};
-    const auto [step, inner] = checked_step(kName, pre_activations, is_gated, gating, scores);
+  static auto fields(auto& x) {
+    return std::tie(x.pre_activations, x.is_gated, x.gating.activation, x.scores, x.gating.limit,
+                    x.gating.up_offset);
+  }
+
+  std::tuple<Tensor, Tensor> run() const {
+    const auto [step, inner] = checked_step(kName, *this);
     const Layouts out =
         empty_layouts(pre_activations, pre_activations.sym_size(0), inner, {Grain::Row});
-    if (kernels != nullptr && pre_activations.numel() > 0 && !kernels->hidden(step, out)) {
-      quantize_hidden_by_formula(step, out);
-    }
+    fill_hidden(step, out);
     return {out.plain.values, out.plain.scales};
   }
 };
 
-struct QuantizeHiddenBackward {
+struct QuantizeHiddenBackward : HiddenStep {
   static constexpr const char* kName = "_quantize_hidden_backward";
-  const QuantizeKernels* kernels;
+  Tensor grad;
+  Wanted wanted;
+  Grain of_hidden;
 
-  std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> operator()(
-      const Tensor& grad, const Tensor& pre_activations, bool is_gated, std::string_view activation,
-      const OptionalTensor& scores, int64_t plain, int64_t transposed, bool sums, int64_t hidden,
-      std::optional<double> limit, double up_offset) const {
-    const KernelGuard guard;
-    const Gating gating{parse_activation_of(kName, activation), limit, up_offset};
-    const auto [step, inner] = checked_step(kName, pre_activations, is_gated, gating, scores);
+  static auto fields(auto& x) {
+    return std::tie(x.grad, x.pre_activations, x.is_gated, x.gating.activation, x.scores,
+                    x.wanted.plain, x.wanted.transposed, x.wanted.sums, x.of_hidden, x.gating.limit,
+                    x.gating.up_offset);
+  }
+
+  std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> run() const {
+    const auto [step, inner] = checked_step(kName, *this);
     const c10::SymInt rows = pre_activations.sym_size(0);
     check_operands(kName, {"pre_activations", pre_activations}, {"grad", grad});
     check_shape(kName, {"grad", grad}, {rows, inner});
-    const HiddenGradients out{empty_layouts(grad, rows, pre_activations.sym_size(1),
-                                            {to_grain(plain), to_grain(transposed), sums}),
-                              empty_layouts(grad, rows, inner, {.transposed = to_grain(hidden)}),
-                              given(scores)
-                                  ? at::empty_symint({count_blocks(inner), rows}, scores->options())
+    const HiddenGradients out{empty_layouts(grad, rows, pre_activations.sym_size(1), wanted),
+                              empty_layouts(grad, rows, inner, {.transposed = of_hidden}),
+                              scores.defined()
+                                  ? at::empty_symint({count_blocks(inner), rows}, scores.options())
                                   : Tensor()};
-    if (kernels != nullptr && grad.numel() > 0 && !kernels->hidden_backward(step, grad, out)) {
-      quantize_hidden_backward_by_formula(step, grad, out);
-    }
+    fill_hidden_backward(step, grad, out);
     const auto& [by_rows, by_cols, column_sums] = out.pre_activation_grads;
     return {by_rows.values,
             by_rows.scales,
@@ -166,25 +185,16 @@ struct QuantizeHiddenBackward {
   }
 };
 
-template <class Kernel, class... Arguments>
-auto call_like(const Arguments&... arguments) {
-  static const auto op = operator_like<Kernel>(Kernel::kName);
-  return op.call(arguments...);
-}
-
 }  // namespace
 
 Layouts quantize(const Tensor& x, const Wanted& wanted, const Tensor& index, const Tensor& below) {
   const auto [values, scales, transposed_values, transposed_scales, sums] =
-      call_like<QuantizeMatrix>(x, as_optional(index), as_optional(below), to_number(wanted.plain),
-                                to_number(wanted.transposed), wanted.sums);
+      call(QuantizeMatrix{x, as_optional(index), as_optional(below), wanted});
   return {{values, scales}, {transposed_values, transposed_scales}, sums};
 }
 
 Quantized quantize_hidden(const HiddenStep& step) {
-  const auto [values, scales] = call_like<QuantizeHidden>(
-      step.pre_activations, step.is_gated, *name_of(step.gating.activation),
-      as_optional(step.scores), step.gating.limit, step.gating.up_offset);
+  const auto [values, scales] = call(QuantizeHidden{step});
   return {values, scales};
 }
 
@@ -194,10 +204,7 @@ HiddenGradients quantize_hidden_backward(const HiddenStep& step, const Tensor& g
   auto& [plain, transposed, sums] = out.pre_activation_grads;
   std::tie(plain.values, plain.scales, transposed.values, transposed.scales, sums,
            out.hidden.transposed.values, out.hidden.transposed.scales, out.score_grads) =
-      call_like<QuantizeHiddenBackward>(
-          grad, step.pre_activations, step.is_gated, *name_of(step.gating.activation),
-          as_optional(step.scores), to_number(wanted.plain), to_number(wanted.transposed),
-          wanted.sums, to_number(of_hidden), step.gating.limit, step.gating.up_offset);
+      call(QuantizeHiddenBackward{step, grad, wanted, of_hidden});
   return out;
 }
 
@@ -217,31 +224,18 @@ Layouts part_of(const Layouts& whole, int64_t dim, int64_t first, int64_t count)
   return {part(whole.plain, dim == -1), part(whole.transposed, dim == -2), sums};
 }
 
-void implement_quantize(torch::Library& library, c10::DispatchKey backend,
-                        const QuantizeKernels* kernels) {
-  const auto implement = [&]<class Kernel>(Kernel kernel) {
-    library.impl(Kernel::kName, torch::dispatch(backend, std::move(kernel)));
-  };
-  implement(QuantizeMatrix{kernels});
-  implement(QuantizeHidden{kernels});
-  implement(QuantizeHiddenBackward{kernels});
-}
-
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  define_step(
+  define_step<QuantizeMatrix>(
       library,
-      "_quantize(Tensor x, Tensor? index, Tensor? below, int plain, int transposed, bool sums) -> "
+      "(Tensor x, Tensor? index, Tensor? below, int plain, int transposed, bool sums) -> "
       "(Tensor, Tensor, Tensor, Tensor, Tensor)");
   const std::string step =
       "Tensor pre_activations, bool is_gated, str activation, Tensor? scores, ";
-  define_step(library, "_quantize_hidden(" + step + kGatingOptions + ") -> (Tensor, Tensor)");
-  define_step(library, "_quantize_hidden_backward(Tensor grad, " + step +
-                           "int plain, int transposed, bool sums, int hidden, " + kGatingOptions +
-                           ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
-  static constexpr auto kDeclines = [](const auto&... /*arguments*/) { return false; };
-  static constexpr QuantizeKernels kFormulas{kDeclines, kDeclines, kDeclines};
-  implement_quantize(library, c10::DispatchKey::CPU, &kFormulas);
-  implement_quantize(library, c10::DispatchKey::Meta, nullptr);
+  define_step<QuantizeHidden>(library, "(" + step + kGatingOptions + ") -> (Tensor, Tensor)");
+  define_step<QuantizeHiddenBackward>(
+      library, "(Tensor grad, " + step + "int plain, int transposed, bool sums, int hidden, " +
+                   kGatingOptions +
+                   ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
 }
 
 }  // namespace torch_ext::ops

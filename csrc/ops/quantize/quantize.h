@@ -1,8 +1,7 @@
 // The private operators that quantise.
 #pragma once
 
-#include <torch/library.h>
-
+#include "ops/common/arguments.h"
 #include "ops/common/gating.h"
 #include "ops/quantize/scales.h"
 
@@ -55,7 +54,7 @@ struct HiddenStep {
   bool is_gated;
   Gating gating;
   // Undefined, or an fp32 factor for each row of the hidden values. Only beside a gate.
-  Tensor scores;
+  TensorOrNone scores;
 };
 
 Quantized quantize_hidden(const HiddenStep& step);
@@ -75,17 +74,16 @@ HiddenGradients quantize_hidden_backward(const HiddenStep& step, const Tensor& g
 // through.
 Tensor rounded_to_fp8(const Tensor& x, Grain grain);
 
-// Each returns false, having done nothing, if it does not serve the call, and ATen's operators then
-// run. They never see empty results, and write those that are defined.
-struct QuantizeKernels {
-  bool (*matrix)(const Tensor& x, const Tensor& index, const Layouts& out);
-  bool (*hidden)(const HiddenStep& step, const Layouts& out);
-  bool (*hidden_backward)(const HiddenStep& step, const Tensor& grad, const HiddenGradients& out);
-};
-
-// Null for meta tensors.
-void implement_quantize(torch::Library& library, c10::DispatchKey backend,
-                        const QuantizeKernels* kernels);
+// These never see empty results, and write those that are defined. Each for CUDA returns false,
+// having done nothing, if it does not serve the call. The formulas give the same bits.
+bool quantize_cuda(const Tensor& x, const Tensor& index, const Layouts& out);
+bool quantize_hidden_cuda(const HiddenStep& step, const Layouts& out);
+bool quantize_hidden_backward_cuda(const HiddenStep& step, const Tensor& grad,
+                                   const HiddenGradients& out);
+void quantize_by_formula(const Tensor& x, const Tensor& index, const Layouts& out);
+void quantize_hidden_by_formula(const HiddenStep& step, const Layouts& out);
+void quantize_hidden_backward_by_formula(const HiddenStep& step, const Tensor& grad,
+                                         const HiddenGradients& out);
 
 // The layouts of some rows (dim -2) or columns (dim -1), from the start of a block.
 Layouts part_of(const Layouts& whole, int64_t dim, int64_t first, int64_t count);
