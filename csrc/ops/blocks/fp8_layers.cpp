@@ -88,8 +88,8 @@ Factors Fp8Layers::first_gradients(const Operand& grads, const Operand& input,
 Factors Fp8Layers::bias_gradients(const Operand& grads, at::ScalarType dtype) const {
   const Tensor& sums = grads.layouts.sums;
   if (!experts) return dealt_out(run_splitk_reduce({.partials = sums, .out_dtype = dtype}));
-  return {kSegmentReduce(sums, "sum", experts.offsets.div(kScaleBlock, "trunc"), {}, 0, {}, {},
-                         dtype, false)};
+  return {call(
+      SegmentReduce{sums, "sum", experts.offsets.div(kScaleBlock, "trunc"), {}, 0, {}, {}, dtype})};
 }
 
 }  // namespace torch_ext::ops

@@ -125,7 +125,7 @@ Operand OwnLayers::operand_of(const Tensor& rows, const Wanted& /*layouts*/,
       rows.size(1) * rows.element_size() % kVectorBytes == 0 && rows.stride(0) <= INT32_MAX &&
       can(rows.device(), Ability::Fuse, rows.scalar_type()) &&
       !gains_from_copy(experts, cols.expect_int());
-  return {gathers ? with_aligned_rows(rows) : kTakeRows(rows, experts.tokens, 0), gathers};
+  return {gathers ? with_aligned_rows(rows) : call(TakeRows{rows, experts.tokens, 0}), gathers};
 }
 
 std::pair<Tensor, Operand> OwnLayers::to_hidden(const Operand& input, const Factors& bias,
@@ -240,7 +240,7 @@ Factors OwnLayers::first_gradients(const Operand& grads, const Operand& input,
 
 Factors OwnLayers::bias_gradients(const Operand& grads, at::ScalarType dtype) const {
   if (experts) {
-    return {kSegmentReduce(grads.values, "sum", experts.offsets, {}, 0, {}, {}, dtype, false)};
+    return {call(SegmentReduce{grads.values, "sum", experts.offsets, {}, 0, {}, {}, dtype})};
   }
   const Tensor& sums = grads.layouts.sums;
   return {sums[0], is_gated() ? sums[1] : Tensor()};

@@ -19,12 +19,12 @@ Tensor Experts::sum_by_token(const Tensor& rows, const Tensor& index, const Tens
   const Tensor starts =
       can_step ? at::arange(0, count * slots_per_token + 1, slots_per_token, index.options())
                : at::arange(count + 1, index.options()).mul(slots_per_token);
-  const EdgeReduceArgs sum{.x = rows,
-                           .edges = {index, factors, starts},
-                           .count = count,
-                           .op = "sum",
-                           .out_dtype = dtype};
-  return sum.call().view_symint(shape);
+  const EdgeReduce sum{.x = rows,
+                       .edges = {index, factors, starts},
+                       .count = count,
+                       .op = "sum",
+                       .out_dtype = dtype};
+  return call(sum).view_symint(shape);
 }
 
 std::unique_ptr<TwoLayers> TwoLayers::in(Precision precision, Layers layers) {

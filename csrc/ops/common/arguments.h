@@ -5,13 +5,17 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/library.h>
 
 #include "ops/common/activation.h"
 #include "ops/common/autograd.h"
 #include "ops/common/device.h"
-#include "ops/common/packed.h"
 
 namespace torch_ext::ops {
+
+inline c10::OperatorHandle find_operator(const std::string& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(("torch_ext::" + name).c_str(), "");
+}
 
 // A member that the schema has as "Tensor?", and that is undefined for None.
 struct TensorOrNone : Tensor {
@@ -24,7 +28,7 @@ concept AnyTensor = std::is_base_of_v<Tensor, T> || std::is_same_v<T, OptionalTe
 // How the dispatcher passes a member.
 template <class T>
 struct Field {
-  using Flat = std::conditional_t<AnyTensor<T>, const T&, T>;
+  using Flat = std::conditional_t<AnyTensor<T> || std::is_same_v<T, OptionalScalar>, const T&, T>;
 
   static const T& parse(const char* /*op*/, const T& flat) { return flat; }
   static const T& flatten(const T& member) { return member; }

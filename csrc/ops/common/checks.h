@@ -11,6 +11,7 @@ namespace torch_ext::ops {
 
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+using OptionalScalar = std::optional<at::Scalar>;
 using OptionalDtype = std::optional<at::ScalarType>;
 
 inline bool given(const OptionalTensor& tensor) { return tensor.has_value() && tensor->defined(); }

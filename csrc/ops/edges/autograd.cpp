@@ -10,9 +10,9 @@ struct EdgeReduceFunction : torch::autograd::Function<EdgeReduceFunction> {
   static constexpr bool is_traceable = true;
 
   static Tensor forward(AutogradContext* context, const Tensor& x, const OptionalTensor& weights,
-                        const EdgeReduceArgs& args) {
+                        const EdgeReduce& args) {
     const at::AutoDispatchBelowADInplaceOrView below;
-    Tensor result = args.call();
+    Tensor result = call(args);
     const Edges& edges = args.edges;
     SavedInputs::save(context, {x, weights});
     const bool keeps_x = !is_linear(args.op) || requires_grad(weights);
@@ -34,7 +34,7 @@ struct EdgeReduceFunction : torch::autograd::Function<EdgeReduceFunction> {
     const auto gradient = [&](size_t input) {
       if (!inputs.needs_grad(input)) return Tensor();
       const bool of_weights = input == 1;
-      return EdgeGradientArgs{
+      return call(EdgeGradient{
           grads[0],
           of_weights || !is_linear(op) ? saved[0] : Tensor(),
           {saved[1], saved[2], saved[3], saved[4], saved[5], dim},
@@ -42,8 +42,7 @@ struct EdgeReduceFunction : torch::autograd::Function<EdgeReduceFunction> {
           op,
           data.count("initial") != 0 ? OptionalScalar(data["initial"].toScalar()) : std::nullopt,
           inputs.dtype(0),
-          of_weights}
-          .call();
+          of_weights});
     };
     return {gradient(0), gradient(1), Tensor()};
   }
@@ -52,61 +51,46 @@ struct EdgeReduceFunction : torch::autograd::Function<EdgeReduceFunction> {
 struct TakeRowsFunction : torch::autograd::Function<TakeRowsFunction> {
   static constexpr bool is_traceable = true;
 
-  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& index,
-                        int64_t dim) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    Tensor result = kTakeRows(x, index, dim);
-    context->save_for_backward({index});
-    context->saved_data["dim"] = dim;
-    context->saved_data["sources"] = x.sym_size(dim);
+  static Tensor forward(AutogradContext* context, const Tensor& x, const TakeRows& args) {
+    Tensor result = call_below_autograd(args);
+    context->save_for_backward({args.index});
+    context->saved_data["dim"] = args.dim;
+    context->saved_data["sources"] = x.sym_size(args.dim);
     return result;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     auto& data = context->saved_data;
     const Edges edges{.targets = context->get_saved_variables()[0], .dim = data["dim"].toInt()};
-    return {EdgeReduceArgs{grads[0], edges, data["sources"].toSymInt(), "sum"}.call(), Tensor(),
-            Tensor()};
+    return {call(EdgeReduce{grads[0], edges, data["sources"].toSymInt(), "sum"}), Tensor()};
   }
 };
 
-Tensor reduce_with_autograd(const EdgeReduceArgs& args) {
+Tensor with_autograd(const EdgeReduce& args) {
   const Tensor& weights = args.edges.weights;
-  if (!is_arg(parse_op(args.caller(), args.op))) {
-    if (has_tangent(args.x, weights)) return args.unfused();
-    if (tracks_gradient(args.x, weights))
-      return EdgeReduceFunction::apply(args.x, as_optional(weights), args);
-  }
-  const at::AutoDispatchBelowADInplaceOrView below;
-  return args.call();
+  if (is_arg(args.op) || !tracks_gradient(args.x, weights)) return call_below_autograd(args);
+  if (has_tangent(args.x, weights)) return args.unfused();
+  return EdgeReduceFunction::apply(args.x, as_optional(weights), args);
 }
 
-Tensor gradient_with_autograd(const EdgeGradientArgs& args) {
-  if (tracks_gradient(args.grad, args.x, args.edges.weights)) return args.unfused();
-  const at::AutoDispatchBelowADInplaceOrView below;
-  return args.call();
+Tensor with_autograd(const EdgeGradient& args) {
+  return tracks_gradient(args) ? args.unfused() : call_below_autograd(args);
 }
 
-Tensor take_rows_with_autograd(const Tensor& x, const Tensor& index, int64_t dim) {
-  if (has_tangent(x)) return take_rows_unfused(x, index, dim);
-  if (tracks_gradient(x)) return TakeRowsFunction::apply(x, index, dim);
-  const at::AutoDispatchBelowADInplaceOrView below;
-  return kTakeRows(x, index, dim);
+Tensor with_autograd(const TakeRows& args) {
+  if (!tracks_gradient(args.x)) return call_below_autograd(args);
+  return has_tangent(args.x) ? args.unfused() : TakeRowsFunction::apply(args.x, args);
 }
 
-template <class Args>
-Tensor unfused(const Args& args) {
-  return args.unfused();
-}
+constexpr auto kWithAutograd = [](const auto& args) { return with_autograd(args); };
+constexpr auto kUnfused = [](const auto& args) { return args.unfused(); };
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  implement_edge_operators<reduce_with_autograd, gradient_with_autograd, take_rows_with_autograd>(
-      library, c10::DispatchKey::Autograd);
+  implement_edge_operators<kWithAutograd>(library, c10::DispatchKey::Autograd);
   // torch.func refuses C++ autograd.
-  implement_edge_operators<unfused<EdgeReduceArgs>, unfused<EdgeGradientArgs>, take_rows_unfused>(
-      library, c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+  implement_edge_operators<kUnfused>(library, c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
 }
 
 }  // namespace torch_ext::ops

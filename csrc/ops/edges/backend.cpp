@@ -57,7 +57,7 @@ Tensor owners_of(const Edges& edges, int64_t size) {
   if (!edges.offsets.defined() || edges.ends.defined()) return edges.targets;
   const Tensor from_one =
       at::arange(1, edges.offsets.size(0), edges.offsets.options().dtype<int>());
-  return kSegmentExpand(from_one, edges.offsets, {}, size, 0, false, {}).sub_(1);
+  return call(SegmentExpand{from_one, edges.offsets, {}, size, 0}).sub_(1);
 }
 
 }  // namespace
@@ -76,7 +76,7 @@ Tensor EdgeBackend::weights_for(const Tensor& weights, at::ScalarType dtype,
                                 const Tensor& order) const {
   if (!weights.defined()) return weights;
   const Tensor wide = weights.to(at::toOpMathType(dtype)).contiguous();
-  return order.defined() ? take_rows(wide, order, 0) : wide;
+  return order.defined() ? run(TakeRows{wide, order, 0}) : wide;
 }
 
 // `rows` has at most x, without which the weights are left out too.
@@ -101,7 +101,7 @@ EdgeBackend::Walk EdgeBackend::by_segment(const Edges& edges, const Gathered& ro
           order};
 }
 
-Tensor EdgeBackend::reduce(const EdgeReduceArgs& args) const {
+Tensor EdgeBackend::run(const EdgeReduce& args) const {
   Tensor out = args.empty_result();
   const int64_t sources = args.x.size(args.edges.dim);
   const Edges edges = checked_edges(args.caller(), args.edges, out, sources, args.validate);
@@ -111,12 +111,12 @@ Tensor EdgeBackend::reduce(const EdgeReduceArgs& args) const {
   const Walk walk = by_segment(edges, {as_rows(values_for(args.x, out), edges.dim), sources}, out);
   if (out.numel() == 0) return out;
   reduce_edges(walk.layout, walk.gathered, reduction, out);
-  if (!is_arg(reduction.op) || !walk.order.defined()) return out;
+  if (!is_arg(args.op) || !walk.order.defined()) return out;
   return edge_numbers(out, walk.layout.offsets, walk.order, edges.dim).contiguous();
 }
 
 // Without their owners, which depend on the order that the edges are read in.
-EdgeSlopes EdgeBackend::slopes_of(const EdgeGradientArgs& args) const {
+EdgeSlopes EdgeBackend::slopes_of(const EdgeGradient& args) const {
   const auto& [grad, x, edges, sources, op, initial, dtype, of_weights] = args;
   const at::ScalarType wide = at::toOpMathType(dtype);
   EdgeSlopes slopes{TransformKind::Expand, grad, grad.size(edges.dim)};
@@ -126,7 +126,8 @@ EdgeSlopes EdgeBackend::slopes_of(const EdgeGradientArgs& args) const {
   }
   if (op == "sum") return slopes;
 
-  const Walk walk = by_segment(edges, {op == "mean" ? Tensor() : x, sources.expect_int()}, grad);
+  const Walk walk =
+      by_segment(edges, {op == "mean" ? TensorOrNone() : x, sources.expect_int()}, grad);
   if (op == "mean") {
     const Tensor& offsets = walk.layout.offsets;
     const Tensor lengths = edges.ends.defined() ? edges.ends.sub(offsets) : offsets.diff();
@@ -142,7 +143,7 @@ EdgeSlopes EdgeBackend::slopes_of(const EdgeGradientArgs& args) const {
 }
 
 // The same walk as the forward pass, over the edges sorted by source.
-void EdgeBackend::gradient_by_source(const EdgeGradientArgs& args, EdgeSlopes slopes,
+void EdgeBackend::gradient_by_source(const EdgeGradient& args, EdgeSlopes slopes,
                                      const Tensor& out) const {
   const Edges& edges = args.edges;
   GroupingRequest request{edges.index, out.size(edges.dim), false, Partners::None, {}, 0};
@@ -164,14 +165,14 @@ void EdgeBackend::gradient_by_source(const EdgeGradientArgs& args, EdgeSlopes sl
   source_gradient(layout, {args.x, request.groups, {}, weights}, slopes, out);
 }
 
-Tensor EdgeBackend::gradient(const EdgeGradientArgs& given_args) const {
+Tensor EdgeBackend::run(const EdgeGradient& given_args) const {
   Tensor out = given_args.empty_result();
-  EdgeGradientArgs args = given_args;
+  EdgeGradient args = given_args;
   // The terms were weighted in the result's type, and must be found again.
   if (args.grad.scalar_type() == at::kDouble && args.dtype != at::kDouble && !is_linear(args.op)) {
     args.x = args.x.to(at::kDouble);
     args.dtype = at::kDouble;
-    return gradient(args).to(out.scalar_type());
+    return run(args).to(out.scalar_type());
   }
   const int64_t sources = args.sources.expect_int();
   args.edges = checked_edges("_edge_gradient", args.edges, args.grad, sources, false);
@@ -193,9 +194,10 @@ Tensor EdgeBackend::gradient(const EdgeGradientArgs& given_args) const {
   return out;
 }
 
-Tensor EdgeBackend::take_rows(const Tensor& x, const Tensor& index, int64_t dim) const {
-  Tensor out = empty_taken_rows(x, index, dim);
-  dim = c10::maybe_wrap_dim(dim, x.dim());
+Tensor EdgeBackend::run(const TakeRows& args) const {
+  Tensor out = args.empty_result();
+  const auto& [x, index, any_dim] = args;
+  const int64_t dim = c10::maybe_wrap_dim(any_dim, x.dim());
   if (x.is_cpu()) validate_range("take_rows", {"index", index}, x.size(dim));
   if (out.numel() == 0) return out;
   const Tensor rows = x.contiguous();

@@ -40,15 +40,9 @@ class EdgeBackend {
   EdgeBackend& operator=(const EdgeBackend&) = delete;
   virtual ~EdgeBackend() = default;
 
-  Tensor reduce(const EdgeReduceArgs& args) const;
-  Tensor gradient(const EdgeGradientArgs& args) const;
-  Tensor take_rows(const Tensor& x, const Tensor& index, int64_t dim) const;
-
-  template <class Backend>
-  static void implement(torch::Library& library, c10::DispatchKey key) {
-    implement_edge_operators<reduce_on<Backend>, gradient_on<Backend>, take_rows_on<Backend>>(
-        library, key);
-  }
+  Tensor run(const EdgeReduce& args) const;
+  Tensor run(const EdgeGradient& args) const;
+  Tensor run(const TakeRows& args) const;
 
  private:
   // Edges in the order of the segments that run along them.
@@ -74,21 +68,11 @@ class EdgeBackend {
 
   Tensor weights_for(const Tensor& weights, at::ScalarType dtype, const Tensor& order = {}) const;
   Walk by_segment(const Edges& edges, const Gathered& rows, const Tensor& by_segment) const;
-  EdgeSlopes slopes_of(const EdgeGradientArgs& args) const;
-  void gradient_by_source(const EdgeGradientArgs& args, EdgeSlopes slopes, const Tensor& out) const;
-
-  template <class Backend>
-  static Tensor reduce_on(const EdgeReduceArgs& args) {
-    return Backend().reduce(args);
-  }
-  template <class Backend>
-  static Tensor gradient_on(const EdgeGradientArgs& args) {
-    return Backend().gradient(args);
-  }
-  template <class Backend>
-  static Tensor take_rows_on(const Tensor& x, const Tensor& index, int64_t dim) {
-    return Backend().take_rows(x, index, dim);
-  }
+  EdgeSlopes slopes_of(const EdgeGradient& args) const;
+  void gradient_by_source(const EdgeGradient& args, EdgeSlopes slopes, const Tensor& out) const;
 };
+
+template <class Backend>
+inline constexpr auto kRunOn = [](const auto& args) { return Backend().run(args); };
 
 }  // namespace torch_ext::ops

@@ -219,7 +219,7 @@ class CpuEdges final : public EdgeBackend {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  EdgeBackend::implement<CpuEdges>(library, c10::DispatchKey::CPU);
+  implement_edge_operators<kRunOn<CpuEdges>>(library, c10::DispatchKey::CPU);
 }
 
 }  // namespace torch_ext::ops

@@ -118,7 +118,7 @@ class CudaEdges final : public EdgeBackend {
 void free_groupings_of_destroyed_graphs() { GraphMemory::instance().free_retired(); }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  EdgeBackend::implement<CudaEdges>(library, c10::DispatchKey::CUDA);
+  implement_edge_operators<kRunOn<CudaEdges>>(library, c10::DispatchKey::CUDA);
 }
 
 }  // namespace torch_ext::ops

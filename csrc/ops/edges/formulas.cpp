@@ -3,7 +3,6 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/where.h>
 
-#include "ops/common/autograd.h"
 #include "ops/edges/operators.h"
 #include "ops/reduce/layout.h"
 
@@ -51,12 +50,12 @@ class SortedEdges {
     if (edges.targets.defined()) {
       const auto [ids, sorted] = edges.targets.sort(/*stable=*/true, 0, false);
       order = sorted;
-      offsets = kSegmentOffsets(ids, false, count, size, false, caller);
+      offsets = call(SegmentOffsets{ids, false, count, size, false, caller});
       index_ = index_.defined() ? index_.index({order}) : order;
       if (weights_.defined()) weights_ = weights_.index({order});
     }
     const Tensor ones = offsets.new_ones_symint({count}, at::kFloat);
-    is_read_ = kSegmentExpand(ones, offsets, ends, size, 0, false, {}).ne(0);
+    is_read_ = call(SegmentExpand{ones, offsets, ends, size, 0}).ne(0);
     // An edge in no segment takes an added row of zeros, and a bad index stays out of range.
     if (index_.defined()) {
       const Tensor is_row = index_.ge(0).logical_and(index_.lt(sources_));
@@ -116,37 +115,37 @@ Tensor edge_numbers(const Tensor& positions, const Tensor& offsets, const Tensor
   return at::where(has_edges, found, positions).to(positions.scalar_type());
 }
 
-Tensor EdgeReduceArgs::unfused() const {
+Tensor EdgeReduce::unfused() const {
   const Tensor like = empty_result();
   const int64_t dim = c10::maybe_wrap_dim(edges.dim, x.dim());
   if (validate) validate_edges(caller(), edges, x.size(dim), like.size(dim));
   const SortedEdges sorted(edges, x, x.sym_size(dim), count, caller());
-  const bool is_position = is_arg(parse_op(caller(), op));
+  const bool is_position = is_arg(op);
   const at::ScalarType result_type = is_position ? x.scalar_type() : like.scalar_type();
   const Tensor wide = x.to(c10::promoteTypes(at::toOpMathType(x.scalar_type()), result_type));
-  Tensor result = kSegmentReduce(sorted.weighted(sorted.rows(wide)), op, sorted.offsets,
-                                 sorted.ends, dim, initial, empty_value, like.scalar_type(), false);
+  Tensor result = call(SegmentReduce{sorted.weighted(sorted.rows(wide)), op, sorted.offsets,
+                                     sorted.ends, dim, initial, empty_value, like.scalar_type()});
   if (!is_position || !sorted.order.defined()) return result;
   return edge_numbers(result, sorted.offsets, sorted.order, dim);
 }
 
-Tensor EdgeGradientArgs::unfused() const {
+Tensor EdgeGradient::unfused() const {
   const Tensor like = empty_result();
   const SortedEdges sorted(edges, grad, sources, grad.sym_size(edges.dim), "_edge_gradient");
   const at::ScalarType wide = c10::promoteTypes(at::toOpMathType(dtype), grad.scalar_type());
   const Tensor rows = x.defined() ? sorted.rows(x.to(wide)) : Tensor();
   const Tensor slopes = is_linear(op)
-                            ? kSegmentExpand(grad, sorted.offsets, sorted.ends, sorted.size,
-                                             sorted.dim, op == "mean", wide)
-                            : kSegmentGradient(grad, sorted.weighted(rows), op, sorted.offsets,
-                                               sorted.ends, sorted.dim, initial);
+                            ? call(SegmentExpand{grad, sorted.offsets, sorted.ends, sorted.size,
+                                                 sorted.dim, op == "mean", wide})
+                            : call(SegmentGradient{grad, sorted.weighted(rows), op, sorted.offsets,
+                                                   sorted.ends, sorted.dim, initial});
   const Tensor result = of_weights ? sorted.sum_by_weight(slopes * rows)
                                    : sorted.sum_by_source(sorted.weighted(slopes));
   return result.to(like.scalar_type());
 }
 
-Tensor take_rows_unfused(const Tensor& x, const Tensor& index, int64_t dim) {
-  empty_taken_rows(x, index, dim);
+Tensor TakeRows::unfused() const {
+  empty_result();
   // Indexing would count a negative entry from the end.
   return rows_at(x, at::where(index.lt(0), x.sym_size(dim), index),
                  c10::maybe_wrap_dim(dim, x.dim()));

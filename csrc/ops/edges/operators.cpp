@@ -2,7 +2,6 @@
 #include "ops/edges/operators.h"
 
 #include "kernels/reduce/edges/edges.h"
-#include "ops/common/autograd.h"
 #include "ops/edges/grouping.h"
 #include "ops/reduce/layout.h"
 
@@ -62,43 +61,23 @@ void validate_entries(const char* caller, Named indices, int64_t size, IsRead is
   }
 }
 
-Tensor reduce_on_meta(const EdgeReduceArgs& args) { return args.empty_result(); }
-Tensor gradient_on_meta(const EdgeGradientArgs& args) { return args.empty_result(); }
+constexpr auto kOnlyAllocate = [](const auto& args) { return args.empty_result(); };
 
 }  // namespace
 
-Tensor EdgeReduceArgs::call() const {
-  return kEdgeReduce(x, as_optional(edges.index), as_optional(edges.weights),
-                     as_optional(edges.offsets), as_optional(edges.ends),
-                     as_optional(edges.targets), count, op, edges.dim, initial, empty_value,
-                     out_dtype, validate);
-}
-
-Tensor EdgeGradientArgs::call() const {
-  using Optional = const OptionalTensor&;
-  constexpr Dispatched<"torch_ext::_edge_gradient",
-                       Tensor(const Tensor&, Optional, Optional, Optional, Optional, Optional,
-                              Optional, c10::SymInt, std::string_view, int64_t,
-                              const OptionalScalar&, at::ScalarType, bool)>
-      kEdgeGradient;
-  return kEdgeGradient(grad, as_optional(x), as_optional(edges.index), as_optional(edges.weights),
-                       as_optional(edges.offsets), as_optional(edges.ends),
-                       as_optional(edges.targets), sources, op, edges.dim, initial, dtype,
-                       of_weights);
-}
-
-Tensor EdgeReduceArgs::empty_result() const {
+Tensor EdgeReduce::empty_result() const {
   const auto dtype = check_reduction(caller(), x, op, initial, empty_value, out_dtype).dtype;
   const int64_t dim = check_dim(caller(), edges.dim, {"x", x});
   check_edges(caller(), edges, {"x", x}, x.scalar_type(), x.sym_size(dim), count);
   return empty_with_size(x, dim, count, dtype);
 }
 
-Tensor EdgeGradientArgs::empty_result() const {
+Tensor EdgeGradient::empty_result() const {
   const char* caller = "_edge_gradient";
   check_floating(caller, "grad", grad.scalar_type());
   check_floating(caller, "dtype", dtype);
-  TORCH_CHECK(!is_arg(parse_op(caller, op)), caller, ": expected an op with a gradient, got ", op);
+  parse_op(caller, op);
+  TORCH_CHECK(!is_arg(op), caller, ": expected an op with a gradient, got ", op);
   const int64_t dim = check_dim(caller, edges.dim, {"grad", grad});
   check_edges(caller, edges, {"grad", grad}, dtype, sources, grad.sym_size(dim));
   TORCH_CHECK(x.defined() || (is_linear(op) && !of_weights), caller, ": expected x for op ", op);
@@ -115,7 +94,7 @@ Tensor EdgeGradientArgs::empty_result() const {
   return empty_with_size(grad, dim, sources, dtype);
 }
 
-Tensor empty_taken_rows(const Tensor& x, const Tensor& index, int64_t dim) {
+Tensor TakeRows::empty_result() const {
   const char* caller = "take_rows";
   check_values(caller, {"x", x});
   check_indices(caller, {"index", index}, {"x", x});
@@ -139,7 +118,7 @@ void validate_edges(const char* caller, const Edges& edges, int64_t sources, int
   validate_entries(caller, {"index", edges.index}, sources, [&](int64_t i) {
     if (!holders.defined()) {
       const Tensor ones = edges.offsets.new_ones({count}, at::kFloat);
-      holders = kSegmentExpand(ones, edges.offsets, edges.ends, size, 0, false, {}).cpu();
+      holders = call(SegmentExpand{ones, edges.offsets, edges.ends, size, 0}).cpu();
     }
     return holders.const_data_ptr<float>()[i] != 0;
   });
@@ -159,12 +138,10 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "Tensor? ends, Tensor? targets, SymInt sources, str op, int dim, Scalar? initial, "
       "ScalarType dtype, bool of_weights) -> Tensor",
       tags);
-  library.def("_take_rows(Tensor x, Tensor index, int dim) -> Tensor",
-              {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+  define_operator(library, "_take_rows(Tensor x, Tensor index, int dim) -> Tensor");
   library.def("_edge_sorts() -> int", count_sorts);
   library.def("_forget_edges() -> ()", forget_groupings);
-  implement_edge_operators<reduce_on_meta, gradient_on_meta, empty_taken_rows>(
-      library, c10::DispatchKey::Meta);
+  implement_edge_operators<kOnlyAllocate>(library, c10::DispatchKey::Meta);
 }
 
 }  // namespace torch_ext::ops

@@ -6,7 +6,7 @@
 namespace torch_ext::ops {
 
 Tensor Moe::up_formula(const Routing& routing) const {
-  const Tensor rows = kTakeRows(as_rows(input), routing.tokens, 0);
+  const Tensor rows = call(TakeRows{as_rows(input), routing.tokens, 0});
   return run_grouped_gemm({{.a = rows, .b = up.mT(), .bias = up_bias}, routing.offsets});
 }
 
@@ -19,7 +19,7 @@ Tensor Moe::sum_formula(const Tensor& hidden, const Routing& routing) const {
   const Tensor outputs =
       run_grouped_gemm({{.a = hidden, .b = down.mT(), .bias = down_bias}, routing.offsets});
   const Tensor weights = own_weights(expert_weights, expert_ids, down.sym_size(0), dtype);
-  const Tensor terms = kTakeRows(outputs, routing.places, 0).mul(weights.unsqueeze(1));
+  const Tensor terms = call(TakeRows{outputs, routing.places, 0}).mul(weights.unsqueeze(1));
   c10::SymDimVector shape(expert_ids.sym_sizes());
   shape.push_back(down.sym_size(1));
   return terms.reshape_symint(shape).sum(-2).to(dtype);

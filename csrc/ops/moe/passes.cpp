@@ -77,21 +77,20 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> MoeDownBackward::run() const {
 
   const auto [offsets, slots, tokens, places] = Routing::of(routing);
   const Tensor by_token = as_rows(grad);
-  const Tensor scores = kTakeRows(
-      own_weights(expert_weights, expert_ids, down.size(0), down.scalar_type()), slots, 0);
+  const Tensor scores = call(TakeRows{
+      own_weights(expert_weights, expert_ids, down.size(0), down.scalar_type()), slots, 0});
   // An expert's bias meets the gradients of its tokens along these.
   const Edges edges{tokens, scores, offsets};
   // For each place, the dot product of its token's gradient with the row of its segment.
   const auto dots_with = [&](const Tensor& rows, const Edges& along) {
-    return EdgeGradientArgs{rows,
-                            by_token,
-                            along,
-                            by_token.size(0),
-                            "sum",
-                            {},
-                            grad.scalar_type(),
-                            /*of_weights=*/true}
-        .call();
+    return call(EdgeGradient{rows,
+                             by_token,
+                             along,
+                             by_token.size(0),
+                             "sum",
+                             {},
+                             grad.scalar_type(),
+                             /*of_weights=*/true});
   };
 
   // A score multiplies the narrower hidden values, and their gradient once that is rounded. fp16
@@ -105,7 +104,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> MoeDownBackward::run() const {
     const Tensor numbers = at::arange(count + 1, tokens.options());
     // A place in no group gets an empty segment, so that not even an inf reaches it.
     by_place = {tokens, scores, numbers.minimum(offsets[-1])};
-    rows = EdgeReduceArgs{by_token, by_place, count, "sum"}.call();
+    rows = call(EdgeReduce{by_token, by_place, count, "sum"});
     experts.scores = at::ones_like(scores);
     experts.tokens = numbers.narrow(0, 0, count);
   }
@@ -126,12 +125,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> MoeDownBackward::run() const {
                              by_place);
     }
     if (given(down_bias)) out.scores.add_(dots_with(*down_bias, edges));
-    weights_grad = kTakeRows(out.scores, places, 0)
+    weights_grad = call(TakeRows{out.scores, places, 0})
                        .to(expert_weights.scalar_type())
                        .view(expert_weights.sizes());
   }
   if (bias_dtype) {
-    bias_grad = EdgeReduceArgs{by_token, edges, down.size(0), "sum", {}, {}, bias_dtype}.call();
+    bias_grad = call(EdgeReduce{by_token, edges, down.size(0), "sum", {}, {}, bias_dtype});
   }
   return {wants_pre_activations ? out.pre_activations.values : Tensor(), weights_grad, out.down,
           bias_grad};

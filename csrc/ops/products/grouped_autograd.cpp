@@ -45,7 +45,7 @@ class GroupedBackward final : public ProductBackward {
                        const EpilogueGradients& out) const override {
     const Tensor grad = before_activation(pass, out);
     const at::ScalarType dtype = inputs_.dtype(kBias);
-    if (cuts_rows()) return kSegmentReduce(grad, "sum", offsets(), {}, 0, {}, {}, dtype, false);
+    if (cuts_rows()) return call(SegmentReduce{grad, "sum", offsets(), {}, 0, {}, {}, dtype});
     return at::where(is_filled().unsqueeze(1),
                      run_splitk_reduce({.partials = grad, .dim = 1, .out_dtype = dtype}), 0);
   }

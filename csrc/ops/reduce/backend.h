@@ -1,8 +1,6 @@
 // The reduction operators up to the point where a device takes over: check, allocate, describe.
 #pragma once
 
-#include <torch/library.h>
-
 #include "kernels/reduce/transforms.h"
 #include "ops/common/buffers.h"
 #include "ops/reduce/layout.h"
@@ -40,14 +38,14 @@ template <class Backend>
 class ReductionOperators {
  public:
   static void implement(torch::Library& library, c10::DispatchKey key) {
-    library.impl(kReduce.name(), torch::dispatch(key, TORCH_FN(reduce_whole)));
-    library.impl(kSegmentOffsets.name(), torch::dispatch(key, TORCH_FN(segment_offsets)));
+    implement_packed<WholeReduce, reduce_whole>(library, key);
+    implement_packed<SegmentOffsets, segment_offsets>(library, key);
     library.impl("_flat_offsets", torch::dispatch(key, TORCH_FN(flat_offsets)));
-    library.impl(kSparseReduce.name(), torch::dispatch(key, TORCH_FN(sparse_reduce)));
-    library.impl(kSegmentReduce.name(), torch::dispatch(key, TORCH_FN(segment_reduce)));
-    library.impl(kSegmentExpand.name(), torch::dispatch(key, TORCH_FN(segment_expand)));
-    library.impl(kSegmentSoftmax.name(), torch::dispatch(key, TORCH_FN(segment_softmax)));
-    library.impl(kSegmentGradient.name(), torch::dispatch(key, TORCH_FN(segment_gradient)));
+    implement_packed<SparseReduce, sparse_reduce>(library, key);
+    implement_packed<SegmentReduce, segment_reduce>(library, key);
+    implement_packed<SegmentExpand, segment_expand>(library, key);
+    implement_packed<SegmentSoftmax, segment_softmax>(library, key);
+    implement_packed<SegmentGradient, segment_gradient>(library, key);
   }
 
  private:
@@ -60,22 +58,20 @@ class ReductionOperators {
     if (call.out.numel() > 0) Backend::transform({call.out, dim, offsets, ends}, call);
   }
 
-  static Tensor reduce_whole(const Tensor& x, std::string_view op, const OptionalScalar& initial,
-                             OptionalDtype out_dtype) {
+  static Tensor reduce_whole(const WholeReduce& args) {
+    const auto& [x, op, initial, out_dtype] = args;
     const auto [reduction, dtype] =
         check_reduction("reduce", x, op, initial, std::nullopt, out_dtype);
     Tensor out = at::empty({}, x.options().dtype(dtype));
     if (kIsMeta) return out;
     // Only an index depends on the order of the elements.
-    Backend::reduce_whole(values_for(is_arg(reduction.op) ? x : x.permute(memory_order(x)), out),
-                          reduction, out);
+    Backend::reduce_whole(values_for(is_arg(op) ? x : x.permute(memory_order(x)), out), reduction,
+                          out);
     return out;
   }
 
-  // The dispatcher knows a SymInt only by value.
-  // NOLINTBEGIN(performance-unnecessary-value-param)
-  static Tensor segment_offsets(const Tensor& indices, bool are_lengths, c10::SymInt count,
-                                c10::SymInt rows, bool validate, std::string_view caller) {
+  static Tensor segment_offsets(const SegmentOffsets& args) {
+    const auto& [indices, are_lengths, count, rows, validate, caller] = args;
     const std::string name(caller);
     check_indices(name.c_str(), {"indices", indices}, {"indices", indices});
     TORCH_SYM_CHECK(count.sym_ge(0), caller, ": expected num_segments of at least 0, got ", count);
@@ -122,10 +118,8 @@ class ReductionOperators {
     return offsets;
   }
 
-  static Tensor sparse_reduce(const Tensor& x, std::string_view op, const Tensor& ids,
-                              c10::SymInt count, int64_t dim, const OptionalScalar& initial,
-                              const OptionalScalar& empty_value, OptionalDtype out_dtype,
-                              bool validate) {
+  static Tensor sparse_reduce(SparseReduce args) {
+    auto& [x, op, ids, count, dim, initial, empty_value, out_dtype, validate] = args;
     const char* caller = "segment_reduce";
     const auto [reduction, dtype] = check_reduction(caller, x, op, initial, empty_value, out_dtype);
     dim = check_dim(caller, dim, {"x", x});
@@ -147,10 +141,8 @@ class ReductionOperators {
     return out;
   }
 
-  static Tensor segment_reduce(const Tensor& x, std::string_view op, const Tensor& offsets,
-                               const OptionalTensor& ends, int64_t dim,
-                               const OptionalScalar& initial, const OptionalScalar& empty_value,
-                               OptionalDtype out_dtype, bool validate) {
+  static Tensor segment_reduce(SegmentReduce args) {
+    auto& [x, op, offsets, ends, dim, initial, empty_value, out_dtype, validate] = args;
     const char* caller = "segment_reduce";
     const auto [reduction, dtype] = check_reduction(caller, x, op, initial, empty_value, out_dtype);
     dim = check_dim(caller, dim, {"x", x});
@@ -162,8 +154,8 @@ class ReductionOperators {
     return out;
   }
 
-  static Tensor segment_expand(const Tensor& y, const Tensor& offsets, const OptionalTensor& ends,
-                               c10::SymInt size, int64_t dim, bool mean, OptionalDtype out_dtype) {
+  static Tensor segment_expand(SegmentExpand args) {
+    auto& [y, offsets, ends, size, dim, mean, out_dtype] = args;
     const char* caller = "segment_expand";
     check_values(caller, {"y", y});
     const bool floating = is_floating(y.scalar_type());
@@ -190,9 +182,8 @@ class ReductionOperators {
     return out;
   }
 
-  // NOLINTEND(performance-unnecessary-value-param)
-
-  static Tensor segment_softmax(const Tensor& x, const Tensor& offsets, int64_t dim) {
+  static Tensor segment_softmax(SegmentSoftmax args) {
+    auto& [x, offsets, dim] = args;
     const char* caller = "segment_softmax";
     check_floating(caller, "x", x.scalar_type());
     dim = check_dim(caller, dim, {"x", x});
@@ -204,9 +195,8 @@ class ReductionOperators {
     return out;
   }
 
-  static Tensor segment_gradient(const Tensor& grad, const Tensor& x, std::string_view op,
-                                 const Tensor& offsets, const OptionalTensor& ends, int64_t dim,
-                                 const OptionalScalar& initial) {
+  static Tensor segment_gradient(SegmentGradient args) {
+    auto& [grad, x, op, offsets, ends, dim, initial] = args;
     const char* caller = "_segment_gradient";
     check_floating(caller, "x", x.scalar_type());
     check_floating(caller, "grad", grad.scalar_type());

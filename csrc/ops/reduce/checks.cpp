@@ -67,8 +67,6 @@ Op parse_op(const char* caller, std::string_view op) {
   return static_cast<Op>(found - kNames.begin());
 }
 
-bool is_arg(Op op) { return op == Op::ArgMin || op == Op::ArgMax; }
-
 void check_values(const char* caller, Named values) {
   const at::ScalarType dtype = values.tensor.scalar_type();
   TORCH_CHECK(is_floating(dtype) || is_index(dtype), caller, ": expected ", values.name,
@@ -85,13 +83,13 @@ CheckedReduction check_reduction(const char* caller, const Tensor& x, std::strin
   const bool needs_floating = op == Op::Mean || op == Op::LogSumExp;
   TORCH_CHECK(floating || !needs_floating, caller, ": expected a floating x for op '", name,
               "', got ", dtype_name(x.scalar_type()));
-  const bool widens = is_arg(op) || (!floating && (op == Op::Sum || op == Op::Prod));
+  const bool widens = is_arg(name) || (!floating && (op == Op::Sum || op == Op::Prod));
   const at::ScalarType natural = widens ? at::kLong : x.scalar_type();
   const at::ScalarType dtype = out_dtype.value_or(natural);
   TORCH_CHECK(is_floating(natural) ? is_floating(dtype) : is_index(dtype), caller,
               ": expected out_dtype to be ", is_floating(natural) ? "floating" : "int32 or int64",
               " for op '", name, "' of ", dtype_name(x.scalar_type()), ", got ", dtype_name(dtype));
-  TORCH_CHECK(!initial || !(needs_floating || is_arg(op)), caller,
+  TORCH_CHECK(!initial || !(needs_floating || is_arg(name)), caller,
               ": expected initial only with op sum, prod, min or max, got op '", name, "'");
 
   const at::ScalarType narrowest = dtype == at::kInt ? dtype : natural;

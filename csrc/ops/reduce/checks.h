@@ -6,15 +6,13 @@
 
 namespace torch_ext::ops {
 
-using OptionalScalar = std::optional<at::Scalar>;
-
 struct CheckedReduction {
   reduce::Reduction reduction;
   at::ScalarType dtype;
 };
 
 reduce::Op parse_op(const char* caller, std::string_view op);
-bool is_arg(reduce::Op op);
+inline bool is_arg(std::string_view op) { return op == "argmin" || op == "argmax"; }
 inline bool is_linear(std::string_view op) { return op == "sum" || op == "mean"; }
 
 // Of min, max, prod or logsumexp.

@@ -3,7 +3,6 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/where.h>
-#include <torch/library.h>
 
 #include "ops/reduce/operators.h"
 
@@ -17,16 +16,14 @@ class Formulas {
       : offsets_(std::move(offsets)), dim_(dim), rows_(std::move(rows)) {}
 
   Tensor reduce(const Tensor& x, std::string_view op, const OptionalScalar& initial = {}) const {
-    return kSegmentReduce(x, op, offsets_, {}, dim_, initial, {}, {}, false);
+    return call(SegmentReduce{x, op, offsets_, {}, dim_, initial});
   }
 
-  Tensor expand(const Tensor& y) const {
-    return kSegmentExpand(y, offsets_, {}, rows_, dim_, false, {});
-  }
+  Tensor expand(const Tensor& y) const { return call(SegmentExpand{y, offsets_, {}, rows_, dim_}); }
 
   Tensor reduction_gradient(const Tensor& grad, const Tensor& x, std::string_view op,
                             const OptionalScalar& initial) const {
-    if (op == "logsumexp") return expand(grad) * kSegmentSoftmax(x, offsets_, dim_);
+    if (op == "logsumexp") return expand(grad) * call(SegmentSoftmax{x, offsets_, dim_});
     if (op == "prod") return expand(grad) * product_of_others(x, initial);
     const Tensor wins =
         x.detach().eq(expand(reduce(x.detach(), op, initial))).logical_or(x.isnan());
@@ -81,7 +78,7 @@ Tensor gradient_with_ends(const Tensor& grad, const Tensor& x, std::string_view 
   const Tensor lengths = ends.to(at::kLong) - starts;
   const c10::SymInt total = lengths.sum().item().toSymInt();
   const Tensor offsets =
-      kSegmentOffsets(lengths, true, lengths.sym_size(0), total, false, "segment_reduce");
+      call(SegmentOffsets{lengths, true, lengths.sym_size(0), total, false, "segment_reduce"});
   const Tensor shifts = Formulas(offsets, 0, total).expand(starts - offsets.slice(0, 0, -1));
   c10::List<OptionalTensor> index;
   index.resize(dim);
@@ -93,9 +90,8 @@ Tensor gradient_with_ends(const Tensor& grad, const Tensor& x, std::string_view 
 }
 
 // For softmax, x is its result.
-Tensor gradient_by_formulas(const Tensor& grad, const Tensor& x, std::string_view op,
-                            const Tensor& offsets, const OptionalTensor& ends, int64_t dim,
-                            const OptionalScalar& initial) {
+Tensor gradient_by_formulas(SegmentGradient args) {
+  auto& [grad, x, op, offsets, ends, dim, initial] = args;
   dim = check_dim("_segment_gradient", dim, {"x", x});
   const Tensor wide = widened(x);
   const Tensor upstream = grad.to(wide.scalar_type());
@@ -108,23 +104,17 @@ Tensor gradient_by_formulas(const Tensor& grad, const Tensor& x, std::string_vie
 }
 
 // One fused operator, or, where a second derivative may follow, a formula that has one.
-Tensor gradient_autograd(const Tensor& grad, const Tensor& x, std::string_view op,
-                         const Tensor& offsets, const OptionalTensor& ends, int64_t dim,
-                         const OptionalScalar& initial) {
-  if (tracks_gradient(grad, x))
-    return gradient_by_formulas(grad, x, op, offsets, ends, dim, initial);
-  const at::AutoDispatchBelowADInplaceOrView below;
-  return kSegmentGradient(grad, x, op, offsets, ends, dim, initial);
+Tensor gradient_autograd(const SegmentGradient& args) {
+  return tracks_gradient(args.grad, args.x) ? gradient_by_formulas(args)
+                                            : call_below_autograd(args);
 }
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(torch_ext, Autograd, library) {
-  library.impl(kSegmentGradient.name(), TORCH_FN(gradient_autograd));
-}
-
-TORCH_LIBRARY_IMPL(torch_ext, FuncTorchDynamicLayerFrontMode, library) {
-  library.impl(kSegmentGradient.name(), TORCH_FN(gradient_by_formulas));
+TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  using enum c10::DispatchKey;
+  implement_packed<SegmentGradient, gradient_autograd>(library, Autograd);
+  implement_packed<SegmentGradient, gradient_by_formulas>(library, FuncTorchDynamicLayerFrontMode);
 }
 
 }  // namespace torch_ext::ops

@@ -15,8 +15,7 @@ Cover::Cover(const SegmentLayout& layout) {
   const Tensor ends = layout.ends.to(at::kLong).index_select(0, order);
   ends.masked_fill_(ends.eq(starts), 0);
   const Tensor past = at::arange(1, layout.count() + 1, order.options());
-  const Tensor greatest =
-      kSegmentReduce(ends, "max", past.bitwise_and(past.sub(1)), past, 0, {}, {}, {}, false);
+  const Tensor greatest = call(SegmentReduce{ends, "max", past.bitwise_and(past.sub(1)), past, 0});
   arrays_ = {order, starts, ends, greatest};
 }
 

@@ -55,12 +55,12 @@ struct SegmentArgs {
                     bool validate) const {
     if (given(offsets)) return *offsets;
     if (given(lengths))
-      return kSegmentOffsets(*lengths, true, lengths->sym_size(0), rows, validate, caller);
+      return call(SegmentOffsets{*lengths, true, lengths->sym_size(0), rows, validate, caller});
     TORCH_CHECK(expect_equal(segment_ids->sym_size(0), rows), caller,
                 ": expected segment_ids to have one entry for each of the ", rows, " rows, got ",
                 segment_ids->sym_size(0));
-    return kSegmentOffsets(*segment_ids, false, count ? *count : count_from_ids(), rows, validate,
-                           caller);
+    return call(SegmentOffsets{*segment_ids, false, count ? *count : count_from_ids(), rows,
+                               validate, caller});
   }
 
   // For the operators whose values, or else their index, have one entry for each row.
@@ -93,24 +93,30 @@ Tensor public_segment_reduce(const Tensor& x, std::string_view op, const Optiona
   const SegmentArgs segments{"segment_reduce", {"x", x}, offsets, lengths, segment_ids};
   if (num_segments && !given(ends) && !given(index) && !given(weights) &&
       segments.are_mostly_empty(dim, *num_segments)) {
-    return kSparseReduce(x, op, *segment_ids, *num_segments, dim, initial, empty_value, out_dtype,
-                         validate);
+    return call(SparseReduce{x, op, *segment_ids, *num_segments, dim, initial, empty_value,
+                             out_dtype, validate});
   }
   const Tensor bounds = segments.offsets_along(dim, ends, num_segments, validate, index);
   if (given(index) || given(weights)) {
-    return kEdgeReduce(x, index, weights, bounds, ends, {},
-                       check_offsets(segments.caller, bounds, ends, segments.values), op, dim,
-                       initial, empty_value, out_dtype, validate);
+    const Edges edges{index.value_or(Tensor()),
+                      weights.value_or(Tensor()),
+                      bounds,
+                      ends.value_or(Tensor()),
+                      {},
+                      dim};
+    const c10::SymInt count = check_offsets(segments.caller, bounds, ends, segments.values);
+    return call(EdgeReduce{x, edges, count, op, initial, empty_value, out_dtype, validate});
   }
-  return kSegmentReduce(x, op, bounds, ends, dim, initial, empty_value, out_dtype,
-                        validate && given(offsets));
+  return call(SegmentReduce{x, op, bounds, ends, dim, initial, empty_value, out_dtype,
+                            validate && given(offsets)});
 }
 
 Tensor public_segment_softmax(const Tensor& x, const OptionalTensor& offsets,
                               const OptionalTensor& lengths, const OptionalTensor& segment_ids,
                               std::optional<c10::SymInt> num_segments, int64_t dim) {
   const SegmentArgs segments{"segment_softmax", {"x", x}, offsets, lengths, segment_ids};
-  return kSegmentSoftmax(x, segments.offsets_along(dim, std::nullopt, num_segments, false), dim);
+  return call(
+      SegmentSoftmax{x, segments.offsets_along(dim, std::nullopt, num_segments, false), dim});
 }
 
 Tensor public_segment_expand(const Tensor& y, const OptionalTensor& offsets,
@@ -120,8 +126,7 @@ Tensor public_segment_expand(const Tensor& y, const OptionalTensor& offsets,
   segments.check();
   const c10::SymInt count = y.sym_size(check_dim(segments.caller, dim, segments.values));
   const c10::SymInt rows = size ? *size : segments.rows_covered();
-  return kSegmentExpand(y, segments.to_offsets(rows, count, false), std::nullopt, rows, dim, false,
-                        std::nullopt);
+  return call(SegmentExpand{y, segments.to_offsets(rows, count, false), std::nullopt, rows, dim});
 }
 
 // NOLINTEND(performance-unnecessary-value-param)
@@ -129,7 +134,6 @@ Tensor public_segment_expand(const Tensor& y, const OptionalTensor& offsets,
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  const std::vector tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
   for (const char* schema : {
            "reduce(Tensor x, str op='sum', *, Scalar? initial=None, ScalarType? out_dtype=None) -> "
            "Tensor",
@@ -159,7 +163,7 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
            "_segment_gradient(Tensor grad, Tensor x, str op, Tensor offsets, Tensor? ends, int "
            "dim, Scalar? initial) -> Tensor",
        }) {
-    library.def(schema, tags);
+    define_operator(library, schema);
   }
   library.impl("segment_reduce", TORCH_FN(public_segment_reduce));
   library.impl("segment_softmax", TORCH_FN(public_segment_softmax));

@@ -1,91 +1,144 @@
-// The reduction operators that have kernels, called through the dispatcher and so with autograd.
-// The public segment operators reduce every way of giving segments to offsets, and call these.
+// The reduction operators that have kernels. The public segment operators reduce every way of
+// giving segments to offsets, and call these.
 #pragma once
 
-#include "ops/common/forward_mode.h"
+#include "ops/common/arguments.h"
 #include "ops/reduce/checks.h"
 
 namespace torch_ext::ops {
 
-template <size_t kLength>
-struct OperatorName {
-  std::array<char, kLength> text;
+struct WholeReduce {
+  static constexpr const char* kName = "reduce";
+  Tensor x;
+  std::string_view op;
+  OptionalScalar initial;
+  OptionalDtype out_dtype;
 
-  constexpr OperatorName(const char (&name)[kLength]) : text(std::to_array(name)) {}  // NOLINT
+  static auto fields(auto& x) { return std::tie(x.x, x.op, x.initial, x.out_dtype); }
 };
 
-template <OperatorName kName, class Signature>
-struct Dispatched;
+struct SegmentOffsets {
+  static constexpr const char* kName = "_segment_offsets";
+  Tensor indices;
+  bool are_lengths;
+  c10::SymInt count, rows;
+  bool validate;
+  std::string_view caller;
 
-template <OperatorName kName, class... Args>
-struct Dispatched<kName, Tensor(Args...)> {
-  static const char* name() { return kName.text.data(); }
-
-  Tensor operator()(Args... args) const { return handle().call(std::move(args)...); }
-
-  static Tensor with_tangents(Args... args) {
-    return call_with_tangents(handle(), std::move(args)...);
-  }
-
- private:
-  static const c10::TypedOperatorHandle<Tensor(Args...)>& handle() {
-    static const auto op = c10::Dispatcher::singleton()
-                               .findSchemaOrThrow(name(), "")
-                               .template typed<Tensor(Args...)>();
-    return op;
+  static auto fields(auto& x) {
+    return std::tie(x.indices, x.are_lengths, x.count, x.rows, x.validate, x.caller);
   }
 };
-
-inline constexpr Dispatched<"torch_ext::reduce",
-                            Tensor(const Tensor& x, std::string_view op,
-                                   const OptionalScalar& initial, OptionalDtype out_dtype)>
-    kReduce;
-
-inline constexpr Dispatched<"torch_ext::_segment_offsets",
-                            Tensor(const Tensor& indices, bool are_lengths, c10::SymInt count,
-                                   c10::SymInt rows, bool validate, std::string_view caller)>
-    kSegmentOffsets;
 
 // The reduction by sorted ids, where most segments have no rows.
-inline constexpr Dispatched<"torch_ext::_sparse_reduce",
-                            Tensor(const Tensor& x, std::string_view op, const Tensor& ids,
-                                   c10::SymInt count, int64_t dim, const OptionalScalar& initial,
-                                   const OptionalScalar& empty_value, OptionalDtype out_dtype,
-                                   bool validate)>
-    kSparseReduce;
+struct SparseReduce {
+  static constexpr const char* kName = "_sparse_reduce";
+  Tensor x;
+  std::string_view op;
+  Tensor ids;
+  c10::SymInt count;
+  int64_t dim;
+  OptionalScalar initial, empty_value;
+  OptionalDtype out_dtype;
+  bool validate;
 
-inline constexpr Dispatched<"torch_ext::_segment_reduce",
-                            Tensor(const Tensor& x, std::string_view op, const Tensor& offsets,
-                                   const OptionalTensor& ends, int64_t dim,
-                                   const OptionalScalar& initial, const OptionalScalar& empty_value,
-                                   OptionalDtype out_dtype, bool validate)>
-    kSegmentReduce;
+  static auto fields(auto& x) {
+    return std::tie(x.x, x.op, x.ids, x.count, x.dim, x.initial, x.empty_value, x.out_dtype,
+                    x.validate);
+  }
+};
 
-// The reduction of gathered or weighted rows, which ops/edges implements.
-inline constexpr Dispatched<
-    "torch_ext::_edge_reduce",
-    Tensor(const Tensor& x, const OptionalTensor& index, const OptionalTensor& weights,
-           const OptionalTensor& offsets, const OptionalTensor& ends, const OptionalTensor& targets,
-           c10::SymInt count, std::string_view op, int64_t dim, const OptionalScalar& initial,
-           const OptionalScalar& empty_value, OptionalDtype out_dtype, bool validate)>
-    kEdgeReduce;
+struct SegmentReduce {
+  static constexpr const char* kName = "_segment_reduce";
+  Tensor x;
+  std::string_view op;
+  Tensor offsets;
+  OptionalTensor ends;
+  int64_t dim;
+  OptionalScalar initial, empty_value;
+  OptionalDtype out_dtype;
+  bool validate;
+
+  static auto fields(auto& x) {
+    return std::tie(x.x, x.op, x.offsets, x.ends, x.dim, x.initial, x.empty_value, x.out_dtype,
+                    x.validate);
+  }
+};
 
 // The adjoint of a segment sum, or of a mean. On CUDA, `ends` must have passed a reduction's check.
-inline constexpr Dispatched<"torch_ext::_segment_expand",
-                            Tensor(const Tensor& y, const Tensor& offsets,
-                                   const OptionalTensor& ends, c10::SymInt size, int64_t dim,
-                                   bool mean, OptionalDtype out_dtype)>
-    kSegmentExpand;
+struct SegmentExpand {
+  static constexpr const char* kName = "_segment_expand";
+  Tensor y, offsets;
+  OptionalTensor ends;
+  c10::SymInt size;
+  int64_t dim;
+  bool mean;
+  OptionalDtype out_dtype;
 
-inline constexpr Dispatched<"torch_ext::_segment_softmax",
-                            Tensor(const Tensor& x, const Tensor& offsets, int64_t dim)>
-    kSegmentSoftmax;
+  static auto fields(auto& x) {
+    return std::tie(x.y, x.offsets, x.ends, x.size, x.dim, x.mean, x.out_dtype);
+  }
+};
+
+struct SegmentSoftmax {
+  static constexpr const char* kName = "_segment_softmax";
+  Tensor x, offsets;
+  int64_t dim;
+
+  static auto fields(auto& x) { return std::tie(x.x, x.offsets, x.dim); }
+};
 
 // The fused gradient of min, max, prod or logsumexp of x, or of "softmax", whose result is x.
-inline constexpr Dispatched<"torch_ext::_segment_gradient",
-                            Tensor(const Tensor& grad, const Tensor& x, std::string_view op,
-                                   const Tensor& offsets, const OptionalTensor& ends, int64_t dim,
-                                   const OptionalScalar& initial)>
-    kSegmentGradient;
+struct SegmentGradient {
+  static constexpr const char* kName = "_segment_gradient";
+  Tensor grad, x;
+  std::string_view op;
+  Tensor offsets;
+  OptionalTensor ends;
+  int64_t dim;
+  OptionalScalar initial;
+
+  static auto fields(auto& x) {
+    return std::tie(x.grad, x.x, x.op, x.offsets, x.ends, x.dim, x.initial);
+  }
+};
+
+// An edge takes a row of x, its source, times its weight, into a segment.
+struct Edges {
+  // If undefined, edge e takes row e.
+  TensorOrNone index;
+  TensorOrNone weights;
+  // Segments that run along the edges, or else each edge's own segment, in any order.
+  TensorOrNone offsets, ends, targets;
+  int64_t dim;
+
+  c10::SymInt size(const c10::SymInt& sources) const {
+    return index.defined() ? index.sym_size(0) : sources;
+  }
+};
+
+// The reduction of gathered or weighted rows, which ops/edges implements.
+struct EdgeReduce {
+  static constexpr const char* kName = "_edge_reduce";
+  Tensor x;
+  Edges edges;
+  c10::SymInt count;
+  std::string_view op;
+  OptionalScalar initial, empty_value;
+  OptionalDtype out_dtype;
+  bool validate;
+
+  static auto fields(auto& x) {
+    auto& [index, weights, offsets, ends, targets, dim] = x.edges;
+    return std::tie(x.x, index, weights, offsets, ends, targets, x.count, x.op, dim, x.initial,
+                    x.empty_value, x.out_dtype, x.validate);
+  }
+
+  const char* caller() const { return edges.targets.defined() ? "scatter" : "segment_reduce"; }
+  // Checks the arguments, and allocates the result.
+  Tensor empty_result() const;
+  // In differentiable operators, which write the gathered rows.
+  Tensor unfused() const;
+};
 
 }  // namespace torch_ext::ops
