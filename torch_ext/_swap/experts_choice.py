@@ -121,8 +121,6 @@ def select(model: Module, experts: Any) -> None:
 
 def unselect(model: Module, experts: Any) -> None:
     """The last converted experts of a config restore it, unless the user has chosen again."""
-    if PREVIOUS not in vars(experts):
-        return
     config, previous = experts.config, previous_of(experts)
     del vars(experts)[PREVIOUS]
     _CONVERTED.discard(experts)

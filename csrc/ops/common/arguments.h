@@ -20,6 +20,7 @@ inline c10::OperatorHandle find_operator(const std::string& name) {
 // A member that the schema has as "Tensor?", and that is undefined for None.
 struct TensorOrNone : Tensor {
   TensorOrNone(Tensor tensor = {}) : Tensor(std::move(tensor)) {}
+  TensorOrNone(const OptionalTensor& tensor) : Tensor(tensor.value_or(Tensor())) {}
 };
 
 template <class T>
@@ -38,7 +39,7 @@ template <>
 struct Field<TensorOrNone> {
   using Flat = const OptionalTensor&;
 
-  static TensorOrNone parse(const char* /*op*/, Flat flat) { return flat.value_or(Tensor()); }
+  static TensorOrNone parse(const char* /*op*/, Flat flat) { return flat; }
   static OptionalTensor flatten(const Tensor& member) { return as_optional(member); }
 };
 
@@ -65,7 +66,7 @@ struct FieldOf<Op, Activation> {
   static Flat flatten(Activation activation) { return name_of(activation); }
 };
 
-// One without run() gives a tensor.
+// Only for their types: an operator gives what its run() does, or else a tensor.
 Tensor result_of(...);
 auto result_of(const auto* args) -> decltype(args->run());
 

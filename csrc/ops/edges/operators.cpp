@@ -76,7 +76,7 @@ Tensor EdgeGradient::empty_result() const {
   const char* caller = "_edge_gradient";
   check_floating(caller, "grad", grad.scalar_type());
   check_floating(caller, "dtype", dtype);
-  parse_op(caller, op);
+  parse_op(caller, op);  // It refuses an unknown one.
   TORCH_CHECK(!is_arg(op), caller, ": expected an op with a gradient, got ", op);
   const int64_t dim = check_dim(caller, edges.dim, {"grad", grad});
   check_edges(caller, edges, {"grad", grad}, dtype, sources, grad.sym_size(dim));

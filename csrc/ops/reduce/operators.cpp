@@ -98,12 +98,7 @@ Tensor public_segment_reduce(const Tensor& x, std::string_view op, const Optiona
   }
   const Tensor bounds = segments.offsets_along(dim, ends, num_segments, validate, index);
   if (given(index) || given(weights)) {
-    const Edges edges{index.value_or(Tensor()),
-                      weights.value_or(Tensor()),
-                      bounds,
-                      ends.value_or(Tensor()),
-                      {},
-                      dim};
+    const Edges edges{index, weights, bounds, ends, {}, dim};
     const c10::SymInt count = check_offsets(segments.caller, bounds, ends, segments.values);
     return call(EdgeReduce{x, edges, count, op, initial, empty_value, out_dtype, validate});
   }
