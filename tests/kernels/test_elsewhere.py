@@ -13,6 +13,7 @@ from tests.helpers.groups import FORMS, SIZES, check_grouped, problem
 from tests.helpers.moe_calls import Moe
 from tests.helpers.support import (
     FLOATS,
+    LAYOUTS,
     NAN,
     ROOT,
     check_gemm,
@@ -81,6 +82,22 @@ def test_one_rounding_whichever_kernel_cublas_picks(gemm_device, dtype, aligned,
         "c in place": {"c": out},
     }
     check_gemm(a, b, **options[addends], out=out)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("aligned", [False, True])
+def test_a_large_product_is_cut_at_its_last_whole_vectors(cublas, layout, out_dtype, aligned):
+    m, n, k = 1031, 1101, 1003
+    a, b = operands(m, n, k, torch.bfloat16, cublas, layout, aligned=aligned)
+    c, bias = (guarded(shape, out_dtype, cublas, aligned=aligned) for shape in [(m, n), (n,)])
+    check_gemm(a, b, out_dtype=out_dtype)
+    check_gemm(a, b, c, beta=2, bias=bias, out=c)
+    check_gemm(a, b, alpha=torch.tensor(0.01, device=cublas), activation="silu", out=c)
+
+
+def test_the_loss_of_a_ragged_vocabulary_and_large_products(cublas):
+    Loss((1024, 1024, 2057), torch.bfloat16, cublas).check()
 
 
 def test_only_a_large_product_aligns_its_operands(cublas):

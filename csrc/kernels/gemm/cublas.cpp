@@ -130,6 +130,20 @@ Output from_row(Output output, int64_t row) {
 
 }  // namespace
 
+std::optional<Cut> cut_for_cublas(const Problem& problem) {
+  if (!gains_from_aligned_copies(problem)) return std::nullopt;
+  const auto& [size, a, b, output, allow_tf32] = problem;
+  const int vector = kVectorBytes / size_of(a.view.dtype);
+  const bool is_plain = output.out.dtype == DType::Float && output.alpha.is_number(1) &&
+                        output.activation == Activation::None && !output.pre_activation;
+  for (const auto& [axis, length, lies_in_rows] :
+       {std::tuple(Axis::Cols, size.col, true), std::tuple(Axis::Rows, size.row, !a.k_major()),
+        std::tuple(Axis::Sum, problem.k(), is_plain && (a.k_major() || b.k_major()))}) {
+    if (lies_in_rows && length % vector != 0) return Cut{axis, length - length % vector};
+  }
+  return std::nullopt;
+}
+
 bool cublas_packs(const Problem& problem, const Operand& operand) {
   return !is_usable(operand.storage(), operand.storage_size(), alignment_for(problem, operand));
 }

@@ -35,7 +35,7 @@ Problem part_of(const Problem& whole, const Coord& first, const Coord& size, int
 
 }  // namespace
 
-std::optional<Axis> axis_to_cut(const Problem& problem, const Shape& shape, const Plan& plan) {
+std::optional<Cut> cut_for(const Problem& problem, const Shape& shape, const Plan& plan) {
   if (!shape.a.is_unaligned && !shape.b.is_unaligned) return std::nullopt;
   const Scratch scratch = scratch_of(shape, plan);
   if (scratch.total() + kAllocatorSlack <= shape.allowance()) return std::nullopt;
@@ -48,30 +48,29 @@ std::optional<Axis> axis_to_cut(const Problem& problem, const Shape& shape, cons
       !packed.storage().has_plain_rows(packed.storage_size())) {
     return std::nullopt;
   }
-  if (packed.size.outer > 1) return Axis::Outer;
-  if (packed.size.inner > 1) return Axis::Inner;
+  const auto half_of = [](int64_t size) { return size / 2 / kGranule * kGranule; };
+  if (packed.size.outer > 1) return Cut{Axis::Outer, packed.size.outer / 2};
+  if (packed.size.inner > 1) return Cut{Axis::Inner, packed.size.inner / 2};
   if (shape.split_k == 0 && problem.size.volume() <= kMostSums && shape.k >= 2 * kGranule) {
-    return Axis::Sum;
+    return Cut{Axis::Sum, half_of(shape.k)};
   }
   if (packed.size.row < 2 * kGranule) return std::nullopt;
-  return is_of_a ? Axis::Rows : Axis::Cols;
+  return Cut{is_of_a ? Axis::Rows : Axis::Cols, half_of(packed.size.row)};
 }
 
-std::array<Problem, 2> halves_of(const Problem& problem, Axis axis) {
+std::array<Problem, 2> parts_of(const Problem& problem, const Cut& cut) {
   const int64_t k = problem.k();
-  const int64_t granule = axis == Axis::Outer || axis == Axis::Inner ? 1 : kGranule;
-  const auto half_of = [&](int64_t size) { return size / 2 / granule * granule; };
-  if (axis == Axis::Sum) {
-    return {part_of(problem, {}, problem.size, 0, half_of(k)),
-            part_of(problem, {}, problem.size, half_of(k), k - half_of(k))};
+  if (cut.axis == Axis::Sum) {
+    return {part_of(problem, {}, problem.size, 0, cut.at),
+            part_of(problem, {}, problem.size, cut.at, k - cut.at)};
   }
   const auto along = std::array{&Coord::outer, &Coord::inner, &Coord::row, &Coord::col}.at(
-      static_cast<size_t>(axis));
+      static_cast<size_t>(cut.axis));
   Coord middle;
   Coord before = problem.size;
   Coord after = problem.size;
-  middle.*along = before.*along = half_of(problem.size.*along);
-  after.*along -= middle.*along;
+  middle.*along = before.*along = cut.at;
+  after.*along -= cut.at;
   return {part_of(problem, {}, before, 0, k), part_of(problem, middle, after, 0, k)};
 }
 

@@ -1,4 +1,5 @@
-// A product whose packed operands would take too much memory runs in parts, one after the other.
+// A product may run in parts, one after the other: where its packed operands would take too much
+// memory, or to give cuBLAS whole vectors.
 #pragma once
 
 #include "kernels/gemm/plan.h"
@@ -8,11 +9,16 @@ namespace torch_ext::gemm {
 
 enum class Axis : uint8_t { Outer, Inner, Rows, Cols, Sum };
 
-// Along which to halve the problem, if its plan needs that. As the plan does, it follows from sizes
-// and strides, and not from addresses.
-std::optional<Axis> axis_to_cut(const Problem& problem, const Shape& shape, const Plan& plan);
+// As a plan does, it follows from sizes and strides, and not from addresses.
+struct Cut {
+  Axis axis;
+  int64_t at;
+};
 
-// Along the sum, both halves have the whole output.
-std::array<Problem, 2> halves_of(const Problem& problem, Axis axis);
+// Where to halve the problem, if its plan needs that.
+std::optional<Cut> cut_for(const Problem& problem, const Shape& shape, const Plan& plan);
+
+// Along the sum, both parts have the whole output.
+std::array<Problem, 2> parts_of(const Problem& problem, const Cut& cut);
 
 }  // namespace torch_ext::gemm

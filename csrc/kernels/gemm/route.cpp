@@ -52,7 +52,7 @@ Route hopper_route(const Problem& problem, const Options& options, const Context
     return {.path = Path::Hopper,
             .packs = hopper::packs(problem, plan),
             .plan = plan,
-            .cut = may_cut ? axis_to_cut(problem, shape, plan) : std::nullopt,
+            .cut = may_cut ? cut_for(problem, shape, plan) : std::nullopt,
             .allowance = static_cast<int64_t>(shape.allowance()),
             .split_k = split_k};
   };
@@ -91,25 +91,25 @@ void follow_keeping_product(const Route& route, Problem problem, const Options& 
   reduce::splitk_reduce(problem.size, {product, 1, 0}, wanted, context);
 }
 
-void run_halves(Problem problem, Axis axis, const Options& options, Context& context) {
-  if (axis == Axis::Sum && !options.adds_in_place) {
+void run_parts(Problem problem, const Cut& cut, const Options& options, Context& context) {
+  if (cut.axis == Axis::Sum && !options.adds_in_place) {
     const MatrixView sums = allocate_matrix(problem.size, DType::Float, kVectorBytes, context);
     Output wanted = std::exchange(problem.output, {.out = sums});
     const int64_t held = problem.size.volume() * int64_t{sizeof(float)};
-    run_halves(problem, axis,
-               {.forced = options.forced,
-                .given_allowance = options.given_allowance.value_or(0) - held,
-                .adds_in_place = true},
-               context);
+    run_parts(problem, cut,
+              {.forced = options.forced,
+               .given_allowance = options.given_allowance.value_or(0) - held,
+               .adds_in_place = true},
+              context);
     const auto apply = [&](const Output& output) {
       reduce::splitk_reduce(problem.size, {sums, 1, 0}, output, context);
     };
     if (options.keeps_product) apply({.out = std::exchange(wanted.pre_activation, {})});
     return apply(wanted);
   }
-  auto halves = halves_of(problem, axis);
-  if (axis == Axis::Sum) halves[1].output = {.out = problem.output.out, .c = problem.output.out};
-  for (const Problem& half : halves) context.with_own_scratch([&] { run(half, options, context); });
+  auto parts = parts_of(problem, cut);
+  if (cut.axis == Axis::Sum) parts[1].output = {.out = problem.output.out, .c = problem.output.out};
+  for (const Problem& part : parts) context.with_own_scratch([&] { run(part, options, context); });
 }
 
 }  // namespace
@@ -141,7 +141,9 @@ Route choose_route(Problem& problem, const Options& options, const Context& cont
     return {.path = plan->path, .light_plan = *plan};
   }
   if (!is_ours && !split_k) {
-    return {Path::Cublas, cublas_packs(problem, problem.a) || cublas_packs(problem, problem.b)};
+    return {.path = Path::Cublas,
+            .packs = cublas_packs(problem, problem.a) || cublas_packs(problem, problem.b),
+            .cut = cut_for_cublas(problem)};
   }
   if (!is_ours) return {Path::Cublas, !problem.a.is_aligned() || !problem.b.is_aligned()};
   if (forced.plan && !suits(*forced.plan, problem)) {
@@ -155,10 +157,11 @@ void run(Problem problem, const Options& options, Context& context) {
   if (!problem.b.segments.empty()) return run_segments(problem, options, context);
   const Route route = choose_route(problem, options, context);
   if (route.cut) {
-    Options of_halves = options;
-    of_halves.given_allowance = route.allowance;
-    of_halves.split_k = route.split_k;
-    return run_halves(problem, *route.cut, of_halves, context);
+    Options of_parts = options;
+    of_parts.given_allowance = route.allowance;
+    of_parts.split_k = route.split_k;
+    of_parts.adds_in_place |= route.path == Path::Cublas;
+    return run_parts(problem, *route.cut, of_parts, context);
   }
   if (options.keeps_product) return follow_keeping_product(route, problem, options, context);
   follow(route, problem, options, context);

@@ -29,10 +29,10 @@ struct Route {
   // Of the Hopper kernel, or of a light one.
   Plan plan;
   light::Plan light_plan;
-  // If set, each half takes a route of its own, within this many bytes.
-  std::optional<Axis> cut;
+  // If set, each part takes a route of its own, within this many bytes.
+  std::optional<Cut> cut;
   int64_t allowance = 0;
-  // What the halves get for their split_k.
+  // What the parts get for their split_k.
   std::optional<int> split_k;
 };
 
