@@ -7,8 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 WORKLOAD = [sys.executable, "-m", "checks.variants"]
 OURS_ONLY = ["--kernel-name", "kns=torch_ext"]
-# initcheck must see PyTorch's kernels too, since they write some of our inputs.
-TOOLS = {"memcheck": OURS_ONLY, "racecheck": OURS_ONLY, "initcheck": [], "synccheck": OURS_ONLY}
+# The kernel of PyTorch's grouped_mm, which our path for other GPUs calls.
+GROUPED_MM = "kns=GroupProblemShape"
+TOOLS = {
+    "memcheck": OURS_ONLY,
+    # racecheck crashes on that kernel if it is left out, also in a program without our library.
+    "racecheck": [*OURS_ONLY, "--kernel-name", GROUPED_MM],
+    # initcheck must see PyTorch's kernels too, since they write some of our inputs. But that one
+    # reads parts of its own workspace that nothing wrote.
+    "initcheck": ["--kernel-name-exclude", GROUPED_MM],
+    "synccheck": OURS_ONLY,
+}
 
 
 def is_clean(name: str) -> bool:

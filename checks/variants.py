@@ -395,7 +395,7 @@ def launch_all() -> None:
     grouped_products()
     fp8_products()
     # initcheck does not see TMA's stores, which later kernels of a block read. This mode fills new
-    # tensors with NaN, and leaves it the scratch memory to check.
+    # tensors and products with NaN, and leaves it the other scratch memory to check.
     torch.use_deterministic_algorithms(True, warn_only=True)
     blocks()
     mixtures_of_experts()

@@ -22,4 +22,11 @@ struct CrossEntropy {
 // For operands of up to 32 bits, and no size of 0. The product's `out` is padded to lines.
 void cross_entropy(epilogues::Product logits, const CrossEntropy& loss, Context& context);
 
+// to = from * the row's factor, in fp32. They are not empty, and `factors` is a row of fp32.
+struct ScaledRows {
+  int64_t rows, cols;
+  MatrixView from, factors, to;
+};
+void scale_rows(const ScaledRows& rows, const Context& context);
+
 }  // namespace torch_ext::blocks

@@ -57,6 +57,9 @@ class Context {
   // Uninitialised, aligned to 256 bytes, and valid for launches made while the context lives.
   virtual void* allocate(size_t bytes) = 0;
 
+  // The same for a product's result, which PyTorch's deterministic mode fills like any tensor.
+  virtual void* allocate_result(size_t bytes) { return allocate(bytes); }
+
   // What `launches` allocates is valid for those launches alone.
   virtual void with_own_scratch(const std::function<void()>& launches) { launches(); }
 
@@ -76,10 +79,11 @@ class Context {
 
 // Row-major scratch memory, with each row padded to a multiple of `row_alignment` bytes.
 inline MatrixView allocate_matrix(const Coord& size, DType dtype, int64_t row_alignment,
-                                  Context& context) {
+                                  Context& context, bool is_result = false) {
   const int64_t pitch = round_up(size.col, row_alignment / size_of(dtype));
   const auto unless_single = [](int64_t count, int64_t stride) { return count == 1 ? 0 : stride; };
-  return {context.allocate(size.outer * size.inner * size.row * pitch * size_of(dtype)),
+  const int64_t bytes = size.outer * size.inner * size.row * pitch * size_of(dtype);
+  return {is_result ? context.allocate_result(bytes) : context.allocate(bytes),
           dtype,
           {unless_single(size.outer, size.inner * size.row * pitch),
            unless_single(size.inner, size.row * pitch), unless_single(size.row, pitch),

@@ -13,6 +13,9 @@ namespace hopper = gemm::hopper;
 
 namespace {
 
+// In multiples of the least. Larger ones gain little, and without a result they are scratch memory.
+constexpr int64_t kLargestBlock = 16;
+
 MatrixView from_col(MatrixView matrix, int64_t col) {
   if (matrix) matrix.data = matrix.address({.col = col});
   return matrix;
@@ -145,7 +148,8 @@ void Launcher::run_passes(const MatrixView& room, const Launch<Placement>& launc
   problem.output.pads_rows = false;
   if (!out) {
     const bool fits = room && room.has_plain_rows(problem.size) && room.stride.col <= 1;
-    out = fits ? room : allocate_matrix(problem.size, out.dtype, kLineBytes, context_);
+    out = fits ? room
+               : allocate_matrix(problem.size, out.dtype, kLineBytes, context_, /*is_result=*/true);
   }
   if (product_.groups && !product_.is_done) {
     gemm::run_grouped(problem, *product_.groups, product_.forced, context_);
@@ -155,27 +159,37 @@ void Launcher::run_passes(const MatrixView& room, const Launch<Placement>& launc
   launch(placement_of(out));
 }
 
-// The sums are wider than the result, so only a block of them is in memory at a time.
+// The sums are wider than the result, so only a block of them is in memory at a time. Small blocks
+// cost time, so a block lies in the result's later columns while those have room. The blocks are
+// the same without a result, as that must not change the bits.
 void Launcher::run_passes_on_sums(const Launch<Placement>& launch) {
   const gemm::Problem& whole = product_.problem;
-  const DType wide = whole.a.view.dtype == DType::Double ? DType::Double : DType::Float;
-  const int64_t most =
-      std::max<int64_t>(product_.sums_bytes / size_of(wide) / whole.size.row / span_cols(), 1);
-  const int64_t width = ceil_div(spans(), ceil_div(spans(), most)) * span_cols();
-  Coord size{1, 1, whole.size.row, std::min(width, cols())};
-  const MatrixView sums = allocate_matrix(size, wide, kLineBytes, context_);
-  for (int64_t first = 0; first < cols(); first += width) {
-    size.col = std::min(width, cols() - first);
-    const Output output{.out = sums, .bias = from_col(whole.output.bias, first)};
+  const MatrixView& out = whole.output.out;
+  const DType wide = out.dtype == DType::Double ? DType::Double : DType::Float;
+  const int growth = size_of(wide) / size_of(out.dtype);
+  const int64_t span = span_cols();
+  const int64_t fewest =
+      std::max<int64_t>(product_.sums_bytes / size_of(wide) / whole.size.row / span, 1);
+  Coord size = whole.size;
+  for (int64_t first = 0; first < cols(); first += size.col) {
+    const int64_t fitting = (cols() - first) / span / (1 + growth);
+    size.col = std::min(std::clamp(fitting, fewest, kLargestBlock * fewest) * span, cols() - first);
     context_.with_own_scratch([&] {
+      const bool has_room = fitting >= fewest && out && has_aligned_tiles_;
+      const MatrixView sums =
+          has_room ? MatrixView{from_col(out, first + size.col).data,
+                                wide,
+                                {.row = out.stride.row / growth, .col = 1}}
+                   : allocate_matrix(size, wide, kLineBytes, context_, /*is_result=*/true);
+      const Output output{.out = sums, .bias = from_col(whole.output.bias, first)};
       gemm::run({size, whole.a, rows_of(whole.b, first, size.col), output, whole.allow_tf32},
                 {.forced = product_.forced}, context_);
+      Placement placement = placement_of(from_col(sums, -first));
+      placement.result = out;
+      placement.first_col = static_cast<int>(first);
+      placement.cols = static_cast<int>(first + size.col);
+      launch(placement);
     });
-    Placement placement = placement_of(from_col(sums, -first));
-    placement.result = whole.output.out;
-    placement.first_col = static_cast<int>(first);
-    placement.cols = static_cast<int>(first + size.col);
-    launch(placement);
   }
 }
 

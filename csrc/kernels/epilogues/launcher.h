@@ -26,8 +26,8 @@ struct Product {
   bool is_done = false;
   // The epilogue has options that only its pass honours.
   bool needs_pass = false;
-  // A pass takes sums in blocks of columns of this size, but of at least a span.
-  int64_t sums_bytes = int64_t{256} << 20;
+  // What a pass may take for sums beside an aligned result, but at least a span of each row.
+  int64_t sums_bytes = int64_t{32} << 20;
 };
 
 class Launcher {

@@ -54,7 +54,8 @@ void add_up_segments(const Problem& problem, int n, const Options& options, Cont
       output.bias = {};
     }
     if (k + 1 < count) {
-      output.out = sum = allocate_matrix(part.size, output.out.dtype, kVectorBytes, context);
+      output.out = sum =
+          allocate_matrix(part.size, output.out.dtype, kVectorBytes, context, /*is_result=*/true);
       output.activation = Activation::None;
       output.pre_activation = {};
     }

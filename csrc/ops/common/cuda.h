@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/ops/empty.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 
@@ -24,6 +25,12 @@ class CudaContext final : public Context {
 
   void* allocate(size_t bytes) override {
     return scratch_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
+  }
+
+  void* allocate_result(size_t bytes) override {
+    const Tensor memory =
+        at::empty(static_cast<int64_t>(bytes), at::device(at::kCUDA).dtype(at::kByte));
+    return scratch_.emplace_back(memory.storage().set_data_ptr({})).get();
   }
 
   void with_own_scratch(const std::function<void()>& launches) override {

@@ -12,7 +12,7 @@ namespace {
 
 std::atomic<int64_t> logit_bytes = int64_t{2} << 30;
 // Where the epilogue is a pass, one part in so many of those bytes is for the sums that it reads.
-constexpr int64_t kSumsShare = 8;
+constexpr int64_t kSumsShare = 64;
 
 int64_t limit_logits(int64_t bytes) {
   TORCH_CHECK(bytes > 0, "_limit_logits: expected a positive number of bytes, got ", bytes);

@@ -80,6 +80,12 @@ std::vector<Chunk> chunks_of(const Loss& args, int64_t chunk_tokens) {
 }
 
 Tensor rows_scaled(const Tensor& x, const Tensor& factors, Tensor out) {
+  if constexpr (kHasCuda) {
+    if (factors.scalar_type() == at::kFloat && x.numel() > 0 && can(x.device(), Ability::Run)) {
+      scale_rows_cuda(x, factors, out);
+      return out;
+    }
+  }
   return at::mul_out(out, x, factors.unsqueeze(1));
 }
 
@@ -210,14 +216,17 @@ void loss_backward(const Loss& args, int64_t chunk_tokens, const Tensor& grad, a
   const Tensor buffer = computes_again || scales_logit_grads(args)
                             ? state[kLastChunk].new_empty(state[kLastChunk].sizes())
                             : Tensor();
+  const auto new_sums = [&] {
+    const auto flat = [&](const Tensor& like) {
+      return grad.new_empty({like.defined() ? like.numel() : 0});
+    };
+    return sums_in(args, flat(weight_grad), flat(bias_grad), wanted);
+  };
   ParameterSums before;
   if (chunks.size() > 1 && !computes_again) {
     before = sums_in(args, state[kWeightSums], state[kBiasSums], wanted);
   } else if (computes_again) {
-    const auto flat = [&](const Tensor& like) {
-      return grad.new_empty({like.defined() ? like.numel() : 0});
-    };
-    const ParameterSums sums = sums_in(args, flat(weight_grad), flat(bias_grad), wanted);
+    const ParameterSums sums = new_sums();
     for (const Chunk& chunk : c10::ArrayRef(chunks).slice(0, chunks.size() - 1)) {
       const Tensor unused = grad.new_empty({2, chunk.end - chunk.begin});
       run_chunk(chunk.args, {unused[0], chunk.logit_grads_in(buffer), unused[1]});
@@ -226,8 +235,22 @@ void loss_backward(const Loss& args, int64_t chunk_tokens, const Tensor& grad, a
     }
   }
   const Chunk& last = chunks.back();
-  add_chunk(last, last.logit_grads_in(state[kLastChunk]), last.of(factors), {scale}, before,
-            {weight_grad, wanted[2] ? bias_grad.unsqueeze(1) : Tensor()}, buffer);
+  const auto add_last = [&](const Tensor& each, const Factor& all, const ParameterSums& to) {
+    add_chunk(last, last.logit_grads_in(state[kLastChunk]), last.of(each), all, before, to, buffer);
+  };
+  const ParameterSums to{weight_grad, wanted[2] ? bias_grad.unsqueeze(1) : Tensor()};
+  const at::ScalarType dtype = args.input.scalar_type();
+  if (!is_fused(args) || can(grad.device(), Ability::Multiply, dtype)) {
+    return add_last(factors, {scale}, to);
+  }
+  // After cuBLAS, a scale from the device takes a pass. Without earlier sums it can go into the
+  // operand instead, where that has the range.
+  if (chunks.size() == 1 && dtype != at::kHalf) return add_last(factors.mul(scale), {}, to);
+  const ParameterSums sums = computes_again ? before : new_sums();
+  add_last(factors, {}, sums);
+  for (const size_t i : {0, 1}) {
+    if (to[i].defined()) rows_scaled(sums[i], scale.expand({to[i].size(0)}), to[i]);
+  }
 }
 
 }  // namespace

@@ -21,4 +21,9 @@ void loss_chunk_cuda(const Loss& chunk, const ChunkResults& results, int64_t sum
       context);
 }
 
+void scale_rows_cuda(const Tensor& x, const Tensor& factors, const Tensor& out) {
+  blocks::scale_rows({x.size(0), x.size(1), matrix_view(x), matrix_view(factors), matrix_view(out)},
+                     CudaContext(x));
+}
+
 }  // namespace torch_ext::ops

@@ -85,8 +85,9 @@ inline double gradient_unit(at::ScalarType dtype) { return dtype == at::kHalf ? 
 // Takes an input of [tokens, H].
 void run_chunk(const Loss& chunk, const ChunkResults& results);
 
-// A pass may take so many bytes of fp32 logits at a time.
+// A pass may take so many bytes of fp32 logits beside the chunk's.
 void loss_chunk_cuda(const Loss& chunk, const ChunkResults& results, int64_t sums_bytes);
+void scale_rows_cuda(const Tensor& x, const Tensor& factors, const Tensor& out);
 
 // Whether our kernels serve the call. Otherwise ATen's do, and each logit takes more memory.
 bool is_fused(const Loss& args);
