@@ -105,10 +105,10 @@ auto call_flat(const Op& args, Function function, const Rest&... rest) {
   return std::apply(flattened, Op::fields(args));
 }
 
-// Through the dispatcher.
-template <class Op>
-auto call(const Op& args) {
-  return call_flat(args, [](const auto&... flat) { return Arguments<Op>::handle().call(flat...); });
+// Through the dispatcher: the operator itself, or another that takes the same arguments.
+template <class Op, class Handle = decltype(Arguments<Op>::handle())>
+auto call(const Op& args, const Handle& op = Arguments<Op>::handle()) {
+  return call_flat(args, [&](const auto&... flat) { return op.call(flat...); });
 }
 
 template <class Op>

@@ -2,8 +2,8 @@
 //
 // A schema argument is either a number or a tensor, so the public operator has an overload for each
 // combination. All of them forward to one private operator, `_name` or `_name_out`, which alone has
-// kernels. `Op` supplies kName, Args (the private operator, as in arguments.h), first (the leading
-// tensor), check and check_memory.
+// kernels. `Op` is that one, as in arguments.h, and also has first() (the leading tensor),
+// check(the type of out) and check_memory(out).
 #pragma once
 
 #include <ATen/ops/empty.h>
@@ -21,18 +21,17 @@ inline void pass_lazy_bits_on(torch::Library& library, const std::string& op) {
   }
 }
 
-template <class Op, class Pack = decltype(Arguments<typename Op::Args>::pack)>
+template <class Op, class Pack = decltype(Arguments<Op>::pack)>
 struct ScaledOperator;
 
 template <class Op, class... Flat>
-struct ScaledOperator<Op, typename Op::Args(Flat...)> {
-  using Args = typename Op::Args;
+struct ScaledOperator<Op, Op(Flat...)> {
   // It never sees an empty `out`.
-  using Compute = void (*)(const Args&, const Tensor& out);
+  using Compute = void (*)(const Op&, const Tensor& out);
   // Tried first where no `out` is given. It checks the arguments itself, and may give nothing.
-  using Make = Tensor (*)(const Args&);
+  using Make = Tensor (*)(const Op&);
 
-  static std::string name(const char* suffix) { return c10::str(Args::kName, suffix); }
+  static std::string name(const char* suffix) { return c10::str(Op::kName, suffix); }
 
   // A sibling of the operator, which takes the same arguments.
   template <class Result>
@@ -47,7 +46,7 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
   }
 
   static void call_public_out(Flat... flat, const Tensor& out) {
-    TORCH_CHECK(!tracks_gradient(flat..., out), Op::kName,
+    TORCH_CHECK(!tracks_gradient(flat..., out), kPublicName,
                 ": out= does not support automatic differentiation, but an argument requires "
                 "grad; leave out= away, or call under torch.no_grad()");
     call_out(flat..., out);
@@ -82,9 +81,9 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
   }
 
   // Checks the arguments too.
-  static Tensor allocate_result(const Args& args) {
-    const ResultSpec result = Op::check(args, std::nullopt);
-    const Tensor& first = Op::first(args).tensor;
+  static Tensor allocate_result(const Op& args) {
+    const ResultSpec result = args.check();
+    const Tensor& first = args.first().tensor;
     if (first.is_meta()) return at::empty_symint(result.shape, first.options().dtype(result.dtype));
     // Straight to the backend, which costs the host less.
     const c10::DispatchKeySet backend(first.options().computeDispatchKey());
@@ -93,9 +92,12 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
   }
 
  private:
+  // Without the underscore.
+  static constexpr const char* kPublicName = Op::kName + 1;
+
   template <Compute kCompute, Make kMake>
   static Tensor allocating(Flat... flat) {
-    const Args args = Arguments<Args>::pack(flat...);
+    const Op args = Arguments<Op>::pack(flat...);
     if constexpr (kMake != nullptr) {
       if (Tensor made = kMake(args); made.defined()) return made;
     }
@@ -108,16 +110,16 @@ struct ScaledOperator<Op, typename Op::Args(Flat...)> {
 
   template <Compute kCompute>
   static void into_out(Flat... flat, const Tensor& out) {
-    const Args args = Arguments<Args>::pack(flat...);
-    check_out(Op::kName, out, Op::check(args, out.scalar_type()), Op::first(args));
+    const Op args = Arguments<Op>::pack(flat...);
+    check_out(kPublicName, out, args.check(out.scalar_type()), args.first());
     if constexpr (kCompute != nullptr) {
-      Op::check_memory(args, out);
+      args.check_memory(out);
       if (out.numel() > 0) kCompute(args, out);
     }
   }
 
   static void resolve_lazy_bits(Flat... flat, const Tensor& out) {
-    TORCH_CHECK(!out.is_neg(), Op::kName, ": expected out to hold its values as they are, got a ",
+    TORCH_CHECK(!out.is_neg(), kPublicName, ": expected out to hold its values as they are, got a ",
                 "lazily negated view; pass out.resolve_neg() and copy the result back");
     const auto resolved = []<class Argument>(const Argument& argument) -> Argument {
       if constexpr (std::is_same_v<Argument, Tensor>) return argument.resolve_neg();

@@ -2,7 +2,7 @@
 // sake. In FP8 it keeps the input only transposed and quantised.
 #include "ops/common/layer_checks.h"
 #include "ops/mlp/mlp.h"
-#include "ops/products/fp8_backward.h"
+#include "ops/products/scaled.h"
 #include "ops/splitk/sum_to.h"
 
 namespace torch_ext::ops {

@@ -1,9 +1,7 @@
 // One layer in FP8. It keeps its input only as the weight's gradient reads it. The weight is
 // quantised again in the backward pass: a kept copy would undo FSDP's sharding.
-#include "ops/products/fp8_linear.h"
-
-#include "ops/products/fp8_backward.h"
 #include "ops/products/gemm_backward.h"
+#include "ops/products/scaled.h"
 #include "ops/quantize/precision.h"
 
 namespace torch_ext::ops {
@@ -34,6 +32,16 @@ class Fp8Backward final : public ProductBackward {
  public:
   using ProductBackward::ProductBackward;
 
+  static variable_list forward(AutogradContext* context, const Tensor& a, const Tensor& b,
+                               GemmArgs args, bool keeps_pre_activation) {
+    const bool keeps_input = b.requires_grad() || requires_grad(args.scaling.alpha.tensor);
+    const Layouts input =
+        quantize(as_rows(args.a), {Grain::Row, only_if(keeps_input, kTransposedInputGrain)});
+    variable_list outputs = outputs_of(quantized_layer(input.plain, args), keeps_pre_activation);
+    args.a = input.transposed.values;
+    return save(context, a, b, args, std::move(outputs), input.transposed.scales);
+  }
+
  private:
   Tensor gradient_of(Input operand, const Tensor& grad, const Factor& alpha,
                      at::ScalarType dtype) const override {
@@ -46,9 +54,10 @@ class Fp8Backward final : public ProductBackward {
     // Each layout has one reader, and is freed before the other product is allocated.
     Layouts& layouts = quantized(grad);
     if (operand == kB) {
-      return weight_gradient_of(std::exchange(layouts.transposed, {}), input(),
-                                !options_.by_columns[kB], epilogue)
-          .t();
+      // It lies as the weight does, so that autograd keeps it without a copy.
+      const Quantized outer = std::exchange(layouts.transposed, {});
+      return options_.by_columns[kB] ? run_scaled_gemm(product_of(outer, input(), epilogue)).t()
+                                     : run_scaled_gemm(product_of(input(), outer, epilogue));
     }
     const Layouts weight = quantize(saved_[kB].t(), {.transposed = kWeightGrain});
     return run_scaled_gemm(
@@ -74,40 +83,18 @@ class Fp8Backward final : public ProductBackward {
   mutable std::optional<Layouts> grad_;
 };
 
-struct Fp8Function : torch::autograd::Function<Fp8Function> {
-  static constexpr bool is_traceable = true;
-
-  // As in ProductFunction.
-  static variable_list forward(AutogradContext* context, const Tensor& a, const Tensor& b,
-                               const OptionalTensor& /*c*/, const OptionalTensor& /*bias*/,
-                               const OptionalTensor& alpha, const OptionalTensor& /*beta*/,
-                               GemmArgs args, bool keeps_pre_activation) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    const bool keeps_input = b.requires_grad() || requires_grad(alpha);
-    const Layouts input =
-        quantize(as_rows(args.a), {Grain::Row, only_if(keeps_input, kTransposedInputGrain)});
-    const ScaledArgs product = quantized_layer(input.plain, args);
-    variable_list outputs(keeps_pre_activation ? 2 : 1);
-    if (keeps_pre_activation) {
-      std::tie(outputs[0], outputs[1]) = run_with_pre_activation<ScaledGemm>(product);
-    } else {
-      outputs[0] = run_scaled_gemm(product);
-    }
-    args.a = input.transposed.values;
-    ProductBackward::save(context, a, b, args, outputs.back(), input.transposed.scales);
-    return outputs;
-  }
-
-  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
-    return ProductFunction<Gemm, Fp8Backward>::backward(context, grad_outputs);
-  }
-};
-
 }  // namespace
+
+Tensor restored_input(const Quantized& transposed, const SavedInputs& inputs,
+                      at::ScalarType dtype) {
+  const c10::SymIntArrayRef shape = inputs.shape(0);
+  const c10::SymInt rows = c10::multiply_integers(shape.slice(0, shape.size() - 1));
+  return inputs.in_place_of(0, transposed.dequantized(rows).t().reshape_symint(shape).to(dtype));
+}
 
 Tensor fp8_product(const GemmArgs& args, const Uncast& uncast) {
   check_quantizable("linear", {"input", args.a});
-  Gemm::check(args, std::nullopt);
+  args.check();
   // torch.func refuses C++ autograd.
   if (has_tangent(args) ||
       c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) {
@@ -116,10 +103,7 @@ Tensor fp8_product(const GemmArgs& args, const Uncast& uncast) {
   if (!tracks_gradient(args)) {
     return run_scaled_gemm(quantized_layer(quantize(as_rows(args.a), {Grain::Row}).plain, args));
   }
-  const auto& [c, alpha, beta] = args.scaling;
-  return Fp8Function::apply(uncast.a.defined() ? uncast.a : args.a,
-                            uncast.b.defined() ? uncast.b : args.b, c, args.bias, alpha.tensor,
-                            beta.tensor, args, is_smooth(args.activation))[0];
+  return ProductFunction<GemmArgs, Fp8Backward>::record(args, uncast)[0];
 }
 
 }  // namespace torch_ext::ops

@@ -98,8 +98,16 @@ class GemmBackward final : public ProductBackward {
  public:
   using ProductBackward::ProductBackward;
 
-  static Tensor offsets_of(const GemmArgs& /*args*/) { return {}; }
+  static variable_list forward(AutogradContext* context, const Tensor& a, const Tensor& b,
+                               const GemmArgs& args, bool keeps_pre_activation) {
+    if (keeps_pre_activation || !keeps_product(a, b, args))
+      return save(context, a, b, args, outputs_of(args, keeps_pre_activation));
+    static const auto op = GemmOperator::handle<std::tuple<Tensor, Tensor>>("_with_product");
+    const auto [result, product] = call(args, op);
+    return save(context, a, b, args, {result}, product);
+  }
 
+ private:
   // Where only alpha learns, no other product yields its gradient. An observer gets the usual
   // operator, and so does a product that would outsize its operands.
   static bool keeps_product(const Tensor& a, const Tensor& b, const GemmArgs& args) {
@@ -108,13 +116,12 @@ class GemmBackward final : public ProductBackward {
         alpha->device() != a.device() || is_observed(args)) {
       return false;
     }
-    const c10::SymInt values = c10::multiply_integers(Gemm::check(args, std::nullopt).shape);
+    const c10::SymInt values = c10::multiply_integers(args.check().shape);
     const size_t bytes =
         values.expect_int() * c10::elementSize(at::toOpMathType(args.a.scalar_type()));
     return bytes <= args.a.nbytes() + args.b.nbytes();
   }
 
- private:
   Tensor kept_product() const override { return saved_[kExtra]; }
 
   Tensor gradient_of(Input operand, const Tensor& grad, const Factor& alpha,
@@ -129,7 +136,7 @@ class GemmBackward final : public ProductBackward {
   }
 };
 
-using GemmFunction = ProductFunction<Gemm, GemmBackward>;
+using GemmFunction = ProductFunction<GemmArgs, GemmBackward>;
 
 }  // namespace
 

@@ -23,23 +23,25 @@ bool is_packed(const Tensor& grad, const c10::SymInt& k, at::ScalarType dtype) {
 
 }  // namespace
 
-void ProductBackward::save(AutogradContext* context, const Tensor& a, const Tensor& b,
-                           const GemmArgs& args, const Tensor& activated, const Tensor& extra) {
+variable_list ProductBackward::save(AutogradContext* context, const Tensor& a, const Tensor& b,
+                                    const GemmArgs& args, variable_list outputs,
+                                    const Tensor& extra) {
   const auto& [c, alpha, beta] = args.scaling;
   SavedInputs::save(context, {a, b, c, args.bias, alpha.tensor, beta.tensor});
   const Tensor none;
-  SavedInputs::save_tensors(
-      context,
-      {b.requires_grad() || requires_grad(alpha.tensor) ? args.a : none,
-       a.requires_grad() || requires_grad(alpha.tensor) ? args.b : none,
-       requires_grad(beta.tensor) ? c.value_or(none) : none, none, alpha.tensor.value_or(none),
-       beta.tensor.value_or(none), args.activation != Activation::None ? activated : none, extra},
-      {kB});
+  SavedInputs::save_tensors(context,
+                            {b.requires_grad() || requires_grad(alpha.tensor) ? args.a : none,
+                             a.requires_grad() || requires_grad(alpha.tensor) ? args.b : none,
+                             requires_grad(beta.tensor) ? c.value_or(none) : none, none,
+                             alpha.tensor.value_or(none), beta.tensor.value_or(none),
+                             args.activation != Activation::None ? outputs.back() : none, extra},
+                            {kB});
   save_numbers(context, args.scaling);
   const Options options{
       args.activation, args.b.scalar_type(), {is_by_columns(a), is_by_columns(b)}};
   context->saved_data["options"] = std::bit_cast<int32_t>(options);
   context->set_materialize_grads(false);
+  return outputs;
 }
 
 ProductBackward::ProductBackward(AutogradContext* context)

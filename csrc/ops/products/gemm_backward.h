@@ -7,23 +7,14 @@
 
 namespace torch_ext::ops {
 
-// One backward pass. A subclass supplies the products.
+// One backward pass. A subclass supplies the products, and the forward pass that prepares it:
+// forward(context, a, b, args, keeps_pre_activation), where the gradients go to `a` and `b`.
 class ProductBackward {
  public:
-  // The gradients go to `a` and `b`. The activation's derivative is taken at `activated`.
-  // `extra` is the subclass's.
-  static void save(AutogradContext* context, const Tensor& a, const Tensor& b, const GemmArgs& args,
-                   const Tensor& activated, const Tensor& extra);
-
   explicit ProductBackward(AutogradContext* context);
   virtual ~ProductBackward() = default;
 
   variable_list run(const variable_list& grad_outputs);
-
-  // Whether the forward pass is to save the unscaled product, as `extra`.
-  static bool keeps_product(const Tensor& /*a*/, const Tensor& /*b*/, const GemmArgs& /*args*/) {
-    return false;
-  }
 
  protected:
   enum Input : uint8_t { kA, kB, kC, kBias, kAlpha, kBeta, kArgs, kKeepsPreActivation, kInputs };
@@ -37,6 +28,18 @@ class ProductBackward {
     at::ScalarType operand_dtype;
     std::array<bool, 2> by_columns;
   };
+
+  // The result, and then any pre-activation.
+  template <class Op>
+  static variable_list outputs_of(const Op& args, bool keeps_pre_activation) {
+    if (!keeps_pre_activation) return {call(args)};
+    const auto [result, pre_activation] = run_with_pre_activation(args);
+    return {result, pre_activation};
+  }
+
+  // Passes the outputs on. `extra` is the subclass's.
+  static variable_list save(AutogradContext* context, const Tensor& a, const Tensor& b,
+                            const GemmArgs& args, variable_list outputs, const Tensor& extra = {});
 
   virtual Tensor gradient_of(Input operand, const Tensor& grad, const Factor& alpha,
                              at::ScalarType dtype) const = 0;
@@ -72,10 +75,8 @@ class ProductBackward {
   variable_list grads_ = variable_list(kInputs);
 };
 
-// Backward is a ProductBackward that also has offsets_of(args).
 template <class Op, class Backward>
 struct ProductFunction : torch::autograd::Function<ProductFunction<Op, Backward>> {
-  using Args = typename Op::Args;
   static constexpr bool is_traceable = true;
 
   // Autograd finds its inputs by their type, so they are named again beside `args`.
@@ -83,19 +84,9 @@ struct ProductFunction : torch::autograd::Function<ProductFunction<Op, Backward>
   static variable_list forward(AutogradContext* context, const Tensor& a, const Tensor& b,
                                const OptionalTensor& /*c*/, const OptionalTensor& /*bias*/,
                                const OptionalTensor& /*alpha*/, const OptionalTensor& /*beta*/,
-                               const Args& args, bool keeps_pre_activation) {
+                               const Op& args, bool keeps_pre_activation) {
     const at::AutoDispatchBelowADInplaceOrView below;
-    variable_list outputs(keeps_pre_activation ? 2 : 1);
-    Tensor extra = Backward::offsets_of(args);
-    if (keeps_pre_activation) {
-      std::tie(outputs[0], outputs[1]) = run_with_pre_activation<Op>(args);
-    } else if (Backward::keeps_product(a, b, Op::product(args))) {
-      std::tie(outputs[0], extra) = run_gemm_with_product(Op::product(args));
-    } else {
-      outputs[0] = call(args);
-    }
-    Backward::save(context, a, b, Op::product(args), outputs.back(), extra);
-    return outputs;
+    return Backward::forward(context, a, b, args, keeps_pre_activation);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
@@ -105,22 +96,9 @@ struct ProductFunction : torch::autograd::Function<ProductFunction<Op, Backward>
     return pass.run(grad_outputs);
   }
 
-  static Tensor with_uncast(const Args& args, const Uncast& uncast) {
-    if (!(uncast.a.defined() || uncast.b.defined()) || !tracks_gradient(args) || has_tangent(args))
-      return call(args);
-    return record(args, uncast)[0];
-  }
-
-  static void implement(torch::Library& library) {
-    implement_packed<Args, result>(library, c10::DispatchKey::Autograd);
-    implement_packed<Args, result_and_pre_activation>(library, c10::DispatchKey::Autograd,
-                                                      name_with_pre_activation<Op>());
-  }
-
- private:
-  static variable_list record(const Args& args, const Uncast& uncast,
+  static variable_list record(const Op& args, const Uncast& uncast,
                               bool gives_pre_activation = false) {
-    const GemmArgs& product = Op::product(args);
+    const GemmArgs& product = Op::gemm_of(args);
     const auto& [c, alpha, beta] = product.scaling;
     // ReLU's result tells its derivative just as well as the pre-activation.
     return ProductFunction::apply(uncast.a.defined() ? uncast.a : product.a,
@@ -129,13 +107,26 @@ struct ProductFunction : torch::autograd::Function<ProductFunction<Op, Backward>
                                   gives_pre_activation || is_smooth(product.activation));
   }
 
-  static Tensor result(const Args& args) {
+  static Tensor with_uncast(const Op& args, const Uncast& uncast) {
+    if (!(uncast.a.defined() || uncast.b.defined()) || !tracks_gradient(args) || has_tangent(args))
+      return call(args);
+    return record(args, uncast)[0];
+  }
+
+  static void implement(torch::Library& library) {
+    implement_packed<Op, result>(library, c10::DispatchKey::Autograd);
+    implement_packed<Op, result_and_pre_activation>(library, c10::DispatchKey::Autograd,
+                                                    name_with_pre_activation<Op>());
+  }
+
+ private:
+  static Tensor result(const Op& args) {
     if (!tracks_gradient(args)) return call_below_autograd(args);
     if (has_tangent(args)) return call_with_tangents(args);
     return record(args, {})[0];
   }
 
-  static std::tuple<Tensor, Tensor> result_and_pre_activation(const Args& args) {
+  static std::tuple<Tensor, Tensor> result_and_pre_activation(const Op& args) {
     if (has_tangent(args)) return call_with_tangents(args, operator_with_pre_activation<Op>());
     const variable_list outputs = record(args, {}, /*gives_pre_activation=*/true);
     return {outputs[0], outputs[1]};

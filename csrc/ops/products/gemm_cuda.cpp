@@ -75,11 +75,10 @@ std::vector<int64_t> explain(const Tensor& a, const Tensor& b, const OptionalTen
                       .out_dtype = out_dtype,
                       .split_k = split_k,
                       .activation = parse_activation(activation)};
-  const ResultSpec spec =
-      Gemm::check(args, given(out) ? std::optional(out->scalar_type()) : std::nullopt);
+  const ResultSpec spec = args.check(given(out) ? std::optional(out->scalar_type()) : std::nullopt);
   const Tensor result =
       given(out) ? *out : at::empty_symint(spec.shape, a.options().dtype(spec.dtype));
-  check_out(Gemm::kName, result, spec, Gemm::first(args));
+  check_out(GemmArgs::kCaller, result, spec, args.first());
   std::vector<int64_t> fields{static_cast<int64_t>(Path::EpilogueOnly), 0};
   if (result.numel() == 0) return fields;
   for_each_problem(args, result, [&](gemm::Problem problem, const Context& context) {

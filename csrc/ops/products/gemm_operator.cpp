@@ -4,7 +4,6 @@
 #include "ops/common/layer_checks.h"
 #include "ops/common/overlap.h"
 #include "ops/products/autocast.h"
-#include "ops/products/fp8_linear.h"
 #include "ops/products/scaled.h"
 
 namespace torch_ext::ops {
@@ -78,34 +77,6 @@ Tensor linear_of(GemmArgs args, Uncast uncast) {
   return kProduct(args, {{}, uncast.b}).squeeze(0);
 }
 
-template <auto kOperator>
-Tensor without_autocast(GemmArgs args) {
-  return kOperator(std::move(args), {});
-}
-
-template <auto kOperator, c10::DeviceType kDevice>
-Tensor autocast(GemmArgs args) {
-  const c10::impl::ExcludeDispatchKeyGuard once(
-      at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
-  Uncast uncast{autocast_operand(args.a, kDevice), autocast_operand(args.b, kDevice)};
-  // The CPU's fast bf16 products round their result, so there a layer's gradients are PyTorch's.
-  const bool is_layer = !given(args.scaling.c) && args.scaling.alpha.is_number(1) &&
-                        args.activation == Activation::None && !args.out_dtype;
-  if (kDevice == at::kCPU && args.a.scalar_type() == at::kBFloat16 && is_layer) uncast = {};
-  autocast_addend(args.scaling.c, kDevice);
-  autocast_addend(args.bias, kDevice);
-  if (args.out_dtype != at::kFloat) autocast_bias_for_cublas(args.bias, args.a);
-  return kOperator(std::move(args), uncast);
-}
-
-template <auto kOperator>
-void implement_outer(torch::Library& library, const char* name) {
-  using enum c10::DispatchKey;
-  implement_packed<GemmArgs, without_autocast<kOperator>>(library, CompositeImplicitAutograd, name);
-  implement_packed<GemmArgs, autocast<kOperator, at::kCUDA>>(library, AutocastCUDA, name);
-  implement_packed<GemmArgs, autocast<kOperator, at::kCPU>>(library, AutocastCPU, name);
-}
-
 template <class Alpha, class Beta>
 ScaledArgs pack_public_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c,
                             const Alpha& alpha, const Beta& beta, const OptionalTensor& bias,
@@ -124,60 +95,50 @@ ScaledArgs pack_public_gemm(const Tensor& a, const Tensor& b, const OptionalTens
 }
 
 template <class Alpha, class Beta>
-using PublicGemm = PublicProduct<Gemm, pack_public_gemm<Alpha, Beta>>;
+using PublicGemm = PublicProduct<GemmArgs, pack_public_gemm<Alpha, Beta>>;
 
 }  // namespace
 
-ResultSpec check_epilogue(const char* op, const GemmArgs& args, c10::SymDimVector shape,
-                          std::optional<at::ScalarType> dtype_of_out) {
-  const Tensor& a = args.a;
+ResultSpec GemmArgs::check(OptionalDtype dtype_of_out) const {
+  check_operands(kCaller, first(), {"b", b});
+  return check_beyond_operand_types(dtype_of_out);
+}
+
+ResultSpec GemmArgs::check_beyond_operand_types(OptionalDtype dtype_of_out) const {
+  ResultSpec result = check_epilogue(kCaller, product_shape(a, b), dtype_of_out);
+  if (given(bias)) check_bias(kCaller, {"bias", *bias}, result.shape.back(), first());
+  const int64_t slices = split_k.value_or(1);
+  TORCH_CHECK(1 <= slices && slices <= kMaxSplitK,
+              "gemm: expected split_k to be None or from 1 to ", kMaxSplitK, ", got ", slices);
+  return result;
+}
+
+ResultSpec GemmArgs::check_epilogue(const char* op, c10::SymDimVector shape,
+                                    OptionalDtype dtype_of_out) const {
   const at::ScalarType usual = is_fp8(a.scalar_type()) ? at::kBFloat16 : a.scalar_type();
-  ResultSpec result{std::move(shape), args.out_dtype.value_or(dtype_of_out.value_or(usual))};
-  check_operand_or_float(op, args.out_dtype ? "out_dtype" : "out", result.dtype, a);
-  if (given(args.scaling.c)) check_operand_or_float(op, "c", args.scaling.c->scalar_type(), a);
-  check_scaling(op, args.scaling, result.shape, {"a", a});
+  ResultSpec result{std::move(shape), out_dtype.value_or(dtype_of_out.value_or(usual))};
+  check_operand_or_float(op, out_dtype ? "out_dtype" : "out", result.dtype, a);
+  if (given(scaling.c)) check_operand_or_float(op, "c", scaling.c->scalar_type(), a);
+  check_scaling(op, scaling, result.shape, first());
   return result;
 }
 
-void check_product_memory(const char* op, const GemmArgs& args, const Tensor& out) {
-  check_scaling_memory(op, args.scaling, out);
-  check_no_overlap(op, out, {"a", args.a});
-  check_no_overlap(op, out, {"b", args.b});
-  if (given(args.bias)) check_no_overlap(op, out, {"bias", *args.bias});
-}
-
-ResultSpec Gemm::check(const Args& args, std::optional<at::ScalarType> dtype_of_out) {
-  check_operands(kName, first(args), {"b", args.b});
-  return check_beyond_operand_types(args, dtype_of_out);
-}
-
-ResultSpec Gemm::check_beyond_operand_types(const Args& args, OptionalDtype dtype_of_out) {
-  ResultSpec result = check_epilogue(kName, args, product_shape(args.a, args.b), dtype_of_out);
-  if (given(args.bias)) check_bias(kName, {"bias", *args.bias}, result.shape.back(), first(args));
-  const int64_t split_k = args.split_k.value_or(1);
-  TORCH_CHECK(1 <= split_k && split_k <= kMaxSplitK,
-              "gemm: expected split_k to be None or from 1 to ", kMaxSplitK, ", got ", split_k);
-  return result;
-}
-
-void Gemm::check_memory(const Args& args, const Tensor& out) {
-  check_product_memory(kName, args, out);
+void GemmArgs::check_memory(const Tensor& out, const char* op) const {
+  check_scaling_memory(op, scaling, out);
+  check_no_overlap(op, out, first());
+  check_no_overlap(op, out, {"b", b});
+  if (given(bias)) check_no_overlap(op, out, {"bias", *bias});
 }
 
 void run_gemm_into(const GemmArgs& args, const Tensor& out) {
   call_flat(args, GemmOperator::call_out, out);
 }
 
-std::tuple<Tensor, Tensor> run_gemm_with_product(const GemmArgs& args) {
-  static const auto op = GemmOperator::handle<std::tuple<Tensor, Tensor>>("_with_product");
-  return call_flat(args, [](const auto&... flat) { return op.call(flat...); });
-}
-
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string options =
       "Tensor? bias, Tensor? alpha_tensor, Tensor? beta_tensor, float alpha, float beta, "
       "ScalarType? out_dtype, int? split_k, str? activation";
-  define_product<Gemm>(library, "Tensor a, Tensor b, Tensor? c, " + options);
+  define_product<GemmArgs>(library, "Tensor a, Tensor b, Tensor? c, " + options);
   // Autograd calls it on plain tensors only, so no trace records it.
   library.def(
       ("_gemm_with_product(Tensor a, Tensor b, Tensor? c, " + options + ") -> (Tensor, Tensor)")
@@ -193,9 +154,9 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
                            "_fp8_linear(Tensor input, Tensor weight, Tensor? residual, "}) {
     library.def((head + options + ") -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
   }
-  implement_outer<run_gemm_with_uncast>(library, "_gemm_autocast");
-  implement_outer<linear_of<run_gemm_with_uncast>>(library, "_linear");
-  implement_outer<linear_of<fp8_product>>(library, "_fp8_linear");
+  implement_outer<GemmArgs, run_gemm_with_uncast>(library, "_gemm_autocast");
+  implement_outer<GemmArgs, linear_of<run_gemm_with_uncast>>(library, "_linear");
+  implement_outer<GemmArgs, linear_of<fp8_product>>(library, "_fp8_linear");
 }
 
 }  // namespace torch_ext::ops

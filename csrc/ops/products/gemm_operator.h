@@ -29,24 +29,21 @@ struct GemmArgs {
     return std::tie(x.a, x.b, c, x.bias, alpha.tensor, beta.tensor, alpha.number, beta.number,
                     x.out_dtype, x.split_k, x.activation);
   }
+  static auto& gemm_of(auto& x) { return x; }
+
+  Named first() const { return {"a", a}; }
+  ResultSpec check(OptionalDtype dtype_of_out = {}) const;
+  ResultSpec check_beyond_operand_types(OptionalDtype dtype_of_out) const;
+  // All of the epilogue but the bias, for a result of this shape.
+  ResultSpec check_epilogue(const char* op, c10::SymDimVector shape,
+                            OptionalDtype dtype_of_out) const;
+  void check_memory(const Tensor& out, const char* op = kCaller) const;
 };
 
-struct Gemm {
-  using Args = GemmArgs;
-  static constexpr const char* kName = "gemm";
-
-  static auto& product(auto& args) { return args; }
-  static Named first(const Args& args) { return {"a", args.a}; }
-  static ResultSpec check(const Args& args, std::optional<at::ScalarType> dtype_of_out);
-  static ResultSpec check_beyond_operand_types(const Args& args, OptionalDtype dtype_of_out);
-  static void check_memory(const Args& args, const Tensor& out);
-};
-
-using GemmOperator = ScaledOperator<Gemm>;
+using GemmOperator = ScaledOperator<GemmArgs>;
 
 // Through the dispatcher, so with autograd.
 inline Tensor run_gemm(const GemmArgs& args) { return call(args); }
-std::tuple<Tensor, Tensor> run_gemm_with_product(const GemmArgs& args);
 void run_gemm_into(const GemmArgs& args, const Tensor& out);
 
 // Each that is defined gets its operand's gradient. The operand is a narrower copy of it.
@@ -56,17 +53,12 @@ struct Uncast {
 
 Tensor run_gemm_with_uncast(const GemmArgs& args, const Uncast& uncast);
 
-// The rest serves every operator whose Args hold a GemmArgs, which Op::product returns.
-
-// Checks all of the epilogue but the bias, for a result of this shape.
-ResultSpec check_epilogue(const char* op, const GemmArgs& args, c10::SymDimVector shape,
-                          std::optional<at::ScalarType> dtype_of_out);
-void check_product_memory(const char* op, const GemmArgs& args, const Tensor& out);
+// The rest serves every operator that holds a GemmArgs, which Op::gemm_of returns.
 
 template <class Op, typename ScaledOperator<Op>::Compute kCompute>
-std::tuple<Tensor, Tensor> compute_with_pre_activation(typename Op::Args args) {
-  GemmArgs& product = Op::product(args);
-  TORCH_CHECK(product.activation != Activation::None, Op::Args::kName,
+std::tuple<Tensor, Tensor> compute_with_pre_activation(Op args) {
+  GemmArgs& product = Op::gemm_of(args);
+  TORCH_CHECK(product.activation != Activation::None, Op::kName,
               "_with_pre_activation: expected an activation, got None");
   const Tensor out = ScaledOperator<Op>::allocate_result(args);
   product.pre_activation = at::empty_symint(out.sym_sizes(), out.options());
@@ -89,9 +81,8 @@ const auto& operator_with_pre_activation() {
 }
 
 template <class Op>
-std::tuple<Tensor, Tensor> run_with_pre_activation(const typename Op::Args& args) {
-  return call_flat(
-      args, [](const auto&... flat) { return operator_with_pre_activation<Op>().call(flat...); });
+std::tuple<Tensor, Tensor> run_with_pre_activation(const Op& args) {
+  return call(args, operator_with_pre_activation<Op>());
 }
 
 // Defines the private operators from their common arguments.
@@ -100,16 +91,16 @@ void define_product(torch::Library& library, const std::string& arguments) {
   const std::string name = name_with_pre_activation<Op>();
   ScaledOperator<Op>::define(library, arguments);
   define_operator(library, c10::str(name, "(", arguments, ") -> (Tensor, Tensor)"));
-  implement_packed<typename Op::Args, compute_with_pre_activation<Op, nullptr>>(
-      library, c10::DispatchKey::Meta, name);
+  implement_packed<Op, compute_with_pre_activation<Op, nullptr>>(library, c10::DispatchKey::Meta,
+                                                                 name);
 }
 
 template <class Op, typename ScaledOperator<Op>::Compute kCompute,
           typename ScaledOperator<Op>::Make kMake = nullptr>
 void implement_product(torch::Library& library, c10::DispatchKey backend) {
   ScaledOperator<Op>::template implement<kCompute, kMake>(library, backend);
-  implement_packed<typename Op::Args, compute_with_pre_activation<Op, kCompute>>(
-      library, backend, name_with_pre_activation<Op>());
+  implement_packed<Op, compute_with_pre_activation<Op, kCompute>>(library, backend,
+                                                                  name_with_pre_activation<Op>());
 }
 
 template <GemmOperator::Compute kCompute>
@@ -127,7 +118,7 @@ template <GemmOperator::Compute kCompute>
 void implement_gemm(torch::Library& library, c10::DispatchKey backend) {
   implement_packed<GemmArgs, compute_with_product<kCompute>>(library, backend,
                                                              "_gemm_with_product");
-  implement_product<Gemm, kCompute>(library, backend);
+  implement_product<GemmArgs, kCompute>(library, backend);
 }
 
 }  // namespace torch_ext::ops

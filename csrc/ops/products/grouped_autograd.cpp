@@ -14,7 +14,10 @@ class GroupedBackward final : public ProductBackward {
  public:
   using ProductBackward::ProductBackward;
 
-  static Tensor offsets_of(const GroupedGemmArgs& args) { return args.offsets; }
+  static variable_list forward(AutogradContext* context, const Tensor& a, const Tensor& b,
+                               const GroupedGemmArgs& args, bool keeps_pre_activation) {
+    return save(context, a, b, args.product, outputs_of(args, keeps_pre_activation), args.offsets);
+  }
 
  private:
   Tensor gradient_of(Input operand, const Tensor& grad, const Factor& alpha,
@@ -68,7 +71,7 @@ class GroupedBackward final : public ProductBackward {
   const Tensor& offsets() const { return saved_[kExtra]; }
 };
 
-using GroupedFunction = ProductFunction<GroupedGemm, GroupedBackward>;
+using GroupedFunction = ProductFunction<GroupedGemmArgs, GroupedBackward>;
 
 }  // namespace
 

@@ -21,7 +21,7 @@ Tensor by_grouped_mm(const GroupedGemmArgs& args) {
     return {};
   }
   const KernelGuard guard;
-  GroupedGemm::check(args, std::nullopt);
+  args.check();
   return grouped_mm_cuda(a, product.b, args.offsets, /*starts_at_0=*/false);
 }
 
@@ -54,7 +54,8 @@ void grouped_gemm_cuda(const GroupedGemmArgs& args, const Tensor& out) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  implement_product<GroupedGemm, grouped_gemm_cuda, by_grouped_mm>(library, c10::DispatchKey::CUDA);
+  implement_product<GroupedGemmArgs, grouped_gemm_cuda, by_grouped_mm>(library,
+                                                                       c10::DispatchKey::CUDA);
 }
 
 }  // namespace torch_ext::ops

@@ -20,7 +20,7 @@ void multiply_part(const GemmArgs& whole, const Tensor& out, Part part, const Te
     run_gemm_into(args, part(out));
     return;
   }
-  const auto [result, pre_activation] = run_with_pre_activation<Gemm>(args);
+  const auto [result, pre_activation] = run_with_pre_activation(args);
   part(out).copy_(result);
   part(whole.pre_activation).copy_(pre_activation);
 }
@@ -61,14 +61,14 @@ void loop_over_sums(const GemmArgs& whole, at::IntArrayRef offsets, const Tensor
 void grouped_gemm_by_loop(const GroupedGemmArgs& args, const Tensor& out) {
   const at::AutoDispatchBelowADInplaceOrView below;
   const Tensor host = args.offsets.to(at::kCPU, at::kLong).contiguous();
-  validate_offsets(GroupedGemm::kName, host, std::nullopt,
+  validate_offsets(GroupedGemmArgs::kCaller, host, std::nullopt,
                    args.product.a.size(args.cuts_rows() ? 0 : 1));
   const at::IntArrayRef offsets(host.const_data_ptr<int64_t>(), host.numel());
   (args.cuts_rows() ? loop_over_rows : loop_over_sums)(args.product, offsets, out);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  implement_product<GroupedGemm, grouped_gemm_by_loop>(library, c10::DispatchKey::CPU);
+  implement_product<GroupedGemmArgs, grouped_gemm_by_loop>(library, c10::DispatchKey::CPU);
 }
 
 }  // namespace torch_ext::ops

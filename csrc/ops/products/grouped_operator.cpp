@@ -24,17 +24,6 @@ c10::SymDimVector grouped_shape(const GroupedGemmArgs& args, const c10::SymInt& 
   return {a[0], b[2]};
 }
 
-template <c10::DeviceType kDevice>
-Tensor autocast_grouped(GroupedGemmArgs args) {
-  const c10::impl::ExcludeDispatchKeyGuard once(
-      at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
-  GemmArgs& product = args.product;
-  const Uncast uncast{autocast_operand(product.a, kDevice), autocast_operand(product.b, kDevice)};
-  autocast_addend(product.scaling.c, kDevice);
-  autocast_addend(product.bias, kDevice);
-  return run_grouped_gemm_with_uncast(args, uncast);
-}
-
 template <class Alpha, class Beta>
 ScaledArgs pack_public_grouped(const Tensor& a, const Tensor& b, const OptionalTensor& c,
                                const Alpha& alpha, const Beta& beta, const Tensor& offsets,
@@ -47,41 +36,40 @@ ScaledArgs pack_public_grouped(const Tensor& a, const Tensor& b, const OptionalT
            bias,
            out_dtype,
            std::nullopt,
-           parse_activation(activation, GroupedGemm::kName)},
+           parse_activation(activation, GroupedGemmArgs::kCaller)},
           a_scale,
           b_scale,
           offsets};
 }
 
 template <class Alpha, class Beta>
-using PublicGroupedGemm = PublicProduct<GroupedGemm, pack_public_grouped<Alpha, Beta>>;
+using PublicGroupedGemm = PublicProduct<GroupedGemmArgs, pack_public_grouped<Alpha, Beta>>;
 
 }  // namespace
 
-ResultSpec GroupedGemm::check(const Args& args, OptionalDtype dtype_of_out) {
-  check_operands(kName, first(args), {"b", args.product.b});
-  return check_beyond_operand_types(args, dtype_of_out);
+ResultSpec GroupedGemmArgs::check(OptionalDtype dtype_of_out) const {
+  check_operands(kCaller, first(), {"b", product.b});
+  return check_beyond_operand_types(dtype_of_out);
 }
 
-ResultSpec GroupedGemm::check_beyond_operand_types(const Args& args, OptionalDtype dtype_of_out) {
-  const GemmArgs& product = args.product;
-  const c10::SymInt groups = check_offsets(kName, args.offsets, std::nullopt, first(args));
-  ResultSpec result = check_epilogue(kName, product, grouped_shape(args, groups), dtype_of_out);
+ResultSpec GroupedGemmArgs::check_beyond_operand_types(OptionalDtype dtype_of_out) const {
+  const c10::SymInt groups = check_offsets(kCaller, offsets, std::nullopt, first());
+  ResultSpec result = product.check_epilogue(kCaller, grouped_shape(*this, groups), dtype_of_out);
   if (given(product.bias))
-    check_bias(kName, {"bias", *product.bias}, {groups, result.shape.back()}, first(args));
+    check_bias(kCaller, {"bias", *product.bias}, {groups, result.shape.back()}, first());
   return result;
 }
 
-void GroupedGemm::check_memory(const Args& args, const Tensor& out) {
-  check_product_memory(kName, args.product, out);
-  check_no_overlap(kName, out, {"offsets", args.offsets});
+void GroupedGemmArgs::check_memory(const Tensor& out) const {
+  product.check_memory(out, kCaller);
+  check_no_overlap(kCaller, out, {"offsets", offsets});
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string arguments =
       "Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? alpha_tensor, Tensor? beta_tensor, "
       "float alpha, float beta, ScalarType? out_dtype, str? activation, Tensor offsets";
-  define_product<GroupedGemm>(library, arguments);
+  define_product<GroupedGemmArgs>(library, arguments);
   define_public_overloads<PublicGroupedGemm>(
       library, "grouped_gemm", "Tensor a, Tensor b, Tensor? c=None",
       "Tensor offsets, Tensor? bias=None, str? activation=None, ScalarType? out_dtype=None, "
@@ -90,10 +78,7 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   // Autocast never acts on _grouped_gemm, which a compiled backward pass calls.
   const std::string outer = "_grouped_gemm_autocast";
   library.def(c10::str(outer, "(", arguments, ") -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
-  using enum c10::DispatchKey;
-  implement_packed<GroupedGemmArgs, run_grouped_gemm>(library, CompositeImplicitAutograd, outer);
-  implement_packed<GroupedGemmArgs, autocast_grouped<at::kCUDA>>(library, AutocastCUDA, outer);
-  implement_packed<GroupedGemmArgs, autocast_grouped<at::kCPU>>(library, AutocastCPU, outer);
+  implement_outer<GroupedGemmArgs, run_grouped_gemm_with_uncast>(library, outer);
 }
 
 }  // namespace torch_ext::ops

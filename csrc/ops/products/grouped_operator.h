@@ -19,19 +19,13 @@ struct GroupedGemmArgs {
                     alpha.number, beta.number, x.product.out_dtype, x.product.activation,
                     x.offsets);
   }
+  static auto& gemm_of(auto& x) { return x.product; }
 
   bool cuts_rows() const { return product.b.dim() == 3; }
-};
-
-struct GroupedGemm {
-  using Args = GroupedGemmArgs;
-  static constexpr const char* kName = "grouped_gemm";
-
-  static auto& product(auto& args) { return args.product; }
-  static Named first(const Args& args) { return {"a", args.product.a}; }
-  static ResultSpec check(const Args& args, OptionalDtype dtype_of_out);
-  static ResultSpec check_beyond_operand_types(const Args& args, OptionalDtype dtype_of_out);
-  static void check_memory(const Args& args, const Tensor& out);
+  Named first() const { return product.first(); }
+  ResultSpec check(OptionalDtype dtype_of_out = {}) const;
+  ResultSpec check_beyond_operand_types(OptionalDtype dtype_of_out) const;
+  void check_memory(const Tensor& out) const;
 };
 
 // Through the dispatcher, so with autograd.

@@ -4,7 +4,6 @@
 #include <ATen/ops/ones.h>
 
 #include "ops/common/overlap.h"
-#include "ops/common/steps.h"
 
 namespace torch_ext::ops {
 namespace {
@@ -70,7 +69,7 @@ std::array<ScaledOperand, 2> operands_of(const ScaledArgs& args) {
 }
 
 const char* caller_of(const ScaledArgs& args) {
-  return given(args.offsets) ? GroupedGemm::kName : Gemm::kName;
+  return given(args.offsets) ? GroupedGemmArgs::kCaller : GemmArgs::kCaller;
 }
 
 GemmArgs dequantized(const ScaledArgs& args) {
@@ -91,7 +90,7 @@ Tensor wide_formula(const ScaledArgs& args) {
 }
 
 Tensor scaled_formula(const ScaledArgs& args) {
-  const at::ScalarType dtype = ScaledGemm::check(args, std::nullopt).dtype;
+  const at::ScalarType dtype = args.check().dtype;
   return wide_formula(args).to(dtype);
 }
 
@@ -137,30 +136,28 @@ Tensor scaled_autograd(const ScaledArgs& args) {
 
 }  // namespace
 
-ResultSpec ScaledGemm::check(const Args& args, OptionalDtype dtype_of_out) {
-  const char* const op = caller_of(args);
-  for (const ScaledOperand& operand : operands_of(args)) {
+ResultSpec ScaledArgs::check(OptionalDtype dtype_of_out) const {
+  const char* const op = caller_of(*this);
+  for (const ScaledOperand& operand : operands_of(*this)) {
     const at::ScalarType dtype = operand.values.tensor.scalar_type();
     TORCH_CHECK(is_fp8(dtype), op, ": expected ", operand.values.name,
                 " to be float8_e4m3fn or float8_e5m2 beside a scale or an FP8 operand, got ",
                 dtype_name(dtype));
   }
-  check_same_device(op, {"b", args.product.b}, first(args));
-  const bool is_grouped = given(args.offsets);
-  TORCH_CHECK(!is_grouped || !args.product.split_k, op, ": expected no split_k beside offsets");
-  ResultSpec result = is_grouped
-                          ? GroupedGemm::check_beyond_operand_types(args.grouped(), dtype_of_out)
-                          : Gemm::check_beyond_operand_types(args.product, dtype_of_out);
-  for (const ScaledOperand& operand : operands_of(args)) operand.check_scale(op, is_grouped);
+  check_same_device(op, {"b", product.b}, first());
+  const bool is_grouped = given(offsets);
+  TORCH_CHECK(!is_grouped || !product.split_k, op, ": expected no split_k beside offsets");
+  ResultSpec result = is_grouped ? grouped().check_beyond_operand_types(dtype_of_out)
+                                 : product.check_beyond_operand_types(dtype_of_out);
+  for (const ScaledOperand& operand : operands_of(*this)) operand.check_scale(op, is_grouped);
   return result;
 }
 
-void ScaledGemm::check_memory(const Args& args, const Tensor& out) {
-  given(args.offsets) ? GroupedGemm::check_memory(args.grouped(), out)
-                      : Gemm::check_memory(args.product, out);
-  for (const ScaledOperand& operand : operands_of(args)) {
+void ScaledArgs::check_memory(const Tensor& out) const {
+  given(offsets) ? grouped().check_memory(out) : product.check_memory(out);
+  for (const ScaledOperand& operand : operands_of(*this)) {
     if (given(operand.scale))
-      check_no_overlap(caller_of(args), out, {operand.scale_name, *operand.scale});
+      check_no_overlap(caller_of(*this), out, {operand.scale_name, *operand.scale});
   }
 }
 
@@ -188,23 +185,23 @@ void emulate_scaled_gemm(const ScaledArgs& args, const Tensor& out) {
   }
   const GemmArgs wide = dequantized(args);
   const auto [result, pre_activation] =
-      given(args.offsets) ? run_with_pre_activation<GroupedGemm>({wide, *args.offsets})
-                          : run_with_pre_activation<Gemm>(wide);
+      given(args.offsets) ? run_with_pre_activation<GroupedGemmArgs>({wide, *args.offsets})
+                          : run_with_pre_activation(wide);
   out.copy_(result);
   args.product.pre_activation.copy_(pre_activation);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   using enum c10::DispatchKey;
-  define_product<ScaledGemm>(
+  define_product<ScaledArgs>(
       library,
       "Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? alpha_tensor, Tensor? beta_tensor, "
       "float alpha, float beta, ScalarType? out_dtype, int? split_k, str? activation, "
       "Tensor? a_scale, Tensor? b_scale, Tensor? offsets, bool on_blocks");
-  implement_product<ScaledGemm, emulate_scaled_gemm>(library, CPU);
+  implement_product<ScaledArgs, emulate_scaled_gemm>(library, CPU);
   implement_packed<ScaledArgs, scaled_autograd>(library, Autograd);
   implement_packed<ScaledArgs, scaled_formula>(library, FuncTorchDynamicLayerFrontMode);
-  library.impl(name_with_pre_activation<ScaledGemm>().c_str(),
+  library.impl(name_with_pre_activation<ScaledArgs>().c_str(),
                torch::dispatch(Autograd, torch::autograd::autogradNotImplementedFallback()));
 }
 

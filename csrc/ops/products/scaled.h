@@ -1,6 +1,7 @@
 // gemm and grouped_gemm of FP8 operands, which share the private operator _scaled_gemm.
 #pragma once
 
+#include "ops/common/steps.h"
 #include "ops/products/grouped_operator.h"
 #include "ops/quantize/quantize.h"
 
@@ -20,22 +21,16 @@ struct ScaledArgs {
     return std::tuple_cat(GemmArgs::fields(x.product),
                           std::tie(x.a_scale, x.b_scale, x.offsets, x.on_blocks));
   }
+  static auto& gemm_of(auto& x) { return x.product; }
 
   bool means_fp8() const {
     return given(a_scale) || given(b_scale) || is_fp8(product.a.scalar_type()) ||
            is_fp8(product.b.scalar_type());
   }
   GroupedGemmArgs grouped() const { return {product, offsets.value_or(Tensor())}; }
-};
-
-struct ScaledGemm {
-  using Args = ScaledArgs;
-  static constexpr const char* kName = "scaled_gemm";
-
-  static auto& product(auto& args) { return args.product; }
-  static Named first(const Args& args) { return {"a", args.product.a}; }
-  static ResultSpec check(const Args& args, OptionalDtype dtype_of_out);
-  static void check_memory(const Args& args, const Tensor& out);
+  Named first() const { return product.first(); }
+  ResultSpec check(OptionalDtype dtype_of_out = {}) const;
+  void check_memory(const Tensor& out) const;
 };
 
 // Through the dispatcher, so with autograd.
@@ -52,6 +47,12 @@ std::pair<Tensor, Tensor> full_rank_scales(const ScaledArgs& args);
 // A backend for any device: the fp32 product of the dequantised operands.
 void emulate_scaled_gemm(const ScaledArgs& args, const Tensor& out);
 
+// linear with precision="fp8", of an input [..., M, K] and a transposed weight. With autograd.
+Tensor fp8_product(const GemmArgs& args, const Uncast& uncast);
+
+// The running node's first input, from its transposed copy.
+Tensor restored_input(const Quantized& transposed, const SavedInputs& inputs, at::ScalarType dtype);
+
 // The kernels of a public overload of gemm or grouped_gemm, whose arguments kPack takes.
 template <class Op, auto kPack>
 struct PublicProduct;
@@ -62,19 +63,19 @@ struct PublicProduct<Op, kPack> {
     static const auto op = ScaledOperator<Op>::template handle<Tensor>("_autocast");
     const ScaledArgs args = kPack(arguments...);
     if (args.means_fp8()) return run_scaled_gemm(args);
-    return call_flat(unscaled(args), [](const auto&... flat) { return op.call(flat...); });
+    return ops::call(unscaled(args), op);
   }
 
   static Tensor& call_out(Public... arguments, Tensor& out) {
     const ScaledArgs args = kPack(arguments...);
-    args.means_fp8() ? call_flat(args, ScaledOperator<ScaledGemm>::call_public_out, out)
+    args.means_fp8() ? call_flat(args, ScaledOperator<ScaledArgs>::call_public_out, out)
                      : call_flat(unscaled(args), ScaledOperator<Op>::call_public_out, out);
     return out;
   }
 
  private:
   static decltype(auto) unscaled(const ScaledArgs& args) {
-    if constexpr (std::is_same_v<Op, Gemm>) {
+    if constexpr (std::is_same_v<Op, GemmArgs>) {
       return (args.product);
     } else {
       return args.grouped();

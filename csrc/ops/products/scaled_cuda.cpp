@@ -39,7 +39,7 @@ void scaled_gemm_cuda(const ScaledArgs& args, const Tensor& out) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  implement_product<ScaledGemm, scaled_gemm_cuda>(library, c10::DispatchKey::CUDA);
+  implement_product<ScaledArgs, scaled_gemm_cuda>(library, c10::DispatchKey::CUDA);
 }
 
 }  // namespace torch_ext::ops

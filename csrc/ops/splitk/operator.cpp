@@ -24,20 +24,19 @@ struct PublicSplitK {
 
 }  // namespace
 
-ResultSpec SplitK::check(const Args& args, std::optional<at::ScalarType> dtype_of_out) {
-  const Tensor& partials = args.partials;
-  check_floating(kName, "partials", partials.scalar_type());
+ResultSpec SplitKArgs::check(OptionalDtype dtype_of_out) const {
+  check_floating(kCaller, "partials", partials.scalar_type());
   ResultSpec result{c10::SymDimVector(partials.sym_sizes()),
-                    args.out_dtype.value_or(dtype_of_out.value_or(partials.scalar_type()))};
-  result.shape.erase(result.shape.begin() + check_dim(kName, args.dim, first(args)));
-  check_floating(kName, args.out_dtype ? "out_dtype" : "out", result.dtype);
-  check_scaling(kName, args.scaling, result.shape, first(args));
+                    out_dtype.value_or(dtype_of_out.value_or(partials.scalar_type()))};
+  result.shape.erase(result.shape.begin() + check_dim(kCaller, dim, first()));
+  check_floating(kCaller, out_dtype ? "out_dtype" : "out", result.dtype);
+  check_scaling(kCaller, scaling, result.shape, first());
   return result;
 }
 
-void SplitK::check_memory(const Args& args, const Tensor& out) {
-  check_scaling_memory(kName, args.scaling, out);
-  check_no_overlap(kName, out, first(args));
+void SplitKArgs::check_memory(const Tensor& out) const {
+  check_scaling_memory(kCaller, scaling, out);
+  check_no_overlap(kCaller, out, first());
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {

@@ -6,7 +6,7 @@
 namespace torch_ext::ops {
 
 struct SplitKArgs {
-  static constexpr const char* kName = "_splitk_reduce";
+  static constexpr const char *kName = "_splitk_reduce", *kCaller = "splitk_reduce";
   Tensor partials;  // The result's shape, with the splits inserted at `dim`.
   Scaling scaling;
   int64_t dim = 0;
@@ -17,18 +17,13 @@ struct SplitKArgs {
     return std::tie(x.partials, c, alpha.tensor, beta.tensor, alpha.number, beta.number, x.dim,
                     x.out_dtype);
   }
+
+  Named first() const { return {"partials", partials}; }
+  ResultSpec check(OptionalDtype dtype_of_out = {}) const;
+  void check_memory(const Tensor& out) const;
 };
 
-struct SplitK {
-  using Args = SplitKArgs;
-  static constexpr const char* kName = "splitk_reduce";
-
-  static Named first(const Args& args) { return {"partials", args.partials}; }
-  static ResultSpec check(const Args& args, std::optional<at::ScalarType> dtype_of_out);
-  static void check_memory(const Args& args, const Tensor& out);
-};
-
-using SplitKOperator = ScaledOperator<SplitK>;
+using SplitKOperator = ScaledOperator<SplitKArgs>;
 
 // Through the dispatcher, so with autograd.
 inline Tensor run_splitk_reduce(const SplitKArgs& args) { return call(args); }
