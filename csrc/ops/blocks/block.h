@@ -15,35 +15,6 @@ inline void autocast_pair(Tensor& operand, Tensor& differentiated) {
   if (!autocast_operand(operand, operand.device().type()).defined()) differentiated = operand;
 }
 
-// Records a node with an edge for each tensor of `to`, on Node::forward(context, args, to).
-template <class Node>
-struct BlockFunction : torch::autograd::Function<BlockFunction<Node>> {
-  static constexpr bool is_traceable = true;
-
-  template <class Block>
-  static Tensor record(const Block& args, const Block& to) {
-    return std::apply([&](const auto&... x) { return BlockFunction::apply(args, to, x...); },
-                      tie_tensors(to));
-  }
-
-  template <class Block, class... Tensors>
-  static Tensor forward(AutogradContext* context, const Block& args, const Block& to,
-                        const Tensors&... tensors) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    SavedInputs::save(context, {tensors...});
-    return Node::forward(context, args, to);
-  }
-
-  // Node::backward gives the gradients of the leading tensors.
-  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
-    const SavedInputs inputs(context);
-    variable_list grads = Node::backward(context, inputs, grad_outputs[0]);
-    grads.resize(inputs.count());
-    grads.insert(grads.begin(), 2, Tensor());
-    return grads;
-  }
-};
-
 template <class Block>
 class BlockOperator {
  public:

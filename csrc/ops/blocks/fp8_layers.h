@@ -21,28 +21,6 @@ inline at::ScalarType dtype_beside_scores(at::ScalarType dtype) {
   return dtype == at::kHalf ? at::kBFloat16 : dtype;
 }
 
-class Fp8Layers final : public TwoLayers {
- public:
-  using TwoLayers::TwoLayers;
-
- private:
-  Operand operand_of(const Tensor& rows, const Wanted& layouts,
-                     const c10::SymInt& cols) const override;
-  std::pair<Tensor, Operand> to_hidden(const Operand& input, const Factors& bias,
-                                       bool keeps) const override;
-  Tensor from_hidden(const Operand& hidden, const GemmArgs& last,
-                     const Tensor& like) const override;
-  Gradients through_hidden(Operand& grad, const Tensor& pre_activations,
-                           const Request& wanted) const override;
-  Tensor to_input(Operand& grads, at::ScalarType dtype) const override;
-  Tensor sum_over_rows(const Operand& x, const Operand& y, at::ScalarType dtype) const override;
-  Factors first_gradients(const Operand& grads, const Operand& input,
-                          const Request& wanted) const override;
-  Factors bias_gradients(const Operand& grads, at::ScalarType dtype) const override;
-
-  Layouts quantized_first(const Wanted& layouts) const;
-  Tensor multiply(const Quantized& a, const Quantized& b, const GemmArgs& epilogue) const;
-  Factors dealt_out(const Tensor& joined) const;
-};
+std::unique_ptr<TwoLayers> fp8_layers(Layers layers);
 
 }  // namespace torch_ext::ops

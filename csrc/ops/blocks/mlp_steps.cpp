@@ -1,5 +1,4 @@
-#include "ops/blocks/mlp_steps.h"
-
+// The private operators of an MLP's backward pass.
 #include "ops/blocks/own_layers.h"
 #include "ops/common/layer_checks.h"
 #include "ops/common/steps.h"

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty_strided.h>
 
-#include "ops/blocks/mlp_steps.h"
 #include "ops/common/layer_checks.h"
 #include "ops/edges/operators.h"
 #include "ops/products/grouped_operator.h"
@@ -52,7 +51,7 @@ void finish_step_backward(const Layer& layer, const Tensor& product, const Gatin
     if (out.grads.up.is_cuda()) return step_backward_cuda(layer, product, gating, out);
   }
   const Tensor& scores = layer.experts.scores;
-  const Tensor grad = product.to(at::toOpMathType(product.scalar_type()));
+  const Tensor grad = widened(product);
   const Factors grads = factor_gradients(gating, scored(grad, scores), out.pre_activations);
   const auto store = [&](int64_t index, const Tensor& to, const Tensor& values) {
     to.copy_(values);

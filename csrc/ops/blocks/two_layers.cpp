@@ -28,7 +28,7 @@ Tensor Experts::sum_by_token(const Tensor& rows, const Tensor& index, const Tens
 }
 
 std::unique_ptr<TwoLayers> TwoLayers::in(Precision precision, Layers layers) {
-  if (precision == Precision::Fp8) return std::make_unique<Fp8Layers>(std::move(layers));
+  if (precision == Precision::Fp8) return fp8_layers(std::move(layers));
   return std::make_unique<OwnLayers>(std::move(layers));
 }
 

@@ -1,6 +1,7 @@
 // What the backward passes of the products and the blocks share.
 #pragma once
 
+#include <ATen/OpMathType.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "ops/common/scaling.h"
@@ -17,6 +18,9 @@ inline OptionalTensor as_optional(const Tensor& tensor) {
 inline bool requires_grad(const OptionalTensor& tensor) {
   return given(tensor) && tensor->requires_grad();
 }
+
+// In the type that it is computed in.
+inline Tensor widened(const Tensor& x) { return x.to(at::toOpMathType(x.scalar_type())); }
 
 inline bool is_by_columns(const Tensor& matrix) {
   return is_known_one(matrix.sym_stride(-2)) && !is_known_one(matrix.sym_stride(-1));

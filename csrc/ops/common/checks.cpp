@@ -31,8 +31,8 @@ void check_same_dtype(const char* op, Named argument, Named reference) {
 
 void check_shape(const char* op, Named argument, c10::SymIntArrayRef shape) {
   const auto sizes = argument.tensor.sym_sizes();
-  TORCH_CHECK(std::ranges::equal(sizes, shape, expect_equal), op, ": expected ", argument.name,
-              " of shape ", shape, ", got ", sizes);
+  TORCH_CHECK(expect_same_shape(sizes, shape), op, ": expected ", argument.name, " of shape ",
+              shape, ", got ", sizes);
 }
 
 void check_broadcasts_to(const char* op, Named argument, c10::SymIntArrayRef shape) {

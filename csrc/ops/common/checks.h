@@ -28,6 +28,8 @@ std::string dtype_name(at::ScalarType dtype);
 // fp16, bf16, fp32 or fp64.
 bool is_floating(at::ScalarType dtype);
 
+inline bool is_index(at::ScalarType dtype) { return dtype == at::kInt || dtype == at::kLong; }
+
 inline bool is_fp8(at::ScalarType dtype) {
   return dtype == at::kFloat8_e4m3fn || dtype == at::kFloat8_e5m2;
 }
@@ -84,6 +86,10 @@ bool tracks_gradient(const Arguments&... arguments) {
 // For a check: where the sizes depend on data, it is left to run time.
 inline bool expect_equal(const c10::SymInt& x, const c10::SymInt& y) {
   return x.sym_eq(y).expect_true(__FILE__, __LINE__);
+}
+
+inline bool expect_same_shape(c10::SymIntArrayRef x, c10::SymIntArrayRef y) {
+  return std::ranges::equal(x, y, expect_equal);
 }
 
 // Holds without a guard on a symbolic size.

@@ -1,13 +1,9 @@
 #include "ops/common/gating.h"
 
-#include <ATen/OpMathType.h>
-
 #include <cmath>
 
 namespace torch_ext::ops {
 namespace {
-
-Tensor widened(const Tensor& x) { return x.to(at::toOpMathType(x.scalar_type())); }
 
 // What the activation takes. In fp16 it may have overflowed to -inf.
 Tensor activated_factor(const Gating& gating, const Factors& x) {

@@ -27,4 +27,11 @@ inline MatrixView matrix_view(const Tensor& tensor) {
           {.row = broadcast_stride(tensor, -2), .col = broadcast_stride(tensor, -1)}};
 }
 
+// The same with a batch, along `inner`.
+inline MatrixView batch_view(const Tensor& x) {
+  MatrixView view = matrix_view(x);
+  view.stride.inner = broadcast_stride(x, -3);
+  return view;
+}
+
 }  // namespace torch_ext::ops

@@ -20,6 +20,35 @@ inline c10::SymInt padded_to_lines(const c10::SymInt& cols, at::ScalarType dtype
   return (cols + line - 1) / line * line;
 }
 
+// Records a node with an edge for each tensor of `to`, on Node::forward(context, args, to).
+template <class Node>
+struct OperatorFunction : torch::autograd::Function<OperatorFunction<Node>> {
+  static constexpr bool is_traceable = true;
+
+  template <class Op>
+  static Tensor record(const Op& args, const Op& to) {
+    return std::apply([&](const auto&... x) { return OperatorFunction::apply(args, to, x...); },
+                      tie_tensors(to));
+  }
+
+  template <class Op, class... Tensors>
+  static Tensor forward(AutogradContext* context, const Op& args, const Op& to,
+                        const Tensors&... tensors) {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    SavedInputs::save(context, {tensors...});
+    return Node::forward(context, args, to);
+  }
+
+  // Node::backward gives the gradients of the leading tensors.
+  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
+    const SavedInputs inputs(context);
+    variable_list grads = Node::backward(context, inputs, grad_outputs[0]);
+    grads.resize(inputs.count());
+    grads.insert(grads.begin(), 2, Tensor());
+    return grads;
+  }
+};
+
 // The fused backward passes are not differentiable, and is_grads_batched cannot batch them.
 inline bool needs_formula(const Tensor& grad) {
   return c10::GradMode::is_enabled() || has_tangent(grad) ||

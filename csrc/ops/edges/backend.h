@@ -35,9 +35,6 @@ struct EdgeSizes {
 // The functions of kernels/reduce/edges/kernels.h. No result is empty.
 class EdgeBackend {
  public:
-  EdgeBackend() = default;
-  EdgeBackend(const EdgeBackend&) = delete;
-  EdgeBackend& operator=(const EdgeBackend&) = delete;
   virtual ~EdgeBackend() = default;
 
   Tensor run(const EdgeReduce& args) const;

@@ -53,7 +53,7 @@ void visit_wide_slopes(at::ScalarType dtype, reduce::TransformKind kind, const V
   dtype == at::kDouble ? with_type(Type<double>{}) : with_type(Type<float>{});
 }
 
-Tensor widened(const Tensor& tensor, at::ScalarType dtype) {
+Tensor widened_for(const Tensor& tensor, at::ScalarType dtype) {
   return tensor.defined() ? tensor.to(at::toOpMathType(dtype)) : tensor;
 }
 
@@ -111,10 +111,10 @@ class CpuEdges final : public EdgeBackend {
                       const reduce::Reduction& reduction, const Tensor& grad,
                       const EdgeSlopes& slopes) const override {
     const at::ScalarType dtype = gathered.x.scalar_type();
-    const Gathered wide{widened(gathered.x, dtype), gathered.sources, gathered.index,
+    const Gathered wide{widened_for(gathered.x, dtype), gathered.sources, gathered.index,
                         gathered.weights};
     const reduce::Gather gather = wide.view(layout.width);
-    const Tensor y = widened(grad, dtype);
+    const Tensor y = widened_for(grad, dtype);
     visit_wide_slopes(dtype, slopes.kind, [&]<class V, class Transform>(Type<V>, Type<Transform>) {
       using Operator = typename Transform::Operator;
       auto* prepared = static_cast<Prepared<Transform>*>(slopes.prepared.mutable_data_ptr());
@@ -130,7 +130,7 @@ class CpuEdges final : public EdgeBackend {
   void source_gradient(const SegmentLayout& layout, const Gathered& gathered,
                        const EdgeSlopes& edge_slopes, const Tensor& out) const override {
     const at::ScalarType dtype = out.scalar_type();
-    const Tensor x = widened(gathered.x, dtype);
+    const Tensor x = widened_for(gathered.x, dtype);
     const reduce::Gather gather = gathered.view(layout.width);
     const reduce::Slopes slopes = edge_slopes.view();
     const int64_t width = layout.width;
@@ -155,8 +155,8 @@ class CpuEdges final : public EdgeBackend {
                      const EdgeSlopes& edge_slopes, bool of_weights,
                      const Tensor& out) const override {
     const at::ScalarType dtype = (of_weights ? gathered.x : out).scalar_type();
-    const Tensor x = widened(gathered.x, dtype);
-    const Tensor wide_slopes = widened(edge_slopes.prepared, dtype);
+    const Tensor x = widened_for(gathered.x, dtype);
+    const Tensor wide_slopes = widened_for(edge_slopes.prepared, dtype);
     const reduce::Gather gather = gathered.view(sizes.width);
     const reduce::Slopes slopes = edge_slopes.view();
     const int64_t cols = gather.head_width;

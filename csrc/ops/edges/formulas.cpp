@@ -4,17 +4,9 @@
 #include <ATen/ops/where.h>
 
 #include "ops/edges/operators.h"
-#include "ops/reduce/layout.h"
 
 namespace torch_ext::ops {
 namespace {
-
-c10::List<OptionalTensor> at_dim(const Tensor& index, int64_t dim) {
-  c10::List<OptionalTensor> indices;
-  indices.resize(dim);
-  indices.push_back(index);
-  return indices;
-}
 
 // Rows are added up in a fixed order by indexing and index_put on CUDA, where they sort, and by
 // index_select and index_add on the CPU. The other pair uses atomics.

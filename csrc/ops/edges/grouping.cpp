@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "ops/common/buffers.h"
+#include "ops/common/device.h"
 
 namespace torch_ext::ops {
 namespace {
@@ -148,9 +149,7 @@ int64_t count_sorts() {
 }
 
 void forget_groupings() {
-#ifdef TORCH_EXT_CUDA
-  free_groupings_of_destroyed_graphs();
-#endif
+  if constexpr (kHasCuda) free_groupings_of_destroyed_graphs();
   const std::lock_guard lock(cache().mutex);
   cache().entries.clear();
 }

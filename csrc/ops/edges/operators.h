@@ -1,8 +1,6 @@
 // The operators over the edges of a graph, beside EdgeReduce.
 #pragma once
 
-#include <ATen/OpMathType.h>
-
 #include "ops/reduce/operators.h"
 
 namespace torch_ext::ops {

@@ -81,13 +81,12 @@ ResultSpec Loss::check() const {
   check_layer(kName, input, {"weight", weight});
   if (given(bias)) check_bias(kName, {"bias", *bias}, weight.sym_size(0), first);
   check_same_device(kName, {"target", target}, first);
-  TORCH_CHECK(target.scalar_type() == at::kLong || target.scalar_type() == at::kInt, kName,
+  TORCH_CHECK(is_index(target.scalar_type()), kName,
               ": expected target to hold class indices of torch.int64 or torch.int32, got ",
               dtype_name(target.scalar_type()));
   const c10::SymIntArrayRef tokens = input.sym_sizes().slice(0, input.dim() - 1);
-  TORCH_CHECK(std::ranges::equal(target.sym_sizes(), tokens, expect_equal), kName,
-              ": expected target of shape ", tokens, " for input of shape ", input.sym_sizes(),
-              ", got ", target.sym_sizes());
+  TORCH_CHECK(expect_same_shape(target.sym_sizes(), tokens), kName, ": expected target of shape ",
+              tokens, " for input of shape ", input.sym_sizes(), ", got ", target.sym_sizes());
   TORCH_CHECK(0 <= label_smoothing && label_smoothing <= 1, kName,
               ": expected label_smoothing from 0 to 1, got ", label_smoothing);
   const double cap = softcap.value_or(1);
@@ -113,7 +112,7 @@ Tensor Loss::unfused() const {
 }
 
 Tensor Loss::differentiate(const Loss& to) const {
-  return BlockFunction<LossNode>::record(*this, to);
+  return OperatorFunction<LossNode>::record(*this, to);
 }
 
 Loss Loss::autocast() {

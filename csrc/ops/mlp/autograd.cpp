@@ -3,7 +3,7 @@
 #include "ops/common/layer_checks.h"
 #include "ops/mlp/mlp.h"
 #include "ops/products/scaled.h"
-#include "ops/splitk/sum_to.h"
+#include "ops/splitk/operator.h"
 
 namespace torch_ext::ops {
 namespace {
@@ -120,9 +120,9 @@ struct MlpNode {
 }  // namespace
 
 Tensor Mlp::differentiate(const Mlp& to) const {
-  if (precision == Precision::Own) return BlockFunction<MlpNode>::record(*this, to);
+  if (precision == Precision::Own) return OperatorFunction<MlpNode>::record(*this, to);
   const Mlp whole = padded();
-  return BlockFunction<MlpNode>::record(whole, &to == this ? whole : to.padded());
+  return OperatorFunction<MlpNode>::record(whole, &to == this ? whole : to.padded());
 }
 
 }  // namespace torch_ext::ops

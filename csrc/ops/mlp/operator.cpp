@@ -16,7 +16,7 @@ ResultSpec Mlp::check() const {
               up.sym_sizes(), ", got ", down.sym_sizes());
   if (given(gate)) {
     check_operands(kName, first, {"gate", *gate});
-    TORCH_CHECK(std::ranges::equal(gate->sym_sizes(), up.sym_sizes(), expect_equal),
+    TORCH_CHECK(expect_same_shape(gate->sym_sizes(), up.sym_sizes()),
                 "mlp: expected gate of the shape of up, ", up.sym_sizes(), ", got ",
                 gate->sym_sizes());
   }

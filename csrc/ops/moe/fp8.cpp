@@ -54,14 +54,14 @@ Experts route_to_blocks(const Moe& args) {
           scores.new_zeros_symint({rows}).scatter(0, places, scores)};
 }
 
-Fp8Layers layers_of(const Moe& args, const Experts& experts) {
-  return Fp8Layers({args.up, {}, args.down, args.gating, experts});
+std::unique_ptr<TwoLayers> layers_of(const Moe& args, const Experts& experts) {
+  return fp8_layers({args.up, {}, args.down, args.gating, experts});
 }
 
 TwoLayers::Forward fp8_forward(const Moe& args, const Experts& experts, bool keeps) {
   return layers_of(args, experts)
-      .forward(args.input, {args.up_bias.value_or(Tensor())},
-               {.out_dtype = args.input.scalar_type()}, keeps);
+      ->forward(args.input, {args.up_bias.value_or(Tensor())},
+                {.out_dtype = args.input.scalar_type()}, keeps);
 }
 
 // Without down_bias.
@@ -94,8 +94,8 @@ struct Fp8MoeNode {
       });
     }
     const BackwardGuard guard(grad);
-    const Fp8Layers layers = layers_of(args, {saved[kOffsets], saved[kTokens], saved[kPlaces],
-                                              args.expert_ids.sym_size(-1), saved[kScores]});
+    const auto layers = layers_of(args, {saved[kOffsets], saved[kTokens], saved[kPlaces],
+                                         args.expert_ids.sym_size(-1), saved[kScores]});
     const Request wanted{.input = inputs.dtype_if_wanted(kInput),
                          .up = inputs.dtype_if_wanted(kUp),
                          .down = inputs.dtype_if_wanted(kDown),
@@ -103,8 +103,8 @@ struct Fp8MoeNode {
                          .scores = inputs.needs_grad(kWeights),
                          .up_by_columns = is_by_columns(args.up),
                          .down_by_columns = is_by_columns(args.down)};
-    Gradients out = layers.down_backward(grad, saved[kPreActivations], wanted);
-    layers.first_backward({args.input}, inputs.shape(kInput), wanted, out);
+    Gradients out = layers->down_backward(grad, saved[kPreActivations], wanted);
+    layers->first_backward({args.input}, inputs.shape(kInput), wanted, out);
     if (wanted.scores) {
       out.scores = out.scores.index_select(0, saved[kPlaces])
                        .to(inputs.dtype(kWeights))
@@ -122,9 +122,9 @@ Tensor Moe::in_fp8(const Moe* to) const {
     return with_whole_blocks(std::move(args));
   };
   const Moe whole = prepared(*this);
-  Tensor result =
-      to == nullptr ? fp8_forward(whole, route_to_blocks(whole), false).result
-                    : BlockFunction<Fp8MoeNode>::record(whole, to == this ? whole : prepared(*to));
+  Tensor result = to == nullptr ? fp8_forward(whole, route_to_blocks(whole), false).result
+                                : OperatorFunction<Fp8MoeNode>::record(
+                                      whole, to == this ? whole : prepared(*to));
   if (!given(down_bias)) return result;
   const Tensor biases = Experts{.slots_per_token = expert_ids.sym_size(-1)}.sum_by_token(
       at::constant_pad_nd(*down_bias, {0, 0, 0, 1}), experts_of_slots(*this),

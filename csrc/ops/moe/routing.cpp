@@ -25,9 +25,8 @@ Tensor own_weights(const Tensor& expert_weights, const Tensor& expert_ids,
 }
 
 variable_list Route::run() const {
-  const at::ScalarType dtype = expert_ids.scalar_type();
-  TORCH_CHECK(expert_ids.dim() == 2 && (dtype == at::kInt || dtype == at::kLong) && experts >= 0,
-              kName, ": expected a matrix of int32 or int64, and a count of experts");
+  TORCH_CHECK(expert_ids.dim() == 2 && is_index(expert_ids.scalar_type()) && experts >= 0, kName,
+              ": expected a matrix of int32 or int64, and a count of experts");
   const auto indices = [&](const c10::SymInt& size) {
     return at::empty_symint({size}, expert_ids.options().dtype(at::kInt));
   };

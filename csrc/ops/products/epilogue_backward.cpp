@@ -5,7 +5,7 @@
 #include <ATen/ops/empty_strided.h>
 
 #include "ops/common/arguments.h"
-#include "ops/splitk/sum_to.h"
+#include "ops/splitk/operator.h"
 
 namespace torch_ext::ops {
 namespace {

@@ -5,7 +5,7 @@
 #include <ATen/TensorUtils.h>
 
 #include "ops/products/gemm_backward.h"
-#include "ops/splitk/sum_to.h"
+#include "ops/splitk/operator.h"
 
 namespace torch_ext::ops {
 namespace {

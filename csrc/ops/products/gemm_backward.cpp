@@ -5,7 +5,7 @@
 #include <bit>
 
 #include "ops/common/device.h"
-#include "ops/splitk/sum_to.h"
+#include "ops/splitk/operator.h"
 
 namespace torch_ext::ops {
 namespace {

@@ -77,8 +77,7 @@ Tensor wide_product(const GemmArgs& args, const Tensor& out) {
 }
 
 void gemm_cpu(const GemmArgs& args, const Tensor& out) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const at::AutoDispatchBelowADInplaceOrView below;
+  const KernelGuard guard;
   if (args.product.defined()) args.product.copy_(wide_product(args, out));
   if (run_as_layer(args, out)) return;
   const Tensor sum = apply_scaling_cpu(

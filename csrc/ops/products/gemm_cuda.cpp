@@ -49,7 +49,7 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
   const bool allow_tf32 = allows_tf32(a.scalar_type());
   const std::array tensors{&a, &b, &c, &bias, &out, &second, &args.a_scale, &args.b_scale};
   layout.for_each_batch(tensors, row, col, [&](const Coord& size, auto views) {
-    CudaContext context(out.device(), spare_sms(out.device()));
+    CudaContext context = context_for_products(out);
     views[kB] = views[kB].transposed();
     views[kA].stride.col = stride(a, -1);
     views[kB].stride.col = stride(b, -2);

@@ -21,22 +21,17 @@ inline GroupedProblem describe_grouped(const GemmArgs& args, const Tensor& offse
   const Coord size{1, cut_sum ? count : 1, cut_sum ? args.a.size(0) : length, args.b.size(-1)};
   const int64_t k = cut_sum ? std::max<int64_t>(length, 1) : args.a.size(1);
   check_dimensions(size.row, size.col, k);
-  const auto by_group = [](const Tensor& tensor) {
-    MatrixView view = matrix_view(tensor);
-    view.stride.inner = broadcast_stride(tensor, -3);
-    return view;
-  };
   MatrixView bias = matrix_view(args.bias.value_or(Tensor()));
   bias.stride = {.outer = bias.stride.row, .col = bias.stride.col};
   const Coord groups{1, count};
-  GroupedProblem described{
-      {size,
-       {matrix_view(args.a), groups, size.row, k},
-       {by_group(args.b).transposed(), groups, size.col, k},
-       {by_group(out), by_group(source_to_read(args.scaling)), bias, to_scale(args.scaling.alpha),
-        to_scale(args.scaling.beta), args.activation, by_group(args.pre_activation)},
-       allows_tf32(args.a.scalar_type())},
-      {{to_buffer(offsets)}, count, length, cut_sum}};
+  GroupedProblem described{{size,
+                            {matrix_view(args.a), groups, size.row, k},
+                            {batch_view(args.b).transposed(), groups, size.col, k},
+                            {batch_view(out), batch_view(source_to_read(args.scaling)), bias,
+                             to_scale(args.scaling.alpha), to_scale(args.scaling.beta),
+                             args.activation, batch_view(args.pre_activation)},
+                            allows_tf32(args.a.scalar_type())},
+                           {{to_buffer(offsets)}, count, length, cut_sum}};
   MatrixView b_scale = matrix_view(args.b_scale);
   b_scale.stride.outer = broadcast_stride(args.b_scale, -3);
   add_scales(described.problem, args, matrix_view(args.a_scale), b_scale);

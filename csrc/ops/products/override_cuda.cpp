@@ -80,7 +80,7 @@ struct AtenProduct {
   Tensor& run_into(Tensor& out, Stock stock) const {
     const at::AutoDispatchBelowADInplaceOrView below;
     if (is_served_into(out)) {
-      call_flat(args(), GemmOperator::call_out, out);
+      run_gemm_into(args(), out);
     } else {
       stock();
     }

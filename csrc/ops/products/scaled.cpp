@@ -94,44 +94,34 @@ Tensor scaled_formula(const ScaledArgs& args) {
   return wide_formula(args).to(dtype);
 }
 
-struct ScaledFunction : torch::autograd::Function<ScaledFunction> {
-  static constexpr bool is_traceable = true;
+struct ScaledNode {
   enum Input : uint8_t { kA, kB, kC, kBias, kAlpha, kBeta, kAScale, kBScale, kOffsets };
 
-  static Tensor forward(AutogradContext* context, const Tensor& a, const Tensor& b,
-                        const OptionalTensor& c, const OptionalTensor& bias,
-                        const OptionalTensor& alpha, const OptionalTensor& beta,
-                        const OptionalTensor& a_scale, const OptionalTensor& b_scale,
-                        const ScaledArgs& args) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    SavedInputs::save(context, {a, b, c, bias, alpha, beta, a_scale, b_scale});
+  static Tensor forward(AutogradContext* context, const ScaledArgs& args,
+                        const ScaledArgs& /*to*/) {
     context->save_for_backward(tensors_of(args));
     save_numbers(context, args.product.scaling);
     context->saved_data["activation"] = static_cast<int64_t>(args.product.activation);
     return run_scaled_gemm(args);
   }
 
-  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
+  static variable_list backward(AutogradContext* context, const SavedInputs& inputs,
+                                const Tensor& grad) {
     const variable_list saved = context->get_saved_variables();
     const auto [alpha, beta] = saved_factors(context, saved[kAlpha], saved[kBeta]);
     const auto activation = static_cast<Activation>(context->saved_data["activation"].toInt());
     const ScaledArgs options{.product = {.scaling = {{}, alpha, beta}, .activation = activation},
                              .offsets = as_optional(saved[kOffsets])};
-    variable_list grads = gradients_by_formula(
-        {saved.begin(), saved.begin() + kOffsets}, SavedInputs(context), grad_outputs[0],
+    return gradients_by_formula(
+        {saved.begin(), saved.begin() + kOffsets}, inputs, grad,
         [&](const variable_list& x) { return wide_formula(with_tensors(options, x)); });
-    grads.emplace_back();
-    return grads;
   }
 };
 
 Tensor scaled_autograd(const ScaledArgs& args) {
   if (!tracks_gradient(args)) return call_below_autograd(args);
   if (has_tangent(args)) return scaled_formula(args);
-  const GemmArgs& product = args.product;
-  const auto& [c, alpha, beta] = product.scaling;
-  return ScaledFunction::apply(product.a, product.b, c, product.bias, alpha.tensor, beta.tensor,
-                               args.a_scale, args.b_scale, args);
+  return OperatorFunction<ScaledNode>::record(args, args);
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 // FP8 products on CUDA. Without their kernels, it emulates as the CPU does.
 #include "ops/common/device.h"
-#include "ops/common/steps.h"
 #include "ops/products/grouped_cuda.h"
 #include "ops/products/scaled.h"
 

@@ -2,17 +2,10 @@
 #include "kernels/fp8/quantize.h"
 #include "ops/common/device.h"
 #include "ops/common/matrix_cuda.h"
-#include "ops/common/steps.h"
 #include "ops/quantize/quantize.h"
 
 namespace torch_ext::ops {
 namespace {
-
-MatrixView batch_view(const Tensor& x) {
-  MatrixView view = matrix_view(x);
-  view.stride.inner = broadcast_stride(x, -3);
-  return view;
-}
 
 fp8::Target target_of(const Layouts& layouts) {
   const auto operand = [](const Quantized& x) -> fp8::Quantized {

@@ -1,5 +1,4 @@
 // Quantisation in ATen's operators. It gives the kernels' bits.
-#include <ATen/OpMathType.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/full.h>
@@ -42,6 +41,18 @@ Factors factors_in(const HiddenStep& step) {
 }
 
 }  // namespace
+
+Tensor spread_over_blocks(const Tensor& scale, int64_t dim, const c10::SymInt& size) {
+  const c10::SymInt own = scale.sym_size(dim);
+  if (is_known_one(own) || TORCH_GUARD_OR_FALSE(own.sym_eq(size))) return scale;
+  return scale.repeat_interleave(kScaleBlock, dim).narrow_symint(dim, 0, size);
+}
+
+Tensor dequantize(const Tensor& values, const Tensor& scale) {
+  return values.to(at::kFloat)
+      .mul(spread_over_blocks(spread_over_blocks(scale, -1, values.sym_size(-1)), -2,
+                              values.sym_size(-2)));
+}
 
 Tensor rounded_to_fp8(const Tensor& x, Grain grain) {
   if (x.dim() == 1) return rounded_to_fp8(x.unsqueeze(0), grain).squeeze(0);

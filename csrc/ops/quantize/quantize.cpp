@@ -4,7 +4,6 @@
 #include <ATen/ops/empty.h>
 
 #include "ops/common/layer_checks.h"
-#include "ops/common/steps.h"
 #include "ops/quantize/precision.h"
 
 namespace torch_ext::ops {
@@ -104,7 +103,7 @@ struct QuantizeMatrix {
     }
     if (given(below)) {
       check_operands(kName, {"x", x}, {"below", *below});
-      TORCH_CHECK(std::ranges::equal(x.sym_sizes(), below->sym_sizes(), expect_equal) &&
+      TORCH_CHECK(expect_same_shape(x.sym_sizes(), below->sym_sizes()) &&
                       expect_equal(x.sym_size(0) % kScaleBlock, 0),
                   kName, ": expected x of whole blocks of rows, and below of its shape, got ",
                   x.sym_sizes(), " and ", below->sym_sizes());

@@ -10,8 +10,6 @@ namespace {
 using reduce::Number;
 using reduce::Op;
 
-bool is_index(at::ScalarType dtype) { return dtype == at::kInt || dtype == at::kLong; }
-
 Number highest(at::ScalarType dtype) {
   return {std::numeric_limits<double>::infinity(), dtype == at::kInt
                                                        ? std::numeric_limits<int32_t>::max()

@@ -1,5 +1,4 @@
 // The gradients of the nonlinear reductions as formulas, which have derivatives themselves.
-#include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/where.h>
@@ -69,8 +68,6 @@ class Formulas {
   c10::SymInt rows_;
 };
 
-Tensor widened(const Tensor& x) { return x.to(at::toOpMathType(x.scalar_type())); }
-
 // Copies the rows of overlapping segments apart first. Their number takes a synchronisation.
 Tensor gradient_with_ends(const Tensor& grad, const Tensor& x, std::string_view op,
                           const Tensor& starts, const Tensor& ends, int64_t dim,
@@ -80,9 +77,7 @@ Tensor gradient_with_ends(const Tensor& grad, const Tensor& x, std::string_view 
   const Tensor offsets =
       call(SegmentOffsets{lengths, true, lengths.sym_size(0), total, false, "segment_reduce"});
   const Tensor shifts = Formulas(offsets, 0, total).expand(starts - offsets.slice(0, 0, -1));
-  c10::List<OptionalTensor> index;
-  index.resize(dim);
-  index.push_back(shifts + at::arange(total, shifts.options()));
+  const auto index = at_dim(shifts + at::arange(total, shifts.options()), dim);
   const Tensor apart =
       Formulas(offsets, dim, total).reduction_gradient(grad, x.index(index), op, initial);
   // An accumulating index_put sorts on CUDA, so it is deterministic.

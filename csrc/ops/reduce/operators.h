@@ -103,6 +103,14 @@ struct SegmentGradient {
   }
 };
 
+// For index and index_put.
+inline c10::List<OptionalTensor> at_dim(const Tensor& index, int64_t dim) {
+  c10::List<OptionalTensor> indices;
+  indices.resize(dim);
+  indices.push_back(index);
+  return indices;
+}
+
 // An edge takes a row of x, its source, times its weight, into a segment.
 struct Edges {
   // If undefined, edge e takes row e.

@@ -1,10 +1,9 @@
-// The backward pass of splitk_reduce.
+// The backward pass of splitk_reduce, and that of any broadcast.
 #include "ops/common/autograd.h"
 
 #include <ATen/OpMathType.h>
 
 #include "ops/splitk/operator.h"
-#include "ops/splitk/sum_to.h"
 
 namespace torch_ext::ops {
 namespace {
@@ -62,6 +61,23 @@ Tensor splitk_reduce_autograd(const SplitKArgs& args) {
 }
 
 }  // namespace
+
+Tensor scaled_sum_to(const Tensor& x, const Factor& factor, c10::SymIntArrayRef shape,
+                     at::ScalarType dtype) {
+  const BroadcastDims dims(x.sym_sizes(), shape, x.dim());
+  if (dims.summed.empty() && factor.is_number(1)) {
+    // Autograd would take a view for a fresh tensor, and keep it as a gradient without a copy.
+    return x.dim() == std::ssize(shape) ? x.to(dtype)
+                                        : x.to(dtype, false, /*copy=*/true).view_symint(shape);
+  }
+  c10::DimVector order = dims.summed;
+  order.append(dims.kept);
+  c10::SymDimVector stacked{dims.summed_size};
+  stacked.append(shape.begin(), shape.end());
+  return run_splitk_reduce({.partials = x.permute(order).reshape_symint(stacked),
+                            .scaling = {.alpha = factor},
+                            .out_dtype = dtype});
+}
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   implement_packed<SplitKArgs, splitk_reduce_autograd>(library, c10::DispatchKey::Autograd);

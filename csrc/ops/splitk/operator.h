@@ -28,4 +28,8 @@ using SplitKOperator = ScaledOperator<SplitKArgs>;
 // Through the dispatcher, so with autograd.
 inline Tensor run_splitk_reduce(const SplitKArgs& args) { return call(args); }
 
+// The gradient of a broadcast: factor * x, summed down to `shape` and rounded once.
+Tensor scaled_sum_to(const Tensor& x, const Factor& factor, c10::SymIntArrayRef shape,
+                     at::ScalarType dtype);
+
 }  // namespace torch_ext::ops
