@@ -79,7 +79,7 @@ bool scan_segments(const Segments& segments, const void* values, const ResultSin
 void segment_reduce(const Segments& segments, const Buffer& values, const Reduction& reduction,
                     const Buffer& out, Context& context) {
   if (has_short_strands(segments, values.dtype)) {
-    return reduce_strands(segments, values, reduction, out, context);
+    return reduce_strands(segments, values, {}, reduction, out, context);
   }
   // The scan of single values knows their stride at compile time.
   const bool may_scan = !segments.starts && (segments.width > 1 || segments.row_stride == 1);

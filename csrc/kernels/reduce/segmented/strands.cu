@@ -255,16 +255,6 @@ void launch_strands(void (*kernel)(StrandParams), const Segments& segments,
          context);
 }
 
-void launch_reduction(const Segments& segments, const Buffer& values, const Gather& gather,
-                      const Reduction& reduction, const Buffer& out, const Context& context) {
-  visit_reduction(values.dtype, reduction.op,
-                  [&]<class T, class Operator>(Type<T>, Type<Operator>) {
-                    launch_strands(reduce_strands_kernel<Operator>, segments,
-                                   {.reduction = reduction, .x = values.data, .out = out}, gather,
-                                   values.dtype, context);
-                  });
-}
-
 }  // namespace
 
 bool has_short_strands(const Segments& segments, DType values) {
@@ -283,14 +273,14 @@ bool has_short_strands(const Segments& segments, const Gather& gather) {
          gather.sources <= tile_values(gather.x.dtype) / segments.width;
 }
 
-void reduce_strands(const Segments& segments, const Buffer& values, const Reduction& reduction,
-                    const Buffer& out, const Context& context) {
-  launch_reduction(segments, values, {}, reduction, out, context);
-}
-
-void reduce_strands(const Segments& segments, const Gather& gather, const Reduction& reduction,
-                    const Buffer& out, const Context& context) {
-  launch_reduction(segments, gather.x, gather, reduction, out, context);
+void reduce_strands(const Segments& segments, const Buffer& values, const Gather& gather,
+                    const Reduction& reduction, const Buffer& out, const Context& context) {
+  visit_reduction(values.dtype, reduction.op,
+                  [&]<class T, class Operator>(Type<T>, Type<Operator>) {
+                    launch_strands(reduce_strands_kernel<Operator>, segments,
+                                   {.reduction = reduction, .x = values.data, .out = out}, gather,
+                                   values.dtype, context);
+                  });
 }
 
 void transform_strands(const Segments& segments, const TransformArgs& args,

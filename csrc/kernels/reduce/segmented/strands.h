@@ -11,11 +11,10 @@ bool has_short_strands(const Segments& segments, DType values);
 // Where the segments run along edges.
 bool has_short_strands(const Segments& segments, const Gather& gather);
 
-// Only for those. The transform takes no segments that overlap.
-void reduce_strands(const Segments& segments, const Buffer& values, const Reduction& reduction,
-                    const Buffer& out, const Context& context);
-void reduce_strands(const Segments& segments, const Gather& gather, const Reduction& reduction,
-                    const Buffer& out, const Context& context);
+// Only for those. `gather` is empty, or else its x is `values`. The transform takes no segments
+// that overlap.
+void reduce_strands(const Segments& segments, const Buffer& values, const Gather& gather,
+                    const Reduction& reduction, const Buffer& out, const Context& context);
 void transform_strands(const Segments& segments, const TransformArgs& args, const Context& context);
 
 }  // namespace torch_ext::reduce
