@@ -1,14 +1,14 @@
 """grouped_gemm as our bare product, and an epilogue in PyTorch's own operators."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_ext._integrations.functorch.batching import one_by_one
-from torch_ext._integrations.functorch.products import finish, scaled_product
+from torch_ext._integrations.functorch.products import with_epilogue
 from torch_ext._library import ops
-from torch_ext._ops.products import Activation
 
 
 class _Product(torch.autograd.Function):
@@ -61,24 +61,11 @@ def _biased(total: Tensor, bias: Tensor | None, offsets: Tensor) -> Tensor:
     return torch.where((offsets[0] <= row) & (row < offsets[-1]), total, 0)
 
 
-def grouped_gemm_with_pre_activation(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None,
-    bias: Tensor | None,
-    alpha_tensor: Tensor | None,
-    beta_tensor: Tensor | None,
-    alpha: float,
-    beta: float,
-    out_dtype: torch.dtype | None,
-    activation: Activation | None,
-    offsets: Tensor,
-) -> tuple[Tensor, Tensor]:
-    total = scaled_product(
-        lambda x, y: _product(x, y, offsets), a, b, alpha_tensor, alpha, out_dtype, activation
-    )
-    result, total = finish(_biased(total, bias, offsets), c, beta_tensor, beta, activation)
-    return result.to(out_dtype or a.dtype), total.to(out_dtype or a.dtype)
+def grouped_gemm_with_pre_activation(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *epilogue, offsets = arguments
+    multiply, add_bias = partial(_product, offsets=offsets), partial(_biased, offsets=offsets)
+    result, total = with_epilogue(multiply, add_bias, *epilogue)
+    return result, total.to(result.dtype)
 
 
 def grouped_gemm(*arguments: Any) -> Tensor:

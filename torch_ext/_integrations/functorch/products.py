@@ -72,35 +72,9 @@ class _KernelBits(torch.autograd.Function):
         return _KernelBits.apply(formula, a, b, *rest), 0
 
 
-def scaled_product(
+def with_epilogue(
     multiply: Callable[[Tensor, Tensor], Tensor],
-    a: Tensor,
-    b: Tensor,
-    alpha_tensor: Tensor | None,
-    alpha: float,
-    out_dtype: torch.dtype | None,
-    activation: Activation | None,
-) -> Tensor:
-    # A 16-bit product could overflow before it is scaled or activated, and is too coarse for fp32.
-    widens = out_dtype == torch.float32 or alpha_tensor is not None or alpha != 1 or activation
-    product = multiply(_wide(a), _wide(b)) if widens else _wide(multiply(a, b))
-    return _scaled(product, alpha_tensor, alpha)
-
-
-def finish(
-    total: Tensor,
-    c: Tensor | None,
-    beta_tensor: Tensor | None,
-    beta: float,
-    activation: Activation | None,
-) -> tuple[Tensor, Tensor]:
-    """The result and the pre-activation, not yet rounded."""
-    if c is not None:
-        total = total + _scaled(_wide(c), beta_tensor, beta)
-    return _activated(total, activation), total
-
-
-def _gemm_and_pre_activation(
+    add_bias: Callable[[Tensor, Tensor | None], Tensor],
     a: Tensor,
     b: Tensor,
     c: Tensor | None,
@@ -110,17 +84,28 @@ def _gemm_and_pre_activation(
     alpha: float,
     beta: float,
     out_dtype: torch.dtype | None,
-    split_k: int | None,
     activation: Activation | None,
 ) -> tuple[Tensor, Tensor]:
-    total = scaled_product(torch.matmul, a, b, alpha_tensor, alpha, out_dtype, activation)
-    if bias is not None:
-        total = total + bias
-    result, total = finish(total, c, beta_tensor, beta, activation)
-    result = result.to(out_dtype or a.dtype)
+    """The result, and the pre-activation, which is not yet rounded."""
+    # A 16-bit product could overflow before it is scaled or activated, and is too coarse for fp32.
+    widens = out_dtype == torch.float32 or alpha_tensor is not None or alpha != 1 or activation
+    total = multiply(_wide(a), _wide(b)) if widens else _wide(multiply(a, b))
+    total = add_bias(_scaled(total, alpha_tensor, alpha), bias)
+    if c is not None:
+        total = total + _scaled(_wide(c), beta_tensor, beta)
+    return _activated(total, activation).to(out_dtype or a.dtype), total
+
+
+def _biased(total: Tensor, bias: Tensor | None) -> Tensor:
+    return total if bias is None else total + bias
+
+
+def _gemm_and_pre_activation(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *leading, split_k, activation = arguments
+    without_split_k = [*leading, activation]
+    result, total = with_epilogue(torch.matmul, _biased, *without_split_k)
     if split_k is not None:
-        options = (alpha_tensor, beta_tensor, alpha, beta, out_dtype, split_k, activation)
-        result = _KernelBits.apply(result, a, b, c, bias, *options)
+        result = _KernelBits.apply(result, *arguments)
     return result, total
 
 
