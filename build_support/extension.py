@@ -106,7 +106,7 @@ def make_extension(gencode: list[str]) -> Extension:
     extension: Extension = factory(
         "torch_ext._C",
         sources,
-        depends=files("*.h", "*.cuh"),
+        depends=files("*.h", "*.cuh", "*.inc"),
         include_dirs=[str(CSRC.resolve())],
         libraries=["cublasLt"] if gencode else [],
         extra_compile_args={"cxx": cxx, "nvcc": nvcc},

@@ -29,7 +29,7 @@ LEVELS = {
         "nn",
         "_integrations",
     ],
-    "benchmarks": ["harness", "blocks products reductions", "steps", "accuracy report refit"],
+    "benchmarks": ["harness", "blocks products reductions", "steps", "accuracy report", "refit"],
 }
 
 

@@ -63,7 +63,7 @@ def products() -> None:
         for plan in [
             Plan(64, 128, cluster_cols=2, split_k=2),
             Plan(64, 64, pingpong=True, swapped=True, split_k=4),
-            Plan(64, 32, split_k=8),
+            Plan(64, 32, cluster_cols=2, split_k=4),
         ]:
             with forced(plan._replace(sums_in_cluster=True)):
                 tx.gemm(x, y, y[:150], bias=y[0])

@@ -1,42 +1,45 @@
-"""The products that the planner is fitted on: those of common layers, and random ones."""
+"""The plain products that the planner is fitted on: those of real models, and random ones."""
 
+import itertools
 import math
 import random
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
-from benchmarks.products import fused, gemm
-from torch_ext._ops.plan import H100_GIGABYTES_PER_SECOND
+from benchmarks.products import awkward, fp8, fused, gemm
+from torch_ext._ops.plan import MATH_BYTES, Shape
 
-BYTES = {"half": 2, "tf32": 4, "fp32": 4, "fp64": 8}
+LAYOUTS = ["nt", "nn", "tn", "tt"]
 
 
-class Product(NamedTuple):
-    """A product of contiguous operands."""
+class Model(NamedTuple):
+    hidden: int
+    inner: int
+    queries: int
+    keys: int
+    vocabulary: int
 
-    size: tuple[int, int, int, int]  # batch, M, N, K
-    layout: str
-    math: str
-    out_bytes: int
-    c_bytes: int = 0
-    has_gelu: bool = False
-    # How much it counts in the fit.
-    weight: int = 1
 
-    def fields(self, sms: int, gigabytes_per_second: int = H100_GIGABYTES_PER_SECOND) -> list[int]:
-        """As the cost models take them."""
-        k_major = self.layout[0] == "n", self.layout[1] == "t"
-        epilogue = self.out_bytes, self.c_bytes, self.has_gelu
-        return [
-            *self.size,
-            *k_major,
-            list(BYTES).index(self.math),
-            sms,
-            *epilogue,
-            gigabytes_per_second,
-        ]
-
+MODELS = {
+    "BERT-base": Model(768, 3072, 768, 768, 30522),
+    "GPT-2 XL": Model(1600, 6400, 1600, 1600, 50257),
+    "ViT-L": Model(1024, 4096, 1024, 1024, 1000),
+    "SigLIP": Model(1152, 4304, 1152, 1152, 32000),
+    "Whisper": Model(1280, 5120, 1280, 1280, 51866),
+    "SmolLM-135M": Model(576, 1536, 576, 192, 49152),
+    "Qwen2.5-0.5B": Model(896, 4864, 896, 128, 151936),
+    "Qwen3-0.6B": Model(1024, 3072, 2048, 1024, 151936),
+    "Qwen2.5-1.5B": Model(1536, 8960, 1536, 256, 151936),
+    "Llama-3.2-1B": Model(2048, 8192, 2048, 512, 128256),
+    "Gemma-2-2B": Model(2304, 9216, 2048, 1024, 256000),
+    "Qwen3-4B": Model(2560, 9728, 4096, 1024, 151936),
+    "Phi-3": Model(3072, 8192, 3072, 3072, 32064),
+    "Qwen2.5-7B": Model(3584, 18944, 3584, 512, 152064),
+    "Llama-2-7B": Model(4096, 11008, 4096, 4096, 32000),
+    "Mistral-7B": Model(4096, 14336, 4096, 1024, 32000),
+    "Qwen2.5-14B": Model(5120, 13824, 5120, 1024, 152064),
+    "Llama-3-70B": Model(8192, 28672, 8192, 1024, 128256),
+}
 
 Kinds = list[tuple[int, list[tuple[int, int]]]]
 # How often each kind comes, and the ranges of its batch, M, N and K.
@@ -44,12 +47,13 @@ KINDS = [
     (10, [(1, 1), (8, 16384), (8, 16384), (8, 16384)]),  # anything
     (4, [(1, 1), (512, 16384), (512, 16384), (512, 8192)]),  # training
     (2, [(1, 1), (1, 256), (1024, 32768), (1024, 16384)]),  # decoding
-    (1, [(1, 1), (16, 1024), (16, 1024), (8192, 1 << 19)]),  # deep
+    (2, [(1, 1), (16, 1024), (16, 1024), (8192, 1 << 20)]),  # deep
     (1, [(1, 1), (512, 16384), (512, 16384), (8, 64)]),  # shallow
-    (1, [(4, 8192), (16, 1024), (16, 1024), (16, 1024)]),  # batched
+    (2, [(4, 16384), (16, 2048), (16, 2048), (16, 2048)]),  # batched
 ]
+# Where a light kernel has a chance.
 LIGHT_KINDS = [
-    (10, [(1, 1), (4, 16384), (4, 16384), (4, 16384)]),  # anything
+    (3, [(1, 1), (4, 16384), (4, 16384), (4, 16384)]),  # anything
     (3, [(1, 1), (1, 64), (256, 65536), (256, 16384)]),  # thin
     (1, [(1, 1), (1, 48), (1, 48), (4096, 1 << 22)]),  # deep
     (1, [(1, 1), (4096, 1 << 22), (1, 48), (1, 48)]),  # tall
@@ -58,57 +62,93 @@ LIGHT_KINDS = [
     (2, [(4, 4096), (1, 256), (1, 256), (16, 1024)]),  # batched
 ]
 # A larger product takes long to time, and ranks its plans as a smaller one does.
-MOST_MULTIPLICATIONS = 2e11
+MOST_MULTIPLICATIONS = 3e11
 MOST_VALUES = 3e8
 
 
-def _random_size(
-    generator: random.Random, kinds: Kinds = KINDS, scale: float = 1
-) -> tuple[int, int, int, int]:
+def log_uniform(generator: random.Random, low: float, high: float) -> int:
+    return round(math.exp(generator.uniform(math.log(low), math.log(high))))
+
+
+def _is_affordable(shape: Shape, scale: float = 1) -> bool:
+    batch, m, n, k = shape[:4]
+    slowness = {"tf32": 2, "fp32": 6}.get(shape.math_name, 1)
+    return (
+        batch * m * n * k * slowness <= MOST_MULTIPLICATIONS * scale**2
+        and batch * (m * k + k * n + m * n) <= MOST_VALUES * scale
+    )
+
+
+def _with_epilogue(generator: random.Random, shape: Shape) -> Shape:
+    width = shape.out_bytes
+    epilogues = [(width, 0, False), (width, width, False), (width, 0, True), (4, 4, False)]
+    ((out_bytes, c_bytes, smooth),) = generator.choices(epilogues, [14, 1, 2, 1])
+    return shape._replace(out_bytes=out_bytes, c_bytes=c_bytes, smooth_activation=smooth)
+
+
+def random_product(generator: random.Random, light: bool = False) -> Shape:
+    """Drawn apart from the benchmarks' sweeps."""
+    kinds = LIGHT_KINDS if light else KINDS
     ((_, ranges),) = generator.choices(kinds, [weight for weight, _ in kinds])
-    multiple = generator.choice([1, 8, 8, 128])
+    (kind,) = generator.choices(list(MATH_BYTES), [12, 1, 6, 2, 0] if light else [12, 2, 5, 0, 1])
+    multiple = generator.choice([16, 128] if kind == "fp8" else [1, 1, 8, 8, 8, 128])
     while True:
-        batch, *sides = (math.exp(generator.uniform(*map(math.log, ends))) for ends in ranges)
-        m, n, k = (round(x / multiple) * multiple if x > multiple else round(x) for x in sides)
-        values = batch * (m * k + k * n + m * n)
-        if batch * m * n * k <= MOST_MULTIPLICATIONS * scale**2 and values <= MOST_VALUES * scale:
-            return round(batch), m, n, k
+        batch, *sides = (log_uniform(generator, *ends) for ends in ranges)
+        least = multiple if kind == "fp8" else 1
+        sides = [round(x / multiple) * multiple if x > multiple else max(x, least) for x in sides]
+        layout = "nt" if kind == "fp8" else generator.choice(LAYOUTS)
+        shape = Shape.of((batch, *sides), layout, kind)
+        if _is_affordable(shape, 0.15 if light else 1):
+            return shape if light else _with_epilogue(generator, shape)
 
 
-def random_products(count: int) -> Iterator[Product]:
-    """Drawn apart from the benchmarks' sweeps, which stay unseen."""
-    generator = random.Random("refit")
-    for _ in range(count):
-        size, layout = _random_size(generator), generator.choice(["nt", "nn", "tn", "tt"])
-        kind = generator.choice(["half", "half", "half", "tf32", "fp32"])
-        width = BYTES[kind]
-        epilogues = [(width, 0, False), (width, width, False), (width, 0, True), (4, 4, False)]
-        (epilogue,) = generator.choices(epilogues, [12, 1, 2, 1])
-        yield Product(size, layout, kind, *epilogue)
+def token_count(generator: random.Random, low: int, high: int) -> int:
+    """A batch of a fixed length, or one that is padded to its longest text."""
+    count = log_uniform(generator, low, high)
+    return 1 << round(math.log2(count)) if generator.random() < 0.6 else count
 
 
-def random_light_products(count: int) -> Iterator[Product]:
-    """Small enough for a light kernel to have a chance, and half of them unaligned."""
-    generator = random.Random("light")
-    for _ in range(count):
-        batch, m, n, k = _random_size(generator, LIGHT_KINDS, scale=0.15)
-        odd = generator.random() < 0.3
-        m, n, k = (side + odd * generator.randrange(min(side, 8)) for side in (m, n, k))
-        layout = generator.choice(["nt", "nn", "tn", "tt"])
-        (kind,) = generator.choices(list(BYTES), [12, 1, 6, 2])
-        yield Product((batch, m, n, k), layout, kind, BYTES[kind])
+def model_product(generator: random.Random) -> Shape:
+    """One of a layer's three products in training, or its forward one in decoding."""
+    (kind,) = generator.choices(["half", "tf32", "fp32", "fp8"], [15, 1, 1, 2])
+    is_decoding = generator.random() < 0.35
+    while True:
+        hidden, inner, queries, keys, vocabulary = generator.choice(list(MODELS.values()))
+        widths = [inner, 2 * inner, queries, keys, queries + 2 * keys, vocabulary, 16, 64]
+        layers = [*((n, hidden) for n in widths), (hidden, inner), (hidden, inner), (hidden, 16)]
+        tokens = token_count(generator, *((1, 256) if is_decoding else (384, 32768)))
+        passes = gemm.three_passes(tokens, *generator.choice(layers))
+        m, n, k, layout = passes[0 if is_decoding else generator.randrange(3)][:4]
+        shape = Shape.of((1, m, n, k), "nt" if kind == "fp8" else layout, kind)
+        if _is_affordable(shape) and (kind != "fp8" or n % 16 + k % 16 == 0):
+            return _with_epilogue(generator, shape)
 
 
-def common_products() -> Iterator[Product]:
-    """Few, but what people run most."""
-    common = partial(Product, weight=8)
+def benchmark_products() -> Iterator[Shape]:
+    """Those of the named families. They are timed, but never fitted."""
     thin = gemm.DECODE + gemm.DEEP
-    kinds = [("half", gemm.TRAIN + gemm.RAGGED + gemm.BATCHED + thin), ("tf32", gemm.WIDE)]
+    odd = [shape for shape, kind in awkward.PRODUCTS if kind == "bf16" and shape not in thin]
+    kinds = [("half", gemm.TRAIN + gemm.RAGGED + gemm.BATCHED + thin + odd), ("tf32", gemm.WIDE)]
     for kind, shapes in [*kinds, ("fp32", gemm.WIDE + thin)]:
         for m, n, k, layout, *batch in shapes:
-            yield common((math.prod(batch), m, n, k), layout, kind, BYTES[kind])
+            yield Shape.of((math.prod(batch), m, n, k), layout, kind)
     for size in fused.LAYERS:
-        yield common((1, *size), "nt", "half", 2, c_bytes=2)
-        yield common((1, *size), "nt", "half", 2, has_gelu=True)
+        yield Shape.of((1, *size), "nt", c_bytes=2)
+        yield Shape.of((1, *size), "nt", smooth_activation=True)
     for size in fused.GRADIENTS:
-        yield common((1, *size), "tn", "half", 4, c_bytes=4)
+        yield Shape.of((1, *size), "tn", out_bytes=4, c_bytes=4)
+    for size in fp8.PRODUCTS:
+        yield Shape.of((1, *size), "nt", "fp8")
+
+
+def drawn_products(generator: random.Random) -> Iterator[tuple[str, Shape]]:
+    """Without end or repeat, each with its source."""
+    seen = set(benchmark_products())
+    for source in itertools.cycle(["model", "random", "random", "light", "model", "random"]):
+        is_model = source == "model"
+        shape = (
+            model_product(generator) if is_model else random_product(generator, source == "light")
+        )
+        if shape not in seen:
+            seen.add(shape)
+            yield source, shape

@@ -1,12 +1,13 @@
 """The direct and the streaming kernel under each of their plans, and their planner."""
 
 import itertools
+import random
 
 import pytest
 import torch
 
 import torch_ext as tx
-from benchmarks.refit.products import BYTES, Product, random_light_products
+from benchmarks.refit.products import random_product
 from tests.helpers.support import (
     FLOATS,
     LAYOUTS,
@@ -17,8 +18,7 @@ from tests.helpers.support import (
     operands,
     poisoned,
 )
-from torch_ext._library import ops
-from torch_ext._ops.plan import LightPlan, forced
+from torch_ext._ops.plan import MATH_BYTES, LightPlan, Shape, forced, ranked_light_plans
 
 MATHS = {2: "half", 4: "fp32", 8: "fp64"}
 # (row warps, column warps, lanes along K, slices). More than 8 slices take a second launch.
@@ -32,8 +32,7 @@ DIRECT = [
 
 
 def candidates(size, layout, dtype):
-    product = Product(size, layout, MATHS[dtype.itemsize], dtype.itemsize)
-    return [LightPlan(*fields) for fields in ops._rank_light_plans(product.fields(132))]
+    return ranked_light_plans(Shape.of(size, layout, MATHS[dtype.itemsize]))
 
 
 def check_plans(plans, sizes, dtype, device, layout):
@@ -102,7 +101,7 @@ def test_two_batch_dimensions_with_partials(hopper, plan):
     ("a_shape", "b_shape", "dtype", "most_launches"),
     [
         ((100_000, 3), (3, 3), torch.float32, 1),
-        ((1, 4097), (4097, 501), torch.bfloat16, 2),
+        ((1, 4097), (4097, 101), torch.bfloat16, 2),
         ((1, 1 << 22), (1 << 22, 1), torch.float32, 3),
         ((100_000, 4, 4), (100_000, 4, 1), torch.float32, 1),
         ((100, 1, 32, 32), (1, 8, 32, 32), torch.float64, 1),
@@ -126,11 +125,13 @@ def test_a_forced_plan_without_a_kernel_is_refused(hopper):
 
 
 def test_the_planner_bounds_its_partials():
-    for product in random_light_products(300):
-        batch, m, n, k = product.size
-        plans = list(map(LightPlan._make, ops._rank_light_plans(product.fields(132))))
+    generator = random.Random(0)
+    for _ in range(300):
+        shape = random_product(generator, light=True)
+        batch, m, n, k = shape[:4]
+        plans = ranked_light_plans(shape)
         assert plans
         for plan in plans:
             assert plan.slices <= k
             if plan.slices > (1 if plan.streams else 8):
-                assert plan.slices * batch * m * n * max(BYTES[product.math], 4) <= 8 << 20
+                assert plan.slices * batch * m * n * max(MATH_BYTES[shape.math_name], 4) <= 8 << 20

@@ -39,6 +39,14 @@ def test_the_whole_epilogue_within_the_allowance(hopper, batch, m, n, k, layout,
     assert extra_bytes(lambda: tx.gemm(a, b, out=out)) <= (16 << 20) + out.nbytes / 2
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("m", "n"), [(218, 4821), (4821, 218)])
+def test_a_thin_copy_beside_a_large_result_stays_within_the_allowance(hopper, m, n, dtype):
+    a, b = operands(m, n, 50_001, dtype, hopper, aligned=False)
+    out = check_gemm(a, b)
+    assert extra_bytes(lambda: tx.gemm(a, b, out=out)) <= (16 << 20) + out.nbytes / 2
+
+
 @pytest.mark.parametrize("activation", [None, "silu"])
 @pytest.mark.parametrize("m", [517, 2309])
 def test_the_same_bits_and_the_right_gradient_when_alpha_learns(hopper, m, activation):

@@ -10,14 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_ext as tx
-from benchmarks.refit import constants
-from benchmarks.refit.products import Product
+from benchmarks.refit.models import HOPPER
 from tests.helpers.support import LAYOUTS
-from torch_ext._ops.plan import Plan, ranked_plans
+from torch_ext._ops.plan import Plan, Shape, ranked_plans
 
 BLOCK_K = 64
 MAX_WORKSPACE = 64 << 20
 WHOLE_TILE = -1
+
+
+def ranked(size, layout, split_k=0, **others):
+    return ranked_plans(Shape.of(size, layout, **others), split_k)
 
 
 def check_coverage(plan, outer, inner, m, n, k, sm_count):
@@ -66,8 +69,8 @@ def test_candidates_cover_every_tile_and_slice_once(data):
     m, n, k = draw(sides), draw(sides), draw(sides) * draw(st.sampled_from([1, 37]))
     sm_count = draw(st.sampled_from([7, 78, 114, 132]))
     split_k = draw(st.sampled_from([0, 0, 0, 1, 5]))
-    plans = ranked_plans(
-        (outer * inner, m, n, k), draw(st.sampled_from(LAYOUTS)), split_k, sm_count
+    plans = ranked(
+        (outer * inner, m, n, k), draw(st.sampled_from(LAYOUTS)), split_k, sm_count=sm_count
     )
     for plan in [plans[0], draw(st.sampled_from(plans))]:
         assert not split_k or (plan.split_k, plan.stream_k) == (split_k, False)
@@ -99,23 +102,24 @@ def test_stream_k_workers_start_at_the_same_k():
 
 def test_only_a_tf32_b_that_needs_transposing_swaps_many_rows():
     def swaps(layout, math):
-        return any(plan.swapped for plan in ranked_plans((1, 4096, 4096, 4096), layout, math=math))
+        return any(plan.swapped for plan in ranked((1, 4096, 4096, 4096), layout, math=math))
 
     assert [layout for layout in LAYOUTS if swaps(layout, "tf32")] == ["nn"]
     assert not swaps("nn", "half")
 
 
 def test_a_short_m_may_become_the_columns_of_the_tiles():
-    assert any(plan.swapped for plan in ranked_plans((1, 290, 2464, 4096), "nn"))
-    assert not any(plan.swapped for plan in ranked_plans((1, 2464, 296, 4096), "nn"))
+    assert any(plan.swapped for plan in ranked((1, 290, 2464, 4096), "nn"))
+    assert not any(plan.swapped for plan in ranked((1, 2464, 296, 4096), "nn"))
 
 
 def test_faster_memory_shortens_only_what_it_bounds():
     def gain(*size):
-        product = Product(size, "nt", "half", 2)
-        plan = ranked_plans(size, "nt")[0]
-        rows = torch.tensor([[*product.fields(132, speed), *plan] for speed in (2000, 3000)])
-        slow, fast = torch.ops.torch_ext._estimate_gemm_times(rows, constants.read())
+        plan = ranked(size, "nt")[0]
+        rows = torch.tensor(
+            [Shape(*size, gigabytes_per_second=speed) + plan for speed in (2000, 3000)]
+        )
+        slow, fast = HOPPER.times(rows, HOPPER.constants())
         return slow / fast
 
     assert gain(1, 16, 32768, 8192) > 1.4
@@ -123,25 +127,23 @@ def test_faster_memory_shortens_only_what_it_bounds():
 
 
 def test_the_largest_split_fits_the_workspace():
-    check_coverage(
-        ranked_plans((1, 512, 512, 16384), "nt", split_k=256)[0], 1, 1, 512, 512, 16384, 132
-    )
+    check_coverage(ranked((1, 512, 512, 16384), "nt", split_k=256)[0], 1, 1, 512, 512, 16384, 132)
 
 
 def test_the_plan_follows_the_sm_count():
-    few, many = (ranked_plans((1, 64, 64, 1 << 20), "tn", sm_count=count)[0] for count in (16, 132))
+    few, many = (ranked((1, 64, 64, 1 << 20), "tn", sm_count=count)[0] for count in (16, 132))
     assert 1 < few.split_k <= 16 < many.split_k
 
 
 def test_a_large_product_is_not_split():
-    plan = ranked_plans((1, 8192, 8192, 8192), "nt")[0]
+    plan = ranked((1, 8192, 8192, 8192), "nt")[0]
     assert plan.split_k == 1
     assert math.prod(plan.tile) >= 128 * 128
 
 
 @given(st.sampled_from(["tf32", "fp32"]), sides, sides, sides, st.sampled_from([0, 1, 256]))
 def test_32_bit_candidates_have_a_kernel(math, m, n, k, split_k):
-    plans = ranked_plans((1, m, n, 50 * k), "nn", split_k, math=math)
+    plans = ranked((1, m, n, 50 * k), "nn", split_k, math=math)
     kernels = torch.ops.torch_ext._gemm_consumer_shapes(math)
     assert plans
     assert all(list(plan[:2]) in kernels and not plan.compact for plan in plans)

@@ -17,7 +17,7 @@ from tests.helpers.support import (
     operands,
     poisoned,
 )
-from torch_ext._ops.plan import Plan, forced, ranked_plans
+from torch_ext._ops.plan import Plan, Shape, forced, ranked_plans
 
 KINDS = [(dtype, "half") for dtype in HALVES] + [(torch.float32, "tf32"), (torch.float32, "fp32")]
 KERNELS = [
@@ -87,12 +87,8 @@ def test_sums_in_a_cluster(request, hopper, dtype, math, consumer, layout):
     c, bias = (guarded(shape, dtype, hopper) for shape in [(batch, m, n), (n,)])
     activations = itertools.cycle([None, *ACTIVATIONS])
     both = (False, True)
-    for pingpong, cluster, swapped, slices in itertools.product(both, CLUSTERS, both, (2, 4, 8)):
-        if (
-            consumer[1] % (8 * cluster[0])
-            or slices * cluster[0] * cluster[1] > 8
-            or (pingpong and slices == 8)
-        ):
+    for pingpong, cluster, swapped, slices in itertools.product(both, CLUSTERS, both, (2, 4)):
+        if consumer[1] % (8 * cluster[0]) or slices * cluster[0] * cluster[1] > 8:
             continue
         with forced(Plan(*consumer, pingpong, *cluster, swapped, slices, sums_in_cluster=True)):
             check_gemm(a, b, c, alpha=0.5, beta=2, bias=bias, activation=next(activations))
@@ -137,7 +133,7 @@ def test_every_candidate_of_a_small_shape(request, hopper, dtype, math, layout, 
     batch, m, n, k = size
     a, b = operands_for(request, math, m, n, k, dtype, hopper, layout, batch=(batch,))
     c, bias = (guarded(shape, dtype, hopper) for shape in [(m, n), (n,)])
-    for plan in ranked_plans(size, layout, math=math):
+    for plan in ranked_plans(Shape.of(size, layout, math)):
         with forced(plan):
             check_gemm(a, b, c, beta=-1, bias=bias)
 

@@ -1,9 +1,9 @@
 """The plans of the GEMM kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,41 @@ from torch_ext._ops.products import Activation
 
 _MAX_CLUSTER_SIZE = 8
 H100_GIGABYTES_PER_SECOND = 3352
+MATH_BYTES = {"half": 2, "tf32": 4, "fp32": 4, "fp64": 8, "fp8": 1}
+
+
+class Shape(NamedTuple):
+    """A product of contiguous operands on some GPU, as the planner sees it."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    a_k_major: bool = True
+    b_k_major: bool = True
+    #: An index into ``MATH_BYTES``.
+    math: int = 0
+    sm_count: int = 132
+    out_bytes: int = 2
+    c_bytes: int = 0
+    smooth_activation: bool = False
+    gigabytes_per_second: int = H100_GIGABYTES_PER_SECOND
+    #: 1 for a, and 2 for b.
+    gathered: int = 0
+    long_epilogue: bool = False
+    has_uneven_rows: bool = False
+
+    @classmethod
+    def of(cls, size: Sequence[int], layout: str, math: str = "half", **others: Any) -> "Shape":
+        """For a (batch, M, N, K), and a layout such as ``nt``."""
+        batch, m, n, k = size
+        k_major = layout[0] == "n", layout[1] == "t"
+        others.setdefault("out_bytes", max(MATH_BYTES[math], 2))
+        return cls(batch, m, n, k, *k_major, list(MATH_BYTES).index(math))._replace(**others)
+
+    @property
+    def math_name(self) -> str:
+        return list(MATH_BYTES)[self.math]
 
 
 class Plan(NamedTuple):
@@ -123,34 +158,37 @@ def gemm_plan(
     )
 
 
-def ranked_plans(
-    size: tuple[int, int, int, int],
-    layout: str,
-    split_k: int = 0,
-    sm_count: int = 132,
-    math: str = "half",
-    gigabytes_per_second: int = H100_GIGABYTES_PER_SECOND,
-) -> list[Plan]:
-    """The planner's candidates for a (batch, M, N, K) with contiguous operands, the chosen first.
+def ranked_plans(shape: Shape, split_k: int = 0, among: Sequence[Plan] = ()) -> list[Plan]:
+    """The Hopper kernel's candidates, or else the given plans, with the chosen one first."""
+    fields = [field for plan in among for field in plan]
+    return list(map(Plan._make, ops._rank_gemm_plans(shape, split_k, fields)))
 
-    ``math`` is ``half``, ``tf32``, ``fp32`` or ``fp8``.
-    """
-    k_major = layout[0] == "n", layout[1] == "t"
-    rows = ops._rank_gemm_plans(size, *k_major, split_k, sm_count, math, gigabytes_per_second)
-    return [Plan(*fields) for fields in rows]
+
+def ranked_light_plans(shape: Shape) -> list[LightPlan]:
+    return list(map(LightPlan._make, ops._rank_light_plans(shape)))
+
+
+def chosen_light_plan(shape: Shape) -> LightPlan | None:
+    """None where the Hopper kernel, or cuBLAS for fp64, is chosen instead."""
+    fields = ops._choose_light_plan(shape)
+    return LightPlan._make(fields) if fields else None
 
 
 @contextmanager
 def forced(
-    plan: Plan | LightPlan | None = None, *, cublas: bool = False, hopper: bool = False
+    plan: Plan | LightPlan | None = None,
+    *,
+    cublas: bool = False,
+    hopper: bool = False,
+    logs: bool = False,
 ) -> Iterator[None]:
     """Sends every CUDA product, on any thread, down one path. For tests and benchmarks.
 
-    ``hopper`` only rules out the light kernels.
+    ``hopper`` only rules out the light kernels. ``logs`` fills ``_take_plan_log``.
     """
     fields = None if plan is None else [int(field) for field in plan]
     heavy, light = (None, fields) if isinstance(plan, LightPlan) else (fields, None)
-    ops._override_gemm(cublas, heavy, hopper, light)
+    ops._override_gemm(cublas, heavy, hopper, light, logs)
     try:
         yield
     finally:

@@ -7,15 +7,6 @@ namespace {
 // What fits in L2 without evicting itself.
 constexpr double kL2Bytes = 4e7;
 
-// What the gathering warps take. No dense product shows it, so it is not fitted.
-constexpr double kGatherPerLine = 0.004;
-
-// An FP8 consumer waits for its products and then adds them up. The refit has no such products.
-constexpr double kFp8ChainFactor = 1.6;
-
-// What it costs to run in parts. The refit times whole products.
-constexpr double kPartsPerCopiedByte = 1.7e-6;
-
 // Of that many rows of a and columns of b.
 double operand_bytes(const Shape& shape, int64_t lines) {
   return traits_of(shape.math).bytes() * static_cast<double>(shape.batch * shape.k) *
@@ -134,7 +125,7 @@ double multiply_time(const CostConstants& cost, Math math, const Plan& plan, con
                       cost.piece_chain_per_col * cols + cost.break_per_line * (rows + cols) +
                           (plan.shifts ? cost.shift_fp32_per_line * rows : 0));
   }
-  double chain = math == Math::Fp8 && plan.pingpong ? kFp8ChainFactor : 1;
+  double chain = math == Math::Fp8 && plan.pingpong ? cost.fp8_chain_factor : 1;
   if (plan.shifts) chain = cost.shift_factor;
   // A tf32 consumer's steps form a chain, which only a second consumer overlaps.
   const double waiting =
@@ -147,8 +138,8 @@ double multiply_time(const CostConstants& cost, Math math, const Plan& plan, con
                         cost.transpose_b_per_line * b.transposed_lines);
 }
 
-double k_block_time(const CostConstants& cost, const Shape& shape, const Plan& plan,
-                    const Load& load, const OperandLoad& a, const OperandLoad& b) {
+KBlockTimes k_block_times(const CostConstants& cost, const Shape& shape, const Plan& plan,
+                          const Load& load, const OperandLoad& a, const OperandLoad& b) {
   const double per_sm = load.active_blocks > shape.sm_count ? 2 : 1;
   const double requested = a.loaded_lines / (shape.a.is_gathered ? 1 : plan.cluster_cols) +
                            b.loaded_lines / (shape.b.is_gathered ? 1 : plan.cluster_rows);
@@ -159,10 +150,12 @@ double k_block_time(const CostConstants& cost, const Shape& shape, const Plan& p
   const double received = cost.receive_per_line * (a.received_lines + b.received_lines);
   const double gathered =
       (shape.a.is_gathered ? a.staged_lines : 0) + (shape.b.is_gathered ? b.staged_lines : 0);
-  return overlapped(kGatherPerLine * gathered, per_sm * multiply_time(cost, shape.math, plan, a, b),
-                    cost.loader_turn, per_sm * ingest, per_sm * received,
-                    cost.l2_per_line * (plan.sums_in_cluster ? cost.sliced_l2_factor : 1) *
-                        requested * blocks_loading);
+  const double tensor = per_sm * multiply_time(cost, shape.math, plan, a, b);
+  const double loading = overlapped(cost.gather_per_line * gathered, cost.loader_turn,
+                                    per_sm * ingest, per_sm * received);
+  const double l2 = cost.l2_per_line * (plan.sums_in_cluster ? cost.sliced_l2_factor : 1) *
+                    requested * blocks_loading;
+  return {tensor, loading, l2, overlapped(tensor, loading, l2)};
 }
 
 // One consumer's epilogue, and its store of a partial.
@@ -226,8 +219,6 @@ double memory_time(const CostConstants& cost, const Shape& shape, const Plan& pl
                       reread_fraction * std::max(loaded - unique, 0.0);
   const double written = (shape.out_bytes + shape.c_bytes) * static_cast<double>(shape.batch) *
                          static_cast<double>(shape.m * shape.n);
-  const bool is_bunched =
-      plan.launched_cluster_size() > 1 && 2 * load.active_blocks <= shape.sm_count;
   const double idle = std::max(1 - load.active_blocks / shape.sm_count, 0.0);
   // Of the rows of the result, as they lie in memory.
   const int64_t length = plan.swapped ? shape.m : shape.n;
@@ -240,8 +231,7 @@ double memory_time(const CostConstants& cost, const Shape& shape, const Plan& pl
           (1 + (is_whole_row ? 0 : piece_bytes / static_cast<double>(piece * shape.out_bytes))) +
       (shape.out_by_vector ? 0 : cost.unaligned_write_per_byte);
   return shape.memory_slowness() * (cost.read_per_byte * read + per_written * written) *
-         (1 + cost.idle_fraction * idle +
-          (is_bunched ? cost.bunching_fraction * std::log2(plan.launched_cluster_size()) : 0));
+         (1 + cost.idle_fraction * idle);
 }
 
 // Many requests for the same few bytes hold up all other traffic.
@@ -275,46 +265,68 @@ double finish_time(const CostConstants& cost, const Shape& shape, const Plan& pl
                      (scatters ? cost.finish_per_scattered_value * split_tiles : 0));
 }
 
-}  // namespace
-
-double estimate_time(const Shape& given, const Plan& plan, const CostConstants& cost) {
-  Shape shape = plan.swapped ? given.swapped() : given;
-  if (plan.shifts) shape.a.rows_on_lines = false;
-  const Load load(shape, plan);
-  const OperandLoad a(cost, shape.a, plan.tile_rows(), shape.m, shape.k, shape.math, plan.shifts);
-  const OperandLoad b(cost, shape.b, plan.tile_cols(), shape.n, shape.k, shape.math);
-  const double worker =
-      worker_time(cost, shape, plan, load, k_block_time(cost, shape, plan, load, a, b));
-
-  const bool overlaps = (plan.compact ? 1 : 2) * load.active_blocks <= shape.sm_count;
-  const double start =
-      cost.launch + (overlaps ? 0 : cost.exposed_setup) +
-      cost.cluster_setup * (plan.launched_cluster_size() - 1) +
-      (plan.shifts ? cost.shift_setup + cost.shift_setup_alone / plan.cluster_cols : 0) +
-      (traits_of(shape.math).converts ? cost.conversion_setup : 0) +
-      cost.first_fill_per_line * (a.staged_lines + b.staged_lines);
-  return pack_time(cost, shape, plan) + start +
-         overlapped(worker, memory_time(cost, shape, plan, load) +
-                                fragment_time(cost, shape, plan, load, a, b)) +
-         finish_time(cost, shape, plan, load);
-}
-
-Scratch scratch_of(const Shape& given, const Plan& plan) {
-  const Shape shape = plan.swapped ? given.swapped() : given;
+// For a shape that is swapped if the plan is.
+Scratch scratch_under(const Shape& shape, const Plan& plan, const Load& load) {
   Scratch scratch = copies_of(shape, plan);
-  if (plan.swapped) std::swap(scratch.copy_of_a, scratch.copy_of_b);
-  const double tiles = shape.split_k > 0 ? 0 : Load(shape, plan).partial_tiles;
+  const double tiles = shape.split_k > 0 ? 0 : load.partial_tiles;
   scratch.partials =
       tiles * sizeof(float) * plan.cluster_size() * plan.tile_rows() * plan.tile_cols();
   return scratch;
 }
 
-double memory_penalty(const Shape& shape, const Plan& plan, double time) {
-  const Scratch scratch = scratch_of(shape, plan);
-  // Running in parts keeps the copies small. Nothing does that for partials.
-  if (scratch.partials > shape.allowance()) return 3 * time;
+// Running in parts makes large copies small, and leaves the partials. If that is not enough, the
+// plan is a last resort.
+double memory_penalty(const CostConstants& cost, const Shape& shape, const Scratch& scratch,
+                      double time) {
+  const double kept = std::min(scratch.copy_of_a, kLeastCopiedBytes) +
+                      std::min(scratch.copy_of_b, kLeastCopiedBytes);
+  if (scratch.partials + kept + (kept > 0 ? kAllocatorSlack : 0) > shape.allowance()) {
+    return 3 * time;
+  }
   if (scratch.total() <= shape.allowance()) return 0;
-  return std::max(0.3 * time, kPartsPerCopiedByte * scratch.copies());
+  return cost.parts_fraction * time + cost.parts_per_copied_byte * scratch.copies();
+}
+
+}  // namespace
+
+Times model_times(const Shape& given, const Plan& plan, const CostConstants& cost) {
+  Shape shape = plan.swapped ? given.swapped() : given;
+  if (plan.shifts) shape.a.rows_on_lines = false;
+  const Load load(shape, plan);
+  const OperandLoad a(cost, shape.a, plan.tile_rows(), shape.m, shape.k, shape.math, plan.shifts);
+  const OperandLoad b(cost, shape.b, plan.tile_cols(), shape.n, shape.k, shape.math);
+  const KBlockTimes k_block = k_block_times(cost, shape, plan, load, a, b);
+  const double worker = worker_time(cost, shape, plan, load, k_block.total);
+
+  const bool overlaps = (plan.compact ? 1 : 2) * load.active_blocks <= shape.sm_count;
+  const double start =
+      cost.launch + (overlaps ? 0 : cost.exposed_setup) +
+      (plan.shifts ? cost.shift_setup + cost.shift_setup_alone / plan.cluster_cols : 0) +
+      (traits_of(shape.math).converts ? cost.conversion_setup : 0) +
+      cost.first_fill_per_line * (a.staged_lines + b.staged_lines);
+  const double memory =
+      memory_time(cost, shape, plan, load) + fragment_time(cost, shape, plan, load, a, b);
+  Times t{pack_time(cost, shape, plan),
+          start,
+          worker,
+          memory,
+          finish_time(cost, shape, plan, load),
+          k_block,
+          load.worker_k_blocks,
+          load.whole_tiles + load.partials,
+          load.active_blocks,
+          load.tiles};
+  const double time = t.pack + start + overlapped(worker, memory) + t.finish;
+  t.penalty = memory_penalty(cost, shape, scratch_under(shape, plan, load), time);
+  t.total = time + t.penalty;
+  return t;
+}
+
+Scratch scratch_of(const Shape& given, const Plan& plan) {
+  const Shape shape = plan.swapped ? given.swapped() : given;
+  Scratch scratch = scratch_under(shape, plan, Load(shape, plan));
+  if (plan.swapped) std::swap(scratch.copy_of_a, scratch.copy_of_b);
+  return scratch;
 }
 
 double estimate_pass(const Shape& shape, double bytes, const CostConstants& cost) {

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <cmath>
-
+#include "kernels/gemm/correction.h"
 #include "kernels/gemm/cost_constants.h"
-#include "kernels/gemm/plan.h"
 
 namespace torch_ext::gemm {
 
@@ -16,8 +14,33 @@ double overlapped(Times... times) {
   return std::sqrt(std::sqrt(std::sqrt((square(square(square(times))) + ...))));
 }
 
-// An estimate, in microseconds, good for ranking the plans of one shape.
-double estimate_time(const Shape& shape, const Plan& plan, const CostConstants& cost = {});
+struct KBlockTimes {
+  double tensor, loading, l2, total;
+};
+
+// In microseconds.
+struct Times {
+  double pack, start, worker, memory, finish;
+  KBlockTimes k_block;
+  // The busiest worker's k blocks and its tiles or partials, and the counts for the whole device.
+  double k_blocks, items, active_blocks, tiles;
+  // For taking more memory than the shape allows.
+  double penalty = 0;
+  double total = 0;
+};
+
+Times model_times(const Shape& shape, const Plan& plan, const CostConstants& cost = {});
+
+inline constexpr size_t kFeatureCount = 56;
+Features<kFeatureCount> features_of(const Shape& shape, const Plan& plan, const Times& times);
+
+// The model's total, corrected.
+double estimate_time(const Shape& shape, const Plan& plan);
+
+// A product with smaller copies does not run in parts, which would be mostly launches.
+inline constexpr double kLeastCopiedBytes = 4 << 20;
+// The allocator may hand out a block that is up to 1 MiB too large.
+inline constexpr double kAllocatorSlack = 2 << 20;
 
 // The bytes that a plan takes beside the result. Partials that the caller asks for do not count.
 struct Scratch {
@@ -27,15 +50,6 @@ struct Scratch {
   double total() const { return copies() + partials; }
 };
 Scratch scratch_of(const Shape& shape, const Plan& plan);
-
-// What to add to the estimated `time` of a plan that exceeds the shape's allowance.
-double memory_penalty(const Shape& shape, const Plan& plan, double time);
-
-// The estimate with that penalty, by which plans are chosen.
-inline double weigh(const Shape& shape, const Plan& plan) {
-  const double time = estimate_time(shape, plan);
-  return time + memory_penalty(shape, plan, time);
-}
 
 // Of a further kernel that streams so many bytes, on the shape's device.
 double estimate_pass(const Shape& shape, double bytes, const CostConstants& cost = {});

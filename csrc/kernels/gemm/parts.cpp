@@ -7,10 +7,6 @@ namespace {
 
 // A cut at a multiple of this keeps tiles whole and addresses aligned.
 constexpr int64_t kGranule = 128;
-// With smaller copies, a part would be mostly launches.
-constexpr double kLeastCopiedBytes = 4 << 20;
-// The allocator may hand out a block that is up to 1 MiB too large.
-constexpr double kAllocatorSlack = 2 << 20;
 // A cut along the sum takes an fp32 value for each result.
 constexpr int64_t kMostSums = 1 << 20;
 
@@ -54,8 +50,13 @@ std::optional<Cut> cut_for(const Problem& problem, const Shape& shape, const Pla
   if (shape.split_k == 0 && problem.size.volume() <= kMostSums && shape.k >= 2 * kGranule) {
     return Cut{Axis::Sum, half_of(shape.k)};
   }
-  if (packed.size.row < 2 * kGranule) return std::nullopt;
-  return Cut{is_of_a ? Axis::Rows : Axis::Cols, half_of(packed.size.row)};
+  // Where the copy has too few rows, a smaller result lets the parts cut the sum.
+  const bool is_thin = packed.size.row < 2 * kGranule;
+  if (is_thin && (shape.split_k > 0 || problem.size.volume() <= kMostSums)) return std::nullopt;
+  const bool cuts_rows = is_of_a != is_thin;
+  const int64_t side = cuts_rows ? problem.size.row : problem.size.col;
+  if (side < 2 * kGranule) return std::nullopt;
+  return Cut{cuts_rows ? Axis::Rows : Axis::Cols, half_of(side)};
 }
 
 std::array<Problem, 2> parts_of(const Problem& problem, const Cut& cut) {

@@ -1,8 +1,6 @@
 // The planner: lists the plans that make sense for a shape, and takes the cheapest.
 #include "kernels/gemm/plan.h"
 
-#include <limits>
-
 #include "kernels/gemm/cost.h"
 #include "kernels/gemm/plan_cache.h"
 
@@ -127,17 +125,14 @@ bool gains_from_swap(const Shape& shape) {
          (shape.math == Math::Tf32 && shape.a.k_major && !shape.b.k_major);
 }
 
-Plan cheapest_plan(const Shape& shape) {
-  Plan best;
-  double least = std::numeric_limits<double>::infinity();
-  for (const Plan& plan : candidate_plans(shape)) {
-    if (const double time = weigh(shape, plan); time < least) {
-      least = time;
-      best = plan;
-    }
-  }
-  return best;
+bool fits(const Shape& shape, const Plan& plan) {
+  const bool splits = plan.split_k > 1 || plan.stream_k;
+  return (plan.swapped ? shape.swapped() : shape).has_kernel(plan.consumer) &&
+         !(plan.swapped && shape.keeps_operands) && !(splits && shape.split_k == 1) &&
+         !plan.shifts && can_gather(shape, plan);
 }
+
+Plan cheapest_plan(const Shape& shape) { return fastest_of(shape, candidate_plans(shape)).plan; }
 
 }  // namespace
 
@@ -173,13 +168,9 @@ std::vector<Plan> candidate_plans(const Shape& given) {
 Plan choose_plan(const Shape& shape) { return cached<cheapest_plan>(shape, shape); }
 
 Plan choose_plan(const Shape& shape, const Forced& forced) {
-  if (!forced.plan) return choose_plan(shape);
-  const Plan& plan = *forced.plan;
-  const bool splits = plan.split_k > 1 || plan.stream_k;
-  const bool fits = (plan.swapped ? shape.swapped() : shape).has_kernel(plan.consumer) &&
-                    !(plan.swapped && shape.keeps_operands) && !(splits && shape.split_k == 1) &&
-                    !plan.shifts && can_gather(shape, plan);
-  return fits ? plan : choose_plan(shape);
+  const Plan plan = forced.plan && fits(shape, *forced.plan) ? *forced.plan : choose_plan(shape);
+  if (forced.observe != nullptr) forced.observe(shape, plan);
+  return plan;
 }
 
 }  // namespace torch_ext::gemm

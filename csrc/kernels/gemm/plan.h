@@ -206,9 +206,8 @@ struct Plan {
   bool suits(Math math) const {
     const bool may_shift = has_shifted_kernels(math) && consumer.rows == kMmaRows && !pingpong &&
                            std::ranges::count(shifted_cols(math), consumer.cols) == 1;
-    // Each slice finishes the rows of at least one warp.
     const bool may_sum = consumer.may_sum_in_cluster(math) && !compact &&
-                         (split_k == 2 || split_k == 4 || (split_k == 8 && !pingpong)) &&
+                         (split_k == 2 || split_k == 4) &&
                          launched_cluster_size() <= kMaxClusterSize;
     return consumer.suits(math) && (!shifts || may_shift) && (!sums_in_cluster || may_sum) &&
            (!compact || consumer.may_be_compact(math));
@@ -232,6 +231,8 @@ struct Forced {
   std::optional<Plan> plan;
   // Any plan of the Hopper kernel, even where a light kernel is faster.
   bool hopper = false;
+  // Told of each block's and each grouped product, whose shapes only their launchers know.
+  void (*observe)(const Shape&, const Plan&) = nullptr;
 };
 
 // Shared memory for one k block of an operand. An m- or n-major one comes in square boxes.

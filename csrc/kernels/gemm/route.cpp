@@ -95,7 +95,8 @@ void run_parts(Problem problem, const Cut& cut, const Options& options, Context&
   if (cut.axis == Axis::Sum && !options.adds_in_place) {
     const MatrixView sums = allocate_matrix(problem.size, DType::Float, kVectorBytes, context);
     Output wanted = std::exchange(problem.output, {.out = sums});
-    const int64_t held = problem.size.volume() * int64_t{sizeof(float)};
+    // The allocator's block may be 1 MiB larger.
+    const int64_t held = problem.size.volume() * int64_t{sizeof(float)} + (1 << 20);
     run_parts(problem, cut,
               {.forced = options.forced,
                .given_allowance = options.given_allowance.value_or(0) - held,

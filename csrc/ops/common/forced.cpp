@@ -26,7 +26,8 @@ Override get_override() {
 void force_route(const gemm::Forced& forced, const std::optional<gemm::light::Plan>& light_plan) {
   current_override.withLock([&](Override& current) {
     current = {forced, light_plan};
-    is_forced = forced.cublas || forced.plan || forced.hopper || light_plan;
+    is_forced =
+        forced.cublas || forced.plan || forced.hopper || forced.observe != nullptr || light_plan;
   });
 }
 

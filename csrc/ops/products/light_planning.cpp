@@ -7,25 +7,34 @@ namespace {
 
 namespace light = gemm::light;
 
-// Of contiguous operands, from a row as estimate_each takes it.
+// Of contiguous operands, from a row as shape_of_row takes it.
 light::Shape light_shape(c10::IntArrayRef row) {
   const int bytes = bytes_of_row(row);
   return {shape_of_row(row), bytes, bytes == 8 ? gemm::Path::Cublas : gemm::Path::Hopper};
 }
 
-// A plan of zeros stands for the path that runs the product otherwise.
-at::Tensor estimate_light_times(const at::Tensor& rows, c10::ArrayRef<double> constants) {
+// A plan of zeros stands for cuBLAS, which has no details.
+at::Tensor estimate_light_times(const at::Tensor& rows, c10::ArrayRef<double> constants,
+                                bool details) {
   const auto cost = to_constants<light::CostConstants>(constants);
-  return estimate_each(rows, [&](c10::IntArrayRef shape, c10::IntArrayRef plan) {
-    return plan.back() == 0 ? light::estimate_otherwise(light_shape(shape), cost)
-                            : light::estimate_time(light_shape(shape), to_light_plan(plan), cost);
-  });
+  return describe_each(rows, details ? 2 + light::kFeatureCount : 1,
+                       [&](c10::IntArrayRef shape, c10::IntArrayRef plan, double* to) {
+                         if (plan.back() == 0) {
+                           *to = light::estimate_cublas(light_shape(shape), cost);
+                           return;
+                         }
+                         describe_plan(light_shape(shape), to_light_plan(plan), cost, details, to);
+                       });
 }
 
 std::vector<std::vector<int64_t>> ranked_light_plans(c10::IntArrayRef row) {
-  const light::Shape shape = light_shape(row);
-  return ranked(light::candidate_plans(shape),
-                [&](const light::Plan& plan) { return light::estimate_time(shape, plan); });
+  return ranked(light_shape(row), light::candidate_plans(light_shape(row)));
+}
+
+// No fields if the other path is chosen.
+std::vector<int64_t> chosen_light_plan(c10::IntArrayRef row) {
+  const auto plan = light::choose_plan(light_shape(row));
+  return plan ? to_fields(*plan) : std::vector<int64_t>();
 }
 
 }  // namespace
@@ -56,7 +65,8 @@ std::vector<int64_t> to_fields(const light::Plan& plan) {
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def("_rank_light_plans(int[] shape) -> int[][]", TORCH_FN(ranked_light_plans));
-  library.def("_estimate_light_times(Tensor rows, float[] constants) -> Tensor",
+  library.def("_choose_light_plan(int[] shape) -> int[]", TORCH_FN(chosen_light_plan));
+  library.def("_estimate_light_times(Tensor rows, float[] constants, bool details) -> Tensor",
               TORCH_FN(estimate_light_times));
 }
 

@@ -1,6 +1,8 @@
 // Private operators that show the planner and the scheduler to Python. They need no GPU.
 #include "ops/products/planning.h"
 
+#include <c10/util/Synchronized.h>
+
 #include "kernels/gemm/cost.h"
 #include "kernels/gemm/scheduler.h"
 
@@ -8,10 +10,16 @@ namespace torch_ext::ops {
 namespace {
 
 using Row = std::vector<int64_t>;
-constexpr int64_t kShapeFields = 12;
+constexpr int64_t kShapeFields = 15;
+constexpr size_t kPlanFields = 11;
+
+// By a row's field. The model of the Hopper kernel is never asked about fp64.
+constexpr std::array kMaths{gemm::Math::Bf16, gemm::Math::Tf32, gemm::Math::Fp32, gemm::Math::Fp32,
+                            gemm::Math::Fp8};
 
 gemm::Plan to_plan(c10::IntArrayRef fields) {
-  TORCH_CHECK(fields.size() == 11, "expected a plan of 11 fields, got ", fields);
+  TORCH_CHECK(fields.size() == kPlanFields, "expected a plan of ", kPlanFields, " fields, got ",
+              fields);
   const auto field = [&](size_t i) { return static_cast<int>(fields[i]); };
   const gemm::Plan plan{{field(0), field(1)}, field(2) != 0, field(3),      field(4),
                         field(5) != 0,        field(6),      field(7) != 0, field(8) != 0,
@@ -26,9 +34,36 @@ gemm::Plan to_plan(c10::IntArrayRef fields) {
   return plan;
 }
 
+// Each entry has a shape, the plan that it got, and its candidates.
+using PlanLog = std::vector<std::vector<Row>>;
+c10::Synchronized<PlanLog> plan_log;
+
+void log_plan(const gemm::Shape& x, const gemm::Plan& plan) {
+  const auto math = std::ranges::find(kMaths, x.math == gemm::Math::Fp16 ? kMaths[0] : x.math);
+  const Row shape{x.batch, x.m, x.n,
+                  // The mean length of FP8's groups would pass for an unaligned row.
+                  x.math == gemm::Math::Fp8 ? round_up(x.k, kVectorBytes) : x.k, x.a.k_major,
+                  x.b.k_major, math - kMaths.begin(), x.sm_count, x.out_bytes, x.c_bytes,
+                  x.smooth_activation, x.gigabytes_per_second,
+                  x.a.is_gathered   ? 1
+                  : x.b.is_gathered ? 2
+                                    : 0,
+                  x.long_epilogue, x.has_uneven_rows};
+  std::vector<Row> entry = ranked(x, gemm::candidate_plans(x));
+  entry.insert(entry.begin(), {shape, to_fields(plan)});
+  // Segments of a plain product run in the plain kernel.
+  if (x.keeps_operands && x.has_tile != gemm::every_tile)
+    plan_log.withLock([&](PlanLog& log) { log.push_back(entry); });
+}
+
+PlanLog take_plan_log() {
+  return plan_log.withLock([](PlanLog& log) { return std::exchange(log, {}); });
+}
+
 void set_override(bool cublas, c10::OptionalArrayRef<int64_t> plan, bool hopper,
-                  c10::OptionalArrayRef<int64_t> light_plan) {
-  force_route({cublas, plan ? std::optional(to_plan(*plan)) : std::nullopt, hopper},
+                  c10::OptionalArrayRef<int64_t> light_plan, bool logs) {
+  force_route({cublas, plan ? std::optional(to_plan(*plan)) : std::nullopt, hopper,
+               logs ? log_plan : nullptr},
               light_plan ? std::optional(to_light_plan(*light_plan)) : std::nullopt);
 }
 
@@ -91,25 +126,23 @@ gemm::Shape dense_shape(c10::IntArrayRef size, bool a_k_major, bool b_k_major, g
           .math = math};
 }
 
-// The cost model with other constants.
-at::Tensor estimate_times(const at::Tensor& rows, c10::ArrayRef<double> constants) {
+at::Tensor estimate_times(const at::Tensor& rows, c10::ArrayRef<double> constants, bool details) {
   const auto cost = to_constants<gemm::CostConstants>(constants);
-  return estimate_each(rows, [&](c10::IntArrayRef shape, c10::IntArrayRef plan) {
-    return gemm::estimate_time(shape_of_row(shape), to_plan(plan), cost);
-  });
+  return describe_each(rows, details ? 2 + gemm::kFeatureCount : 1,
+                       [&](c10::IntArrayRef shape, c10::IntArrayRef plan, double* to) {
+                         describe_plan(shape_of_row(shape), to_plan(plan), cost, details, to);
+                       });
 }
 
-// The candidates for a plain product, the chosen one first.
-std::vector<Row> ranked_plans(c10::IntArrayRef size, bool a_k_major, bool b_k_major,
-                              int64_t split_k, int64_t sm_count, std::string_view math,
-                              int64_t gigabytes_per_second) {
-  const int bytes = gemm::traits_of(to_math(math)).bytes();
-  gemm::Shape shape =
-      dense_shape(size, a_k_major, b_k_major, to_math(math), bytes, sm_count, std::max(bytes, 2));
+// `among` has the fields of some plans, one after the other, to take the candidates' place.
+std::vector<Row> rank_plans(c10::IntArrayRef row, int64_t split_k, c10::IntArrayRef among) {
+  gemm::Shape shape = shape_of_row(row);
   shape.split_k = static_cast<int>(split_k);
-  shape.gigabytes_per_second = static_cast<int>(gigabytes_per_second);
-  return ranked(gemm::candidate_plans(shape),
-                [&](const gemm::Plan& plan) { return gemm::weigh(shape, plan); });
+  std::vector<gemm::Plan> plans;
+  for (size_t i = 0; i < among.size(); i += kPlanFields) {
+    plans.push_back(to_plan(among.slice(i, kPlanFields)));
+  }
+  return ranked(shape, among.empty() ? gemm::candidate_plans(shape) : plans);
 }
 
 // Runs the kernel's own scheduler on the host. `size` is (outer, inner, rows, cols, K). Each row is
@@ -150,48 +183,52 @@ std::vector<int64_t> to_fields(const gemm::Plan& plan) {
           plan.compact,       plan.shifts,        plan.sums_in_cluster};
 }
 
-int bytes_of_row(c10::IntArrayRef row) { return std::array{2, 4, 4, 8}.at(row[6]); }
+int bytes_of_row(c10::IntArrayRef row) { return std::array{2, 4, 4, 8, 1}.at(row[6]); }
 
 gemm::Shape shape_of_row(c10::IntArrayRef row) {
-  using enum gemm::Math;
   TORCH_CHECK(row.size() == kShapeFields, "expected a shape of ", kShapeFields, " fields, got ",
               row);
-  gemm::Shape shape =
-      dense_shape(row.slice(0, 4), row[4] != 0, row[5] != 0,
-                  std::array{Bf16, Tf32, Fp32, Fp32}.at(row[6]), bytes_of_row(row), row[7], row[8]);
+  gemm::Shape shape = dense_shape(row.slice(0, 4), row[4] != 0, row[5] != 0, kMaths.at(row[6]),
+                                  bytes_of_row(row), row[7], row[8]);
   shape.c_bytes = static_cast<int>(row[9]);
   shape.smooth_activation = row[10] != 0;
   shape.gigabytes_per_second = static_cast<int>(row[11]);
+  shape.a.is_gathered = row[12] == 1;
+  shape.b.is_gathered = row[12] == 2;
+  shape.long_epilogue = row[13] != 0;
+  shape.out_by_vector |= shape.long_epilogue;
+  shape.has_uneven_rows = row[14] != 0;
   return shape;
 }
 
-at::Tensor estimate_each(const at::Tensor& rows,
-                         c10::function_ref<double(c10::IntArrayRef, c10::IntArrayRef)> estimate) {
+at::Tensor describe_each(
+    const at::Tensor& rows, size_t count,
+    c10::function_ref<void(c10::IntArrayRef shape, c10::IntArrayRef plan, double* to)> describe) {
   TORCH_CHECK(
       rows.is_cpu() && rows.dim() == 2 && rows.is_contiguous() && rows.size(1) > kShapeFields,
       "expected contiguous rows of a shape and a plan, got shape ", rows.sizes());
-  at::Tensor times = rows.new_empty({rows.size(0)}, at::kDouble);
+  at::Tensor times = rows.new_zeros({rows.size(0), static_cast<int64_t>(count)}, at::kDouble);
   const auto* first = rows.const_data_ptr<int64_t>();
   auto* time = times.mutable_data_ptr<double>();
   for (int64_t i = 0; i < rows.size(0); ++i) {
     const c10::IntArrayRef row(first + i * rows.size(1), rows.size(1));
-    time[i] = estimate(row.slice(0, kShapeFields), row.slice(kShapeFields));
+    describe(row.slice(0, kShapeFields), row.slice(kShapeFields), time + i * count);
   }
   return times;
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def(
-      "_override_gemm(bool cublas, int[]? plan, bool hopper=False, int[]? light_plan=None) -> ()",
+      "_override_gemm(bool cublas, int[]? plan, bool hopper=False, int[]? light_plan=None, "
+      "bool logs=False) -> ()",
       TORCH_FN(set_override));
   library.def("_gemm_consumer_shapes(str math) -> int[][]", TORCH_FN(consumer_shapes));
   library.def("_shifted_widths(str math) -> int[]", TORCH_FN(shifted_widths));
   library.def("_block_consumer_shapes() -> int[][]", TORCH_FN(block_consumer_shapes));
-  library.def(
-      "_rank_gemm_plans(int[] size, bool a_k_major, bool b_k_major, int split_k, int sm_count, "
-      "str math, int gigabytes_per_second) -> int[][]",
-      TORCH_FN(ranked_plans));
-  library.def("_estimate_gemm_times(Tensor rows, float[] constants) -> Tensor",
+  library.def("_rank_gemm_plans(int[] shape, int split_k, int[] among) -> int[][]",
+              TORCH_FN(rank_plans));
+  library.def("_take_plan_log() -> int[][][]", TORCH_FN(take_plan_log));
+  library.def("_estimate_gemm_times(Tensor rows, float[] constants, bool details) -> Tensor",
               TORCH_FN(estimate_times));
   library.def("_list_gemm_work(int[] plan, int[] size, int sm_count) -> int[][]",
               TORCH_FN(list_work));

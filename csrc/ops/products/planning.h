@@ -7,6 +7,7 @@
 
 #include <bit>
 
+#include "kernels/gemm/correction.h"
 #include "kernels/gemm/light/plan.h"
 #include "ops/common/forced.h"
 
@@ -17,14 +18,25 @@ std::vector<int64_t> to_fields(const gemm::Plan& plan);
 std::vector<int64_t> to_fields(const gemm::light::Plan& plan);
 gemm::light::Plan to_light_plan(c10::IntArrayRef fields);
 
-// A row is (batch, M, N, K, whether a and b are K-major, half, tf32, fp32 or fp64 as 0 to 3, SMs,
-// the bytes of the result and of c, whether it has GELU).
+// A row has the fields of torch_ext._ops.plan.Shape.
 gemm::Shape shape_of_row(c10::IntArrayRef row);
 int bytes_of_row(c10::IntArrayRef row);
 
-// Of each such row, which a plan's fields follow.
-at::Tensor estimate_each(const at::Tensor& rows,
-                         c10::function_ref<double(c10::IntArrayRef, c10::IntArrayRef)> estimate);
+// For each such row, which a plan's fields follow, `describe` writes so many numbers.
+at::Tensor describe_each(
+    const at::Tensor& rows, size_t count,
+    c10::function_ref<void(c10::IntArrayRef shape, c10::IntArrayRef plan, double* to)> describe);
+
+// The model's time with the given constants. The details are the planner's estimate, with the
+// constants that it was built with, and the features.
+void describe_plan(const auto& shape, const auto& plan, const auto& cost, bool has_details,
+                   double* to) {
+  const auto times = model_times(shape, plan, cost);
+  to[0] = times.total;
+  if (!has_details) return;
+  to[1] = estimate_time(shape, plan);
+  std::ranges::copy(features_of(shape, plan, times), to + 2);
+}
 
 template <class Constants>
 Constants to_constants(c10::ArrayRef<double> given) {
@@ -35,10 +47,13 @@ Constants to_constants(c10::ArrayRef<double> given) {
   return std::bit_cast<Constants>(values);
 }
 
-// The plans' fields, the cheapest first.
-template <class Plan, class Estimate>
-std::vector<std::vector<int64_t>> ranked(std::vector<Plan> plans, Estimate estimate) {
-  std::ranges::stable_sort(plans, {}, estimate);
+// The plans' fields: the chosen one's, and then the others' by the model's time.
+template <class Shape, class Plan>
+std::vector<std::vector<int64_t>> ranked(const Shape& shape, std::vector<Plan> plans) {
+  const Plan chosen = gemm::fastest_of(shape, plans).plan;
+  std::ranges::stable_sort(plans, {}, [&](const Plan& plan) {
+    return plan == chosen ? 0 : model_times(shape, plan).total;
+  });
   std::vector<std::vector<int64_t>> rows(plans.size());
   std::ranges::transform(plans, rows.begin(), [](const Plan& plan) { return to_fields(plan); });
   return rows;

@@ -34,6 +34,12 @@ double write_time(const CostConstants& cost, const Shape& shape, const Work& wor
   return cost.write_per_byte * work.results() * (shape.product.out_bytes + shape.product.c_bytes);
 }
 
+// Of one value, beyond a plain store.
+double epilogue_time(const CostConstants& cost, const gemm::Shape& product) {
+  return (product.c_bytes > 0 ? cost.busy_per_addend : 0) +
+         (product.smooth_activation ? cost.busy_per_smooth_result : 0);
+}
+
 double finish_time(const CostConstants& cost, const Work& work) {
   return cost.finish_launch + cost.finish_per_partial_value * work.results() * work.slices;
 }
@@ -47,7 +53,7 @@ double resident_blocks(const Shape& shape, const Plan& plan, const Staging& stag
   return std::max(std::min(227 * 1024 / shared, warps / plan.warps()), 1);
 }
 
-double direct_time(const CostConstants& cost, const Shape& shape, const Plan& plan) {
+Times direct_time(const CostConstants& cost, const Shape& shape, const Plan& plan) {
   const gemm::Shape& product = shape.product;
   const Work work(shape, plan);
   const Staging staging(shape, plan);
@@ -82,8 +88,8 @@ double direct_time(const CostConstants& cost, const Shape& shape, const Plan& pl
       plan.warps() * (cost.busy_per_warp + cost.busy_per_staged_col * plan.cols) +
       vectors * cost.busy_per_vector +
       warp_steps * (loads * cost.busy_per_load + wide_products * cost.busy_per_wide_product) +
-      results *
-          (cost.busy_per_result + (product.out_by_vector ? 0 : cost.busy_per_scattered_result));
+      results * (cost.busy_per_result + epilogue_time(cost, product) +
+                 (product.out_by_vector ? 0 : cost.busy_per_scattered_result));
   const double chain =
       cost.chain_per_block + stages * cost.chain_per_stage +
       vectors / threads * cost.chain_per_vector +
@@ -99,11 +105,17 @@ double direct_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   // Of b, which has the thinner side.
   const double sharers =
       std::min(std::ceil(work.m / work.rows), work.sms * resident_blocks(shape, plan, staging));
-  return cost.direct_launch + cost.queue_per_block * sharers +
-         overlapped(overlapped(per_sm * busy, blocks * l2_bytes * cost.l2_per_byte,
-                               product.memory_slowness() * memory),
-                    waves * chain) +
-         (work.slices > kMaxClusterSize ? finish_time(cost, work) : 0);
+  Times t{per_sm * busy,
+          blocks * l2_bytes * cost.l2_per_byte,
+          product.memory_slowness() * memory,
+          waves * chain,
+          work.slices > kMaxClusterSize ? finish_time(cost, work) : 0,
+          blocks,
+          waves,
+          stages};
+  t.total = cost.direct_launch + cost.queue_per_block * sharers +
+            overlapped(t.busy, t.cache, t.memory, t.chain) + t.finish;
+  return t;
 }
 
 // How so many threads spread over k, tiles of columns and of rows, and matrices, in that order.
@@ -147,7 +159,7 @@ double bytes_per_step(const gemm::Shape& product, const Work& work, const Plan& 
           bytes_of(product.b.k_major, work.n, col_tiles * plan.cols));
 }
 
-double stream_time(const CostConstants& cost, const Shape& shape, const Plan& plan) {
+Times stream_time(const CostConstants& cost, const Shape& shape, const Plan& plan) {
   const gemm::Shape& product = shape.product;
   const Work work(shape, plan);
   const Spread spread(work, plan, kWarpSize);
@@ -168,6 +180,7 @@ double stream_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   const double padded_steps = steps <= kFewSteps ? steps : std::ceil(steps / 4) * 4;
   const double sums = plan.rows * plan.cols;
   const double issue = cost.stream_per_warp + work.rows * cost.stream_per_row +
+                       kWarpSize * work.rows * work.cols * epilogue_time(cost, product) +
                        std::log2(plan.k_lanes) * sums * cost.stream_per_shuffle +
                        steps * (plan.rows + plan.cols) * cost.stream_per_load +
                        padded_steps * sums * cost.stream_per_product;
@@ -177,7 +190,7 @@ double stream_time(const CostConstants& cost, const Shape& shape, const Plan& pl
                        stored_lines * cost.stream_per_stored_line;
   const double depth = stream_depth(plan.rows, plan.cols, shape.bytes);
   const double rounds = std::floor(steps / depth) + std::ceil(std::fmod(steps, depth) / 4);
-  const double chain = cost.stream_chain + rounds * cost.stream_chain_per_round +
+  const double chain = rounds * cost.stream_chain_per_round +
                        steps * (plan.rows + plan.cols) * cost.stream_chain_per_load +
                        std::log2(plan.k_lanes) * sums * cost.stream_chain_per_shuffle +
                        work.rows * cost.stream_chain_per_row;
@@ -191,34 +204,39 @@ double stream_time(const CostConstants& cost, const Shape& shape, const Plan& pl
       (per_byte * work.operand_bytes(work.m + work.n) + write_time(cost, shape, work));
   const double fetch = cost.stream_per_fetched_byte * std::ceil(warps / kMaxWarps) * steps *
                        bytes_per_step(product, work, plan);
-  return cost.stream_launch +
-         overlapped(fetch, warps * issue, warps * cache, std::ceil(warps / resident) * chain,
-                    memory) +
-         (work.slices > 1 ? finish_time(cost, work) : 0);
+  const double waves = std::ceil(warps / resident);
+  Times t{warps * issue,
+          overlapped(fetch, warps * cache),
+          memory,
+          waves * chain,
+          work.slices > 1 ? finish_time(cost, work) : 0,
+          std::ceil(all_warps / kMaxWarps),
+          waves,
+          steps};
+  t.total = cost.stream_launch + overlapped(t.busy, t.cache, t.memory, t.chain) + t.finish;
+  return t;
 }
 
 }  // namespace
 
-double estimate_time(const Shape& given, const Plan& plan, const CostConstants& cost) {
+Times model_times(const Shape& given, const Plan& plan, const CostConstants& cost) {
   const Shape shape = plan.swaps(given.product.m, given.product.n) ? given.swapped() : given;
   return (plan.path == Path::Direct ? direct_time : stream_time)(cost, shape, plan);
 }
 
-double estimate_otherwise(const Shape& shape, const CostConstants& cost) {
+double estimate_cublas(const Shape& shape, const CostConstants& cost) {
   const gemm::Shape& product = shape.product;
   const Work work(shape, {});
-  if (shape.otherwise == Path::Cublas) {
-    const auto padded = [](double side, double tile) { return std::ceil(side / tile) * tile; };
-    // The constant is for fp64, and tensor cores take 16 bits sixteen times as fast.
-    const double products = work.batch * padded(work.m, 32) * padded(work.n, 32) *
-                            padded(work.k, 16) / (shape.bytes == 2 ? 16 : 1);
-    const double bytes = work.operand_bytes(work.m + work.n) + work.results() * product.out_bytes;
-    return cost.cublas_launch * static_cast<double>(shape.outer) +
-           overlapped(cost.cublas_per_padded_product * products,
-                      cost.cublas_per_byte * product.memory_slowness() * bytes);
-  }
-  return cost.hopper_launch +
-         cost.hopper_factor * gemm::estimate_time(product, gemm::choose_plan(product));
+  const auto padded = [](double side, double tile) { return std::ceil(side / tile) * tile; };
+  // The constant is for fp64, and tensor cores take 16 bits sixteen times as fast.
+  const double products = work.batch * padded(work.m, 32) * padded(work.n, 32) *
+                          padded(work.k, 16) / (shape.bytes == 2 ? 16 : 1);
+  const double bytes = work.operand_bytes(work.m + work.n) + work.results() * product.out_bytes;
+  // It splits a longer sum.
+  const double chain = cost.cublas_per_k * std::min(work.k, 512.0) / (shape.bytes == 2 ? 4 : 1);
+  return (cost.cublas_launch + chain) * static_cast<double>(shape.outer) +
+         overlapped(cost.cublas_per_padded_product * products,
+                    cost.cublas_per_byte * product.memory_slowness() * bytes);
 }
 
 }  // namespace torch_ext::gemm::light

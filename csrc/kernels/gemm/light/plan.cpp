@@ -76,20 +76,12 @@ void add_stream_plans(const Shape& shape, std::vector<Plan>& plans) {
 }
 
 std::optional<Plan> cheapest_plan(const Shape& shape) {
-  // The estimates err, and the other path is the better known.
-  constexpr double kMargin = 0.95;
-  std::optional<Plan> best;
-  double least = kMargin * estimate_otherwise(shape);
-  if (shape.otherwise == Path::Hopper) {
-    least += memory_penalty(shape.product, gemm::choose_plan(shape.product), least);
-  }
-  for (const Plan& plan : candidate_plans(shape)) {
-    if (const double time = estimate_time(shape, plan); time < least) {
-      least = time;
-      best = plan;
-    }
-  }
-  return best;
+  const gemm::Shape& product = shape.product;
+  const double rival = shape.otherwise == Path::Hopper
+                           ? gemm::estimate_time(product, gemm::choose_plan(product))
+                           : estimate_cublas(shape);
+  const auto [plan, time] = fastest_of(shape, candidate_plans(shape), rival);
+  return time < rival ? std::optional(plan) : std::nullopt;
 }
 
 }  // namespace
