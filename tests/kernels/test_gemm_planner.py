@@ -141,6 +141,16 @@ def test_a_large_product_is_not_split():
     assert math.prod(plan.tile) >= 128 * 128
 
 
+@pytest.mark.parametrize("size", [(8192, 2048, 8192), (8192, 16384, 1024), (1031, 50257, 4099)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("split_k", [0, 1, 3])
+def test_a_product_at_the_power_limit_gets_wide_tiles_that_share_loads(size, layout, split_k):
+    plan = ranked((1, *size), layout, split_k)[0]
+    assert plan.tile[1] >= 160
+    assert plan.cluster_rows * plan.cluster_cols == 2
+    assert not (plan.pingpong and size[2] == 8192)
+
+
 @given(st.sampled_from(["tf32", "fp32"]), sides, sides, sides, st.sampled_from([0, 1, 256]))
 def test_32_bit_candidates_have_a_kernel(math, m, n, k, split_k):
     plans = ranked((1, m, n, 50 * k), "nn", split_k, math=math)

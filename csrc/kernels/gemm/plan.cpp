@@ -1,6 +1,8 @@
 // The planner: lists the plans that make sense for a shape, and takes the cheapest.
 #include "kernels/gemm/plan.h"
 
+#include <functional>
+
 #include "kernels/gemm/cost.h"
 #include "kernels/gemm/plan_cache.h"
 
@@ -105,6 +107,27 @@ bool is_lopsided(const Shape& shape, const Plan& plan) {
          2 * tiles * plan.split_k * plan.cluster_size() <= shape.sm_count;
 }
 
+// Large products hold the GPU at its power limit, where the plan that moves the fewest bytes for
+// each multiplication keeps the highest clock. The fit cannot see that, as the plans that it was
+// given took turns under one clock. So they get wide tiles that share their longer side, and for a
+// long sum, whose epilogue is not worth hiding, consumers that share their b.
+bool saves_power(const Shape& shape, const Plan& plan) {
+  constexpr int kLeastCols = 160;
+  constexpr int64_t kLongSum = 6144;
+  const int sharers = plan.tile_cols() >= plan.tile_rows() ? plan.cluster_rows : plan.cluster_cols;
+  return plan.tile_cols() >= kLeastCols && plan.cluster_size() == 2 && sharers == 2 &&
+         (!plan.pingpong || shape.k < kLongSum || shape.long_epilogue);
+}
+
+bool is_limited_by_power(const Shape& shape) {
+  constexpr double kLeastMultiplications = 1e11;
+  constexpr int64_t kLeastSide = 1024;
+  return traits_of(shape.math).bytes() == 2 && shape.batch == 1 &&
+         std::min({shape.m, shape.n, shape.k}) >= kLeastSide &&
+         static_cast<double>(shape.m * shape.n) * static_cast<double>(shape.k) >=
+             kLeastMultiplications;
+}
+
 void add_shifted_plans(const Shape& shape, bool swapped, std::vector<Plan>& plans) {
   for (const int cols : shifted_cols(shape.math)) {
     for (const auto& [cluster_rows, cluster_cols] : kClusterShapes) {
@@ -162,6 +185,10 @@ std::vector<Plan> candidate_plans(const Shape& given) {
   if (given.b.may_shift && may_swap(given.math, given.split_k > 0))
     add_shifted_plans(given.swapped(), true, plans);
   std::erase_if(plans, [&](const Plan& plan) { return is_lopsided(given, plan); });
+  const auto saves = [&](const Plan& plan) { return saves_power(given, plan); };
+  if (is_limited_by_power(given) && std::ranges::any_of(plans, saves)) {
+    std::erase_if(plans, std::not_fn(saves));
+  }
   return plans;
 }
 
