@@ -67,6 +67,9 @@ def products() -> None:
         ]:
             with forced(plan._replace(sums_in_cluster=True)):
                 tx.gemm(x, y, y[:150], bias=y[0])
+        for plan in [Plan(64, 144), Plan(128, 144, pingpong=True), Plan(64, 48, split_k=2)]:
+            with forced(plan._replace(swapped=True) if math == "half" else None):
+                tx.gemm(x, y, bias=y[0])
         x, y = values(267, 331, dtype=dtype), values(331, 331, dtype=dtype)
         for cols in ops._shifted_widths(math):
             with forced(Plan(64, cols, cluster_cols=2, shifts=True)):
@@ -282,7 +285,10 @@ def dense_reductions() -> None:
         ops._epilogue_backward(x, x, "gelu", x, None, 2, dtype, dtype, dtype, dtype)
         tx.splitk_reduce(x, x[0], alpha=2)
         tx.splitk_reduce(x, out_dtype=torch.float64)
-    tx.splitk_reduce(values(3, 50, 131, dtype=torch.float32))
+    for shape in itertools.product((3, 9), (50, 52), (131,)):
+        x = values(*shape, dtype=torch.float32)
+        tx.splitk_reduce(x, x[0])
+        tx.splitk_reduce(x[..., 1:])
     tx.splitk_reduce(values(9000, 3, dtype=torch.float32))
 
 

@@ -90,6 +90,16 @@ def matmul_case(
     return case(name, inputs, tx.matmul, torch.matmul, **options)
 
 
+def sequence_first_case(batch: int, length: int, inputs: int, outputs: int, **options: Any) -> Case:
+    return case(
+        f"[{batch}, {length}, {inputs}].transpose(0, 1) @ [{inputs}, {outputs}]",
+        lambda: (normal(batch, length, inputs).transpose(0, 1), normal(inputs, outputs)),
+        tx.matmul,
+        torch.matmul,
+        **options,
+    )
+
+
 def gate_case(rows: int, outputs: int, inputs: int) -> Case:
     return case(
         f"gate of {rows} rows, frozen [{outputs}, {inputs}]",
@@ -270,12 +280,23 @@ class Drawn:
     def partials(self) -> Case:
         return partials_case(self.sizes((2, 1 << 16), (1, 4096), (1, 4096)), self.dtype())
 
+    def sequence_first(self) -> Case:
+        batch, length, inputs = self.sizes((2, 512), (8, 4096), (128, 4096))
+        outputs = self.random.choice([256, 768, 2048])
+        return sequence_first_case(batch, length, inputs, outputs, learns=self.learns(2))
+
 
 def sweep(seed: int, rounds: int = 5) -> Iterator[Case]:
     drawn = Drawn(seed)
     products = [drawn.thin, drawn.thin, drawn.vector, drawn.tiny, drawn.broadcast, drawn.gate]
     reductions = [drawn.inner_segments, drawn.view, drawn.clumps, drawn.padded]
-    for draw in [*products, *reductions, drawn.batched_lengths, drawn.partials]:
+    for draw in [
+        *products,
+        *reductions,
+        drawn.batched_lengths,
+        drawn.partials,
+        drawn.sequence_first,
+    ]:
         yield from (draw() for _ in range(rounds))
 
 

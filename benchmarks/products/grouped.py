@@ -1,8 +1,10 @@
 """The three grouped products of a layer of experts, in bf16."""
 
+import importlib
+import importlib.util
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -66,6 +68,10 @@ def grouped_case(layer: Layer, offsets: Tensor, product: str) -> Case:
             return torch.bmm(a.T.view(experts, -1, n).mT, b.view(experts, -1, k))
         return torch.bmm(a.unflatten(0, (experts, -1)), b)
 
+    def quack(a: Tensor, b: Tensor) -> Any:
+        bounds = {"cu_seqlens_k" if product == "wgrad" else "cu_seqlens_m": offsets}
+        return importlib.import_module("quack.gemm_interface").gemm(a, b, **bounds)
+
     # An expert without rows has a gradient to write, but no weight to read.
     matrices = experts if product == "wgrad" else int(offsets.diff().count_nonzero())
     return Case(
@@ -75,7 +81,8 @@ def grouped_case(layer: Layer, offsets: Tensor, product: str) -> Case:
             OURS: lambda a, b: tx.grouped_gemm(a, b, offsets=offsets),
             "torch": lambda a, b: F.grouped_mm(a, b, offs=ends),
             REFERENCE: even_bmm,
-        },
+        }
+        | ({"quack": quack} if importlib.util.find_spec("quack") else {}),
         error_of=lambda result, ab: relative_error(result, in_fp64(ab[0], ab[1], offsets)),
         tolerance=2**-8,
         bytes_moved=2 * (rows * (n + k) + matrices * n * k),

@@ -11,6 +11,8 @@ from benchmarks.reductions import cub_peer
 
 # (splits, M, N)
 SPLITK = [(4, 4096, 4096), (16, 1024, 1024), (64, 256, 256), (512, 64, 64)]
+# A few partials with odd rows, and a hundred small ones.
+SPLITK += [(3, 2047, 4095), (6, 1001, 1001), (100, 32, 32), (128, 64, 256)]
 
 
 def scaled_sum(partials: Tensor, c: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
@@ -28,6 +30,8 @@ def splitk_case(shape: tuple[int, int, int]) -> Case:
     def ours(partials: Tensor, c: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
         return tx.splitk_reduce(partials, c, alpha=alpha, beta=beta, out_dtype=c.dtype)
 
+    # Past eight shapes, Dynamo would run the formula eagerly.
+    torch.compiler.reset()
     return Case(
         name=f"{splits}x{m}x{n}",
         make_inputs=make_inputs,

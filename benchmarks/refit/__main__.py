@@ -5,9 +5,9 @@ import itertools
 
 import torch
 
-from benchmarks.refit import timings
+from benchmarks.refit import power, timings
 from benchmarks.refit.constants import fit_constants
-from benchmarks.refit.models import MODELS
+from benchmarks.refit.models import MODELS, write_constants
 from benchmarks.refit.network import loss_of, shortlist_of, train
 from benchmarks.refit.samples import samples_of
 
@@ -16,6 +16,7 @@ def main() -> None:
     argparse.ArgumentParser(prog="python -m benchmarks.refit", description=__doc__).parse_args()
     # The order of addition, and so the result, would depend on the number of cores.
     torch.set_num_threads(1)
+    write_constants(power.HEADER, power.fit_power(power.fitted_records()))
     records = list(itertools.chain(*timings.by_card(held_out=False).values()))
     samples = samples_of(records)
     for x in samples:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.refit import timings
+from benchmarks.refit import power, timings
 from benchmarks.refit.blocks import measure_block
 from benchmarks.refit.measure import join_workers, measure, on_this_gpu, sensible_plans
 from benchmarks.refit.products import benchmark_products, drawn_products
@@ -23,9 +23,11 @@ from torch_ext._ops.plan import Shape
 
 LARGE_MICROSECONDS = 60
 # Of the time. The large products run in one stretch, which holds the GPU at its power limit.
-SHARES = {"small": 0.4, "large": 0.4, "blocks": 0.2}
+SHARES = {"small": 0.45, "large": 0.3, "blocks": 0.1, "power": 0.15}
+# Of the products that are handed out at once. Those for the power limit need the GPU to themselves.
+BATCHES = {"small": 96, "large": 96, "blocks": 16, "power": 1}
 # Capturing a product's plans takes as long as running them.
-WORKERS = 4
+WORKERS = 6
 
 
 def measure_plain(large: bool, product: tuple[str, Shape]) -> list[Record]:
@@ -39,6 +41,8 @@ def work_of(
 ) -> tuple[Callable[[Any], list[Record]], Iterator[Any]]:
     if kind == "blocks":
         return measure_block, (f"{seed} {i}" for i in itertools.count())
+    if kind == "power":
+        return power.measure_sustained, power.large_products(random.Random(seed))
     named = (("benchmark", shape) for shape in benchmark_products())
     products = itertools.chain(named, drawn_products(random.Random(seed)))
     wanted = (x for x in products if not held_out or timings.is_held_out(*x))
@@ -58,17 +62,19 @@ def main() -> None:
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         parser.error("expected a Hopper GPU")
     name = re.sub(r"\W+", "-", torch.cuda.get_device_name().removeprefix("NVIDIA ")).lower()
-    path, context = args.folder / f"{name}.jsonl.xz", multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(WORKERS, context, join_workers, (context.Lock(),)) as workers:
         for kind in args.only:
             task, inputs = work_of(kind, f"{name} {args.seed}", args.held_out)
             deadline, count = time.monotonic() + args.seconds * SHARES[kind], 0
-            size = {"small": 64, "large": 128, "blocks": 16}[kind]
+            path = args.folder / (power.FOLDER.name if kind == "power" else "") / f"{name}.jsonl.xz"
+            path.parent.mkdir(exist_ok=True)
             while time.monotonic() < deadline:
-                records = list(itertools.chain(*workers.map(task, itertools.islice(inputs, size))))
+                batch = itertools.islice(inputs, BATCHES[kind])
+                records = list(itertools.chain(*workers.map(task, batch)))
                 timings.append(path, records)
                 count += len(records)
-            print(f"Added {count} products to {path}: {kind}", flush=True)
+            print(f"Added {count} records to {path}: {kind}", flush=True)
 
 
 if __name__ == "__main__":

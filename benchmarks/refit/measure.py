@@ -6,7 +6,8 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from itertools import compress, cycle
+from itertools import accumulate, compress, cycle, pairwise
+from operator import mul
 from typing import Any
 
 import torch
@@ -16,14 +17,24 @@ import torch_ext as tx
 from benchmarks.harness.timing import MAX_SETS, ROTATED_BYTES
 from benchmarks.products.gemm import precision, random_matrix
 from benchmarks.refit.models import HOPPER, LIGHT, Model, rows_of
-from benchmarks.refit.timings import CUBLAS, ROUTED, AnyPlan, Record
-from torch_ext._ops.plan import MATH_BYTES, Shape, forced, ranked_light_plans, ranked_plans
+from benchmarks.refit.timings import CUBLAS, ROUTED, AnyPlan, Record, is_held_out
+from torch_ext._ops.plan import (
+    MATH_BYTES,
+    LightPlan,
+    Plan,
+    Shape,
+    forced,
+    ranked_light_plans,
+    ranked_plans,
+)
 
 DTYPES = {1: torch.float8_e4m3fn, 2: torch.bfloat16, 4: torch.float32, 8: torch.float64}
 # A plan is sensible up to so many times the chosen one's, by the model without its correction.
 SENSIBLE, SENSIBLE_MICROSECONDS = 1.5, 1.0
+# Of each kernel, a fitted product gets the first so many of those, and so many of the others.
+LIKELY_PLANS, UNLIKELY_PLANS = 56, 24
 # Each plan runs for about so long at a time.
-TURN_MICROSECONDS, MOST_CALLS = 100, 12
+TURN_MICROSECONDS, MOST_CALLS = 70, 10
 # (rounds, how far behind the fastest a plan may be, how many there may be)
 HEATS = [(2, math.inf, None), (3, 1.12, 32), (5, 1.05, 10)]
 MOST_CACHED_BYTES = 8 << 30
@@ -55,6 +66,14 @@ def _pool_owner() -> torch.cuda.CUDAGraph:
     return graph
 
 
+@contextmanager
+def captured() -> Iterator[torch.cuda.CUDAGraph]:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(_pool_owner().pool())
+    yield graph
+    graph.capture_end()
+
+
 def on_this_gpu(shape: Shape) -> Shape:
     gpu = torch.cuda.get_device_properties()
     speed = gpu.memory_clock_rate * gpu.memory_bus_width // 4_000_000
@@ -84,6 +103,12 @@ def sensible_plans(shape: Shape) -> tuple[list[AnyPlan], float]:
     ], best
 
 
+def _sampled(plans: Sequence[AnyPlan], kind: type) -> list[AnyPlan]:
+    own = [plan for plan in plans if isinstance(plan, kind)]
+    others = own[LIKELY_PLANS:]
+    return own[:LIKELY_PLANS] + random.sample(others, min(len(others), UNLIKELY_PLANS))
+
+
 def _input_sets(shape: Shape) -> list[tuple[Tensor, Tensor, Tensor]]:
     batch, m, n, k = shape[:4]
     dtype = DTYPES[MATH_BYTES[shape.math_name]]
@@ -99,7 +124,7 @@ def _input_sets(shape: Shape) -> list[tuple[Tensor, Tensor, Tensor]]:
     ]
 
 
-def _multiplier(shape: Shape) -> Callable[[Any], object]:
+def multiplier(shape: Shape) -> Callable[[Any], object]:
     """Each call takes the next set of inputs."""
     sets = cycle(_input_sets(shape))
     options: dict[str, Any] = {"activation": "gelu_tanh" if shape.smooth_activation else None}
@@ -120,19 +145,17 @@ def _rounds(
     multiply: Callable[[Any], object], plans: Sequence[Any], calls: int, count: int
 ) -> list[dict[Any, float]]:
     """One graph holds all plans and the events between them, so the host's pace plays no part."""
-    graph, events = torch.cuda.CUDAGraph(), {}
-    graph.capture_begin(_pool_owner().pool())
-    for plan in random.sample(plans, len(plans)):
-        events[plan] = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(2)]
-        with forced(hopper=True) if plan in (CUBLAS, ROUTED) else forced(plan):
-            # A short call would be slowed by fetching its kernel's code.
-            if calls > 2 or len(events) == 1:
-                multiply(plan)
-            events[plan][0].record()
-            for _ in range(calls):
-                multiply(plan)
-            events[plan][1].record()
-    graph.capture_end()
+    events = {x: [torch.cuda.Event(enable_timing=True, external=True) for _ in "ab"] for x in plans}
+    with captured() as graph:
+        for i, plan in enumerate(random.sample(plans, len(plans))):
+            with forced(hopper=True) if plan in (CUBLAS, ROUTED) else forced(plan):
+                # A short call would be slowed by fetching its kernel's code.
+                if calls > 2 or i == 0:
+                    multiply(plan)
+                events[plan][0].record()
+                for _ in range(calls):
+                    multiply(plan)
+                events[plan][1].record()
     rounds = []
     with alone_on_the_gpu():
         for _ in range(count):
@@ -143,11 +166,12 @@ def _rounds(
 
 
 def _medians(rounds: list[dict[Any, float]]) -> dict[Any, float]:
-    """The clock drifts with the power, so each round is scaled by the plans that all have.
+    """The clock drifts with the power, so each round is scaled by the plans of the one before.
 
     Now and then the GPU stalls for some hundred microseconds, so of two times the lower counts.
     """
-    levels = [statistics.median(x[plan] / rounds[-1][plan] for plan in rounds[-1]) for x in rounds]
+    steps = [statistics.median(y[plan] / x[plan] for plan in y) for x, y in pairwise(rounds)]
+    levels = list(accumulate(steps, mul, initial=1.0))
     usual = statistics.median(levels)
     return {
         plan: statistics.median_low(
@@ -157,9 +181,17 @@ def _medians(rounds: list[dict[Any, float]]) -> dict[Any, float]:
     }
 
 
+def in_turns(
+    multiply: Callable[[Any], object], plans: Sequence[Any], calls: int, count: int
+) -> dict[Any, float]:
+    return _medians(_rounds(multiply, plans, calls, count))
+
+
 def measure(shape: Shape, source: str) -> Record:
     """Must run on a side stream, which capture needs."""
     sensible, estimate = sensible_plans(shape)
+    if not is_held_out(source, shape):
+        sensible = [x for kind in (Plan, LightPlan) for x in _sampled(sensible, kind)]
     is_plain = shape.out_bytes == MATH_BYTES[shape.math_name]
     has_peer = is_plain and not shape.c_bytes and not shape.smooth_activation
     references = [ROUTED, CUBLAS][: 1 + has_peer]
@@ -170,7 +202,7 @@ def measure(shape: Shape, source: str) -> Record:
         with alone_on_the_gpu(), forced(hopper=True):
             if torch.cuda.memory_reserved() > MOST_CACHED_BYTES:
                 torch.cuda.empty_cache()
-            multiply = _multiplier(shape)
+            multiply = multiplier(shape)
             # cuBLAS cannot set itself up during a capture.
             for plan in references:
                 multiply(plan)

@@ -18,6 +18,15 @@ FIELD = re.compile(r"(?<=^  double )(\w+) = ([\d.e+-]+);", re.MULTILINE)
 CUBLAS_PLAN = LightPlan(False, 0, 0, 0, 0, 0, 0)
 
 
+def read_constants(header: Path) -> list[float]:
+    return [float(x) for _, x in FIELD.findall(header.read_text())]
+
+
+def write_constants(header: Path, constants: Sequence[float]) -> None:
+    remaining = iter(constants)
+    header.write_text(FIELD.sub(lambda m: f"{m[1]} = {next(remaining):g};", header.read_text()))
+
+
 class Details(NamedTuple):
     modelled: Tensor
     #: What the planner goes by: the corrected time, with the numbers of the last build.
@@ -34,11 +43,10 @@ class Model:
     width: int
 
     def constants(self) -> list[float]:
-        return [float(x) for _, x in FIELD.findall((self.folder / "cost_constants.h").read_text())]
+        return read_constants(self.folder / "cost_constants.h")
 
     def write(self, constants: Sequence[float]) -> None:
-        header, remaining = self.folder / "cost_constants.h", iter(constants)
-        header.write_text(FIELD.sub(lambda m: f"{m[1]} = {next(remaining):g};", header.read_text()))
+        write_constants(self.folder / "cost_constants.h", constants)
 
     def times(self, rows: Tensor, constants: Sequence[float]) -> Tensor:
         """Each row is a shape and a plan."""
@@ -50,8 +58,8 @@ class Model:
         return Details(values[:, 0], values[:, 1], values[:, 2:].float())
 
 
-HOPPER = Model(Plan, SOURCES, "_estimate_gemm_times", 64)
-LIGHT = Model(LightPlan, SOURCES / "light", "_estimate_light_times", 32)
+HOPPER = Model(Plan, SOURCES, "_estimate_gemm_times", 96)
+LIGHT = Model(LightPlan, SOURCES / "light", "_estimate_light_times", 64)
 MODELS = (HOPPER, LIGHT)
 
 

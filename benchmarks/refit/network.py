@@ -14,7 +14,7 @@ from benchmarks.refit.samples import Samples, least_of_each, sum_of_each
 
 # As in correction.h.
 SHORTLIST_FACTOR, SHORTLIST_LENGTH, LARGEST_CORRECTION = 1.35, 48, 0.5
-EPOCHS, PRODUCTS_PER_STEP, LEARNING_RATE, WEIGHT_DECAY = 200, 64, 1e-2, 0.2
+EPOCHS, PRODUCTS_PER_STEP, LEARNING_RATE, WEIGHT_DECAY = 250, 64, 1e-2, 0.2
 # A network's output is in this unit while it learns.
 UNIT = 0.1
 # Plans whose estimates are this close count as equally likely to be picked.

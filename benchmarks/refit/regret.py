@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from benchmarks.refit import timings
+from benchmarks.refit import power, timings
 from benchmarks.refit.models import CUBLAS_PLAN, SOURCES, exceed_allowance
 from benchmarks.refit.samples import eligible_times
 from benchmarks.refit.timings import ROUTED, Record
@@ -20,6 +20,7 @@ SOURCE_NAMES = {
     "random": "random sizes",
     "light": "small, thin or tiny",
     "benchmark": "the named families",
+    "sustained": "long runs at the power limit",
 }
 
 
@@ -27,8 +28,8 @@ def regret_of(record: Record) -> float | None:
     """None if the pick was not timed."""
     source, shape, timed = record
     times = eligible_times(record)
-    if source == "block":
-        # All of a block's candidates are timed.
+    if source in ("block", "sustained"):
+        # All of a block's candidates are timed, and only a few for a long time.
         among = [plan for plan in timed if isinstance(plan, Plan)]
         time = times.get(ranked_plans(shape, among=among)[0])
     elif shape.math_name != "fp8" and (light := chosen_light_plan(shape)):
@@ -49,7 +50,9 @@ def figures(regrets: Sequence[float | None]) -> list[str]:
 
 def regret_table() -> str:
     rows = []
+    at_the_limit = timings.by_card(power.FOLDER, held_out=True)
     for card, records in timings.by_card(held_out=True).items():
+        records += [x for x in at_the_limit.get(card, []) if x.source == "sustained"]
         regrets = list(map(regret_of, records))
         rows.append([f"**{card.upper()}**", "**all**", *figures(regrets)])
         for source, name in SOURCE_NAMES.items():

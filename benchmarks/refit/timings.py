@@ -16,7 +16,7 @@ AnyPlan = Plan | LightPlan | str
 
 
 class Record(NamedTuple):
-    #: ``model``, ``random``, ``light``, ``block`` or ``benchmark``.
+    #: ``model``, ``random``, ``light``, ``block`` or ``benchmark``; or one of power.py.
     source: str
     shape: Shape
     microseconds: dict[AnyPlan, float]
@@ -51,10 +51,10 @@ def read(path: Path) -> list[Record]:
         ]
 
 
-def by_card(*, held_out: bool) -> dict[str, list[Record]]:
+def by_card(folder: Path = FOLDER, *, held_out: bool) -> dict[str, list[Record]]:
     return {
         path.name.removesuffix(".jsonl.xz"): [
             x for x in read(path) if is_held_out(x.source, x.shape) == held_out
         ]
-        for path in sorted(FOLDER.glob("*.jsonl.xz"))
+        for path in sorted(folder.glob("*.jsonl.xz"))
     }

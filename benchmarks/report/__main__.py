@@ -37,7 +37,7 @@ DESCRIPTIONS = {
     "sweep-fp32-unaligned": "the unaligned sweep in fp32",
     "sweep-tf32": "the aligned sweep in tf32",
     "awkward": "thin, tiny and broadcast products, and reductions of views and odd segments",
-    "awkward-sweep": "60 random calls of those kinds, forward and backward",
+    "awkward-sweep": "65 random calls of those kinds, forward and backward",
     "fused-device-scalars": "`alpha * a @ b + beta * c` with tensor scalars",
     "fused-bias-gelu": "bias and tanh GELU",
     "fused-accumulate": "a bf16 weight gradient added into fp32",

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torch_ext as tx
+from benchmarks.harness.timing import peak_bytes_of
 from tests.helpers.support import LAYOUTS, check_gemm, guarded, kernel_names, operands
 from torch_ext._ops.plan import forced
 
@@ -87,3 +88,17 @@ def test_operands_between_two_boundaries_keep_the_bits_and_the_allowance(
         extra = extra_bytes(partial(tx.gemm, *pair, out=out))
         assert torch.equal(out, expected)
         assert plan.stream_k or plan.sums_in_cluster or extra <= (16 << 20) + out.nbytes / 2
+
+
+def test_an_expanded_batch_of_few_rows_is_not_copied(hopper):
+    a, b = operands(8, 64, 2048, torch.bfloat16, hopper)
+    out = a.new_empty(4000, 8, 64)
+    assert peak_bytes_of(lambda: tx.gemm(a.expand(4000, -1, -1), b, out=out)) <= 16 << 20
+    torch.testing.assert_close(out[-1], tx.gemm(a, b))
+
+
+def test_the_gradient_of_a_left_weight_copies_no_operand(hopper):
+    weight = torch.randn(16, 16, dtype=torch.bfloat16, device=hopper, requires_grad=True)
+    x = torch.randn(4096, 16, 256, dtype=torch.bfloat16, device=hopper)
+    result = tx.gemm(weight, x)
+    assert peak_bytes_of(lambda: result.backward(x)) < x.nbytes

@@ -77,7 +77,9 @@ def test_every_plan(request, hopper, dtype, math, consumer, layout):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "math", "consumer"), [each for each in KERNELS if each[2] != [128, 192]], ids=str
+    ("dtype", "math", "consumer"),
+    [each for each in KERNELS if each[2][0] * each[2][1] <= 128 * 160],
+    ids=str,
 )
 @pytest.mark.parametrize("layout", ["nt", "tn"])
 def test_sums_in_a_cluster(request, hopper, dtype, math, consumer, layout):
@@ -97,12 +99,22 @@ def test_sums_in_a_cluster(request, hopper, dtype, math, consumer, layout):
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("n", [8, 200, 204, 211])
 @pytest.mark.parametrize("aligned", [True, False])
-def test_a_swapped_result_stays_within_its_columns(hopper, out_dtype, n, aligned):
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_a_swapped_result_stays_within_its_columns(hopper, out_dtype, n, aligned, split_k):
     a, b = operands(157, n, 72, torch.bfloat16, hopper)
-    for consumer in [(64, 16), (64, 160), (128, 96)]:
+    for consumer in [(64, 16), (64, 48), (64, 160), (128, 144)]:
         out = poisoned((157, n), out_dtype, hopper, aligned=aligned)
-        with forced(Plan(*consumer, swapped=True)):
+        with forced(Plan(*consumer, swapped=True, split_k=split_k)):
             check_gemm(a, b, out=out)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("consumer", torch.ops.torch_ext._gemm_consumer_shapes("half"), ids=str)
+def test_a_plain_swapped_result_of_many_tiles(hopper, dtype, consumer):
+    a, b = operands(531, 568, 72, dtype, hopper, batch=(2, 13))
+    for pingpong, bias in [(False, None), (True, None), (True, guarded((568,), dtype, hopper))]:
+        with forced(Plan(*consumer, pingpong, cluster_cols=1 + pingpong, swapped=True)):
+            check_gemm(a, b, alpha=0.5, bias=bias)
 
 
 @pytest.mark.parametrize("n", [2, 62, 202, 203])

@@ -64,6 +64,14 @@ def test_batch_that_merges_with_rows(gemm_device):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("b_batch", [(), (3, 1)])
+def test_a_long_batch_of_few_rows_that_does_not_merge(gemm_device, dtype, b_batch):
+    a = guarded((3, 4, 300, 72), dtype, gemm_device).transpose(1, 2)
+    b, c = (guarded(shape, dtype, gemm_device) for shape in [(*b_batch, 72, 40), (4, 40)])
+    check_gemm(a, b, c, beta=2, bias=c[0])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_plain_product_into_fp32(gemm_device, dtype):
     check_gemm(*operands(24, 32, 40, dtype, gemm_device), out_dtype=torch.float32)
 

@@ -132,6 +132,27 @@ def test_a_broadcast_operands_gradient_is_rounded_once(gemm_device, batches, siz
         torch.testing.assert_close(got.double(), wanted, rtol=2**-8, atol=1e-4)
 
 
+@pytest.mark.parametrize("batch", [(2, 90), (90, 2), (3, 2, 40), (1, 50)])
+@pytest.mark.parametrize("width", [5, 200])
+@pytest.mark.parametrize("is_left", [False, True])
+def test_a_weights_gradient_beside_a_transposed_batch(gemm_device, batch, width, is_left):
+    x, weight = leaves([(*batch, 24), (24, width)], gemm_device, torch.bfloat16)
+    exact_inputs = [each.detach().double().requires_grad_() for each in (x, weight)]
+
+    def product(matmul, x, weight):
+        x = x.transpose(0, -2)
+        return matmul(weight.T, x.mT).mT if is_left else matmul(x, weight)
+
+    result = product(tx.gemm, x, weight)
+    upstream = torch.randn(result.shape).to(result)
+    actual = torch.autograd.grad(result, (x, weight), upstream)
+    exact = product(torch.matmul, *exact_inputs)
+    for got, wanted in zip(
+        actual, torch.autograd.grad(exact, exact_inputs, upstream.double()), strict=True
+    ):
+        torch.testing.assert_close(got.double(), wanted, rtol=2**-8, atol=1e-4)
+
+
 def test_unread_c_does_not_spoil_gradients(device):
     a, b, alpha = leaves([(3, 4), (4, 2), ()], device)
     c = torch.full((3, 2), NAN, dtype=a.dtype, device=device, requires_grad=True)

@@ -43,6 +43,15 @@ def test_splits_and_sizes(device, dtype, aligned, shape):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("splits", [0, 3, 7, 50, 100])
+@pytest.mark.parametrize("length", [1, 31, 130, 1024, 2999])
+def test_the_bits_of_a_flat_result_do_not_depend_on_alignment(device, dtype, splits, length):
+    partials, c = (guarded(shape, dtype, device) for shape in [(splits, length), (length,)])
+    moved = guarded(partials.shape, dtype, device, aligned=False).copy_(partials)
+    assert torch.equal(*(check(x, c, alpha=0.5, beta=-2) for x in (partials, moved)))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("c_dtype", FLOATS)
 @pytest.mark.parametrize("out_dtype", FLOATS)
 def test_any_floating_types(device, dtype, c_dtype, out_dtype):

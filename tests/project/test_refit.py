@@ -8,10 +8,10 @@ import shutil
 import pytest
 import torch
 
-from benchmarks.refit import timings
+from benchmarks.refit import power, timings
 from benchmarks.refit.constants import fit_constants
 from benchmarks.refit.measure import measure, on_this_gpu, sensible_plans
-from benchmarks.refit.models import HOPPER, MODELS, rows_of
+from benchmarks.refit.models import HOPPER, MODELS, read_constants, rows_of
 from benchmarks.refit.network import (
     SHORTLIST_FACTOR,
     SHORTLIST_LENGTH,
@@ -51,6 +51,10 @@ def test_the_source_holds_the_fit_of_the_timings(fitted):
     assert losses == pytest.approx([loss, loss], rel=1e-3)
 
 
+def test_the_source_holds_the_fit_at_the_power_limit():
+    assert power.fit_power(power.fitted_records()) == read_constants(power.HEADER)
+
+
 def test_every_constant_moves_some_timed_plan(fitted):
     for x in samples_of(fitted[::2]):
         constants, rows = x.model.constants(), x.rows[::7].contiguous()
@@ -72,7 +76,11 @@ def test_the_planner_computes_what_was_trained(few):
 def test_the_planner_picks_the_least_estimate_of_its_shortlist():
     for _, shape in itertools.islice(drawn_products(random.Random(0)), 60):
         if shape.math_name != "fp64":
-            modelled, estimated, _ = HOPPER.details(rows_of(shape, ranked_plans(shape)))
+            plans = ranked_plans(shape)
+            modelled, estimated, _ = HOPPER.details(rows_of(shape, plans))
+            if power.is_limited_by_power(shape):
+                traffic = estimated.new_tensor(list(map(power.traffic_of, plans)))
+                estimated *= (traffic @ traffic.new_tensor(read_constants(power.HEADER))).exp()
             bound = min(
                 SHORTLIST_FACTOR * modelled.min(), modelled.sort()[0][:SHORTLIST_LENGTH][-1]
             )
@@ -136,9 +144,16 @@ def test_timings_are_added_to_a_file(fitted, tmp_path):
     assert timings.read(tmp_path / "card.jsonl.xz") == fitted[:3] + fitted[-2:]
 
 
+def test_a_large_product_is_timed_in_turns_and_in_long_runs(hopper):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        turns, sustained = power.measure_sustained(Shape.of((1, 8192, 4096, 4096), "nt"))
+    assert turns.microseconds.keys() == sustained.microseconds.keys()
+    assert min(sustained.microseconds.values()) > 0
+
+
 def test_a_product_is_timed_under_each_sensible_plan(hopper):
     shape = on_this_gpu(Shape.of((2, 100, 77, 300), "tn", out_bytes=4, c_bytes=4))
     with torch.cuda.stream(torch.cuda.Stream()):
-        record = measure(shape, "random")
+        record = measure(shape, "benchmark")
     assert record.microseconds.keys() == {*sensible_plans(shape)[0], timings.ROUTED}
     assert min(record.microseconds.values()) > 0

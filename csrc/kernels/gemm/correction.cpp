@@ -4,7 +4,7 @@
 namespace torch_ext::gemm {
 namespace {
 
-constexpr Network<kFeatureCount, 64> kNetwork{
+constexpr Network<kFeatureCount, 96> kNetwork{
 #include "kernels/gemm/network.inc"
 };
 

@@ -6,7 +6,7 @@
 #include <limits>
 #include <span>
 
-#include "kernels/gemm/plan.h"
+#include "kernels/gemm/power.h"
 
 namespace torch_ext::gemm {
 
@@ -84,9 +84,9 @@ Choice<AnyPlan> fastest_of(const AnyShape& shape, const std::vector<AnyPlan>& pl
   Choice<AnyPlan> best{{}, rival};
   for (const auto& [modelled, i] : shortlist) {
     if (modelled > kShortlistFactor * std::min(shortlist.front().first, rival)) break;
-    if (const double time = estimate_time(shape, plans[i]); time < best.time) {
-      best = {plans[i], time};
-    }
+    double time = estimate_time(shape, plans[i]);
+    if constexpr (std::is_same_v<AnyPlan, Plan>) time *= power_factor(shape, plans[i]);
+    if (time < best.time) best = {plans[i], time};
   }
   return best;
 }

@@ -166,13 +166,18 @@ std::pair<double, double> store_times(const CostConstants& cost, const Shape& sh
   const auto strips = static_cast<double>(bands * ceil_div(cols * shape.out_bytes, kLineBytes));
   const double squares = static_cast<double>(bands * round_up(cols, 32)) / kMmaRows;
   const double by_rows = shape.out_by_vector ? 0 : cost.store_unaligned;
-  const double by_columns =
-      shape.out_by_vector && shape.c_bytes == 0 ? cost.store_by_columns : cost.store_by_element;
+  const bool transposes = plan.swapped && shape.out_by_vector && shape.out_bytes == 2 &&
+                          shape.c_bytes == 0 && !shape.smooth_activation && !plan.sums_in_cluster &&
+                          shape.math != Math::Fp8;
+  const double by_columns = transposes                                  ? cost.store_transposed
+                            : shape.out_by_vector && shape.c_bytes == 0 ? cost.store_by_columns
+                                                                        : cost.store_by_element;
   const double extras = (plan.swapped ? by_columns : by_rows) +
                         (plan.swapped && shape.c_bytes > 0 ? cost.load_swapped_c : 0) +
                         (shape.smooth_activation ? cost.smooth_activation : 0);
   const double factor = plan.consumer.fills_registers() ? cost.full_registers_factor : 1;
-  const bool has_narrow_strip = shape.n > cols && cols * shape.out_bytes % kLineBytes != 0;
+  const bool has_narrow_strip =
+      !plan.swapped && shape.n > cols && cols * shape.out_bytes % kLineBytes != 0;
   const double narrow = has_narrow_strip ? cost.narrow_strip * static_cast<double>(bands) : 0;
   return {strips * cost.strip + narrow +
               squares * (extras * factor + cost.load_c_per_byte * shape.c_bytes),
@@ -258,11 +263,7 @@ double finish_time(const CostConstants& cost, const Shape& shape, const Plan& pl
   const auto elements =
       static_cast<double>(plan.cluster_size() * std::min<int64_t>(plan.tile_rows(), shape.m) *
                           std::min<int64_t>(plan.tile_cols(), shape.n));
-  const bool scatters = plan.swapped && shape.n > kMmaRows;
-  const double split_tiles = load.tiles * (plan.stream_k ? load.streamed_fraction : 1);
-  return cost.finish_launch +
-         elements * (cost.finish_per_partial_value * load.partial_tiles +
-                     (scatters ? cost.finish_per_scattered_value * split_tiles : 0));
+  return cost.finish_launch + elements * cost.finish_per_partial_value * load.partial_tiles;
 }
 
 // For a shape that is swapped if the plan is.

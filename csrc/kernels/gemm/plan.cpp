@@ -1,8 +1,6 @@
 // The planner: lists the plans that make sense for a shape, and takes the cheapest.
 #include "kernels/gemm/plan.h"
 
-#include <functional>
-
 #include "kernels/gemm/cost.h"
 #include "kernels/gemm/plan_cache.h"
 
@@ -24,8 +22,13 @@ bool has_idle_blocks(const Shape& shape, const Plan& plan) {
 bool is_oversized(const Shape& shape, const Plan& plan) {
   const int rows = plan.tile_rows();
   const int cols = plan.tile_cols();
+  const auto count_of = [&](int width) { return ceil_div(shape.n, width * plan.cluster_cols); };
   const auto is_narrower_cover = [&](const ConsumerShape& other) {
-    return shape.has_kernel(other) && shape.n <= other.cols && other.cols < cols;
+    if (!shape.has_kernel(other) || other.cols >= cols) return false;
+    // A width of whole lines may make up for what it wastes.
+    return shape.n <= other.cols || (cols % 64 != 0 && other.rows == plan.consumer.rows &&
+                                     Plan{other, false, plan.cluster_rows}.can_multicast() &&
+                                     count_of(other.cols) == count_of(cols));
   };
   return has_idle_blocks(shape, plan) || (rows > kMmaRows && 2 * shape.m <= rows) ||
          std::ranges::any_of(kConsumerShapes, is_narrower_cover);
@@ -107,27 +110,6 @@ bool is_lopsided(const Shape& shape, const Plan& plan) {
          2 * tiles * plan.split_k * plan.cluster_size() <= shape.sm_count;
 }
 
-// Large products hold the GPU at its power limit, where the plan that moves the fewest bytes for
-// each multiplication keeps the highest clock. The fit cannot see that, as the plans that it was
-// given took turns under one clock. So they get wide tiles that share their longer side, and for a
-// long sum, whose epilogue is not worth hiding, consumers that share their b.
-bool saves_power(const Shape& shape, const Plan& plan) {
-  constexpr int kLeastCols = 160;
-  constexpr int64_t kLongSum = 6144;
-  const int sharers = plan.tile_cols() >= plan.tile_rows() ? plan.cluster_rows : plan.cluster_cols;
-  return plan.tile_cols() >= kLeastCols && plan.cluster_size() == 2 && sharers == 2 &&
-         (!plan.pingpong || shape.k < kLongSum || shape.long_epilogue);
-}
-
-bool is_limited_by_power(const Shape& shape) {
-  constexpr double kLeastMultiplications = 1e11;
-  constexpr int64_t kLeastSide = 1024;
-  return traits_of(shape.math).bytes() == 2 && shape.batch == 1 &&
-         std::min({shape.m, shape.n, shape.k}) >= kLeastSide &&
-         static_cast<double>(shape.m * shape.n) * static_cast<double>(shape.k) >=
-             kLeastMultiplications;
-}
-
 void add_shifted_plans(const Shape& shape, bool swapped, std::vector<Plan>& plans) {
   for (const int cols : shifted_cols(shape.math)) {
     for (const auto& [cluster_rows, cluster_cols] : kClusterShapes) {
@@ -139,12 +121,16 @@ void add_shifted_plans(const Shape& shape, bool swapped, std::vector<Plan>& plan
   }
 }
 
-// Tiles have more widths than heights, so a short m may fit them better as their columns. And a
-// tf32 b may then need no transposing.
+// Tiles have more widths than heights, so a short m may fit them better as their columns, and so
+// may any m of a result that takes only a few waves. And a tf32 b may then need no transposing.
 bool gains_from_swap(const Shape& shape) {
   constexpr int64_t kMostRows = 1024;
+  constexpr int64_t kMostPerSm = int64_t{2} * 128 * 192;
   if (shape.keeps_operands || shape.math == Math::Fp8) return false;
-  return shape.m <= kMmaRows || (shape.m < std::min(shape.n, kMostRows) && shape.out_by_vector) ||
+  const bool has_few_waves = traits_of(shape.math).bytes() == 2 && shape.n > kMmaRows &&
+                             shape.batch * shape.m * shape.n <= kMostPerSm * shape.sm_count;
+  return shape.m <= kMmaRows ||
+         ((shape.m < std::min(shape.n, kMostRows) || has_few_waves) && shape.out_by_vector) ||
          (shape.math == Math::Tf32 && shape.a.k_major && !shape.b.k_major);
 }
 
@@ -185,10 +171,6 @@ std::vector<Plan> candidate_plans(const Shape& given) {
   if (given.b.may_shift && may_swap(given.math, given.split_k > 0))
     add_shifted_plans(given.swapped(), true, plans);
   std::erase_if(plans, [&](const Plan& plan) { return is_lopsided(given, plan); });
-  const auto saves = [&](const Plan& plan) { return saves_power(given, plan); };
-  if (is_limited_by_power(given) && std::ranges::any_of(plans, saves)) {
-    std::erase_if(plans, std::not_fn(saves));
-  }
   return plans;
 }
 

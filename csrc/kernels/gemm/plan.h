@@ -30,6 +30,9 @@ inline constexpr int64_t kMaxWorkspaceBytes = int64_t{64} << 20;
 // The speed of memory for which the cost models' constants are given.
 inline constexpr int kH100GigabytesPerSecond = 3352;
 
+// Between the widths of tiles.
+inline constexpr int kColsStep = 16;
+
 // The accumulators of one consumer warpgroup: the only part of a plan that is compiled in.
 struct ConsumerShape {
   int rows;
@@ -51,28 +54,24 @@ struct ConsumerShape {
   // Where operands are converted, leaving out the rarer widths keeps the build short.
   constexpr bool suits(Math math) const {
     const MathTraits traits = traits_of(math);
-    const bool is_common = cols >= 32 && (cols % 64 == 0 || (cols < 128 && rows == kMmaRows));
+    const bool is_common = cols % 64 == 0 || cols == 32 || cols == 96;
     const bool has_width =
         traits.has_scales() ? cols % kSharedScaleCols == 0 : is_common || !traits.converts;
     return has_width && rows * cols <= traits.max_accumulators;
+  }
+
+  // With 16 bits, one kernel has main loops for several widths, and the accumulators of the widest.
+  constexpr ConsumerShape widest_in_kernel(Math math) const {
+    if (traits_of(math).bytes() != 2) return *this;
+    return {rows, round_up(cols, cols <= 32 || rows > kMmaRows ? 32 : 64)};
   }
   bool operator==(const ConsumerShape&) const = default;
 };
 
 inline constexpr auto kConsumerShapes = std::to_array<ConsumerShape>({
-    {64, 256},
-    {64, 224},
-    {64, 192},
-    {64, 160},
-    {64, 128},
-    {64, 96},
-    {64, 64},
-    {64, 32},
-    {64, 16},
-    {128, 192},
-    {128, 160},
-    {128, 128},
-    {128, 96},
+    {64, 256}, {64, 240}, {64, 224},  {64, 208},  {64, 192},  {64, 176},  {64, 160},
+    {64, 144}, {64, 128}, {64, 112},  {64, 96},   {64, 80},   {64, 64},   {64, 48},
+    {64, 32},  {64, 16},  {128, 192}, {128, 176}, {128, 160}, {128, 144}, {128, 128},
 });
 
 // Which tiles an epilogue is compiled for, of those that suit the math.

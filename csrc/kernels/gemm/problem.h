@@ -82,6 +82,12 @@ struct Problem {
 
   int64_t k() const { return a.size.col; }
 
+  // Whether neighbouring rows of the result are closer in memory than neighbouring columns.
+  bool is_by_columns() const {
+    const Coord& stride = output.out.stride;
+    return size.col == 1 || (size.row > 1 && stride.row < stride.col);
+  }
+
   // The same result, computed as b * a^T.
   Problem swapped() const { return {size.transposed(), b, a, output.transposed(), allow_tf32}; }
 };

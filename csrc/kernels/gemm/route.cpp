@@ -58,7 +58,10 @@ Route hopper_route(const Problem& problem, const Options& options, const Context
   };
   const Route route = route_for(options.split_k, Addresses::Ignored);
   const Plan& plan = route.plan;
-  const auto strays = [](const Operand& x) { return !is_aligned(x.view.data, kVectorBytes); };
+  // Odd strides are in the first plan's shape already.
+  const auto strays = [](Operand x) {
+    return !is_aligned(std::exchange(x.view.data, nullptr), kVectorBytes) && x.is_aligned();
+  };
   const bool keeps_order = !route.cut && !plan.stream_k && !plan.sums_in_cluster &&
                            (!plan.swapped || may_swap(math, true));
   return may_cut && keeps_order && (strays(problem.a) || strays(problem.b))

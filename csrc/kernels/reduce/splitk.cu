@@ -8,6 +8,7 @@ namespace torch_ext::reduce {
 template <class T>
 struct StridedLocator {
   static constexpr bool kHasWholeVectors = false;
+  static constexpr bool kIsFlat = false;
   Coord size;
   Partials partials;
   int64_t chunks;
@@ -32,6 +33,48 @@ struct StridedLocator {
   }
 };
 
+// For a result of one contiguous row. With a few partials, finding an item's four indices would
+// take longer than memory does.
+template <class T>
+struct FlatLocator {
+  static constexpr bool kHasWholeVectors = false;
+  static constexpr bool kIsFlat = true;
+  int64_t cols;
+  Partials partials;
+
+  TX_DEVICE Slices<T> operator()(int64_t item) const {
+    const int64_t col = item * kVectorSize<T>;
+    return {static_cast<const T*>(partials.first.data) + col,
+            col < cols ? partials.count : 0,
+            partials.stride,
+            1,
+            static_cast<int>(min(cols - col, int64_t{kVectorSize<T>})),
+            {0, 0, 0, col}};
+  }
+};
+
+// In one launch.
+template <class T, class Compute>
+void sum_whole(const Coord& size, const Partials& partials, int64_t items, int lanes,
+               const Output& output, const Context& context) {
+  const auto sum_by = [&](const auto& locator) {
+    // With few loads for each thread, it takes more threads to keep memory busy.
+    if constexpr (std::is_same_v<T, float> && std::is_same_v<Compute, float>) {
+      constexpr int kFew = kSlicesInFlight / 2;
+      if (partials.count <= kFew) {
+        return sum_slices<T, Compute, kFew>(locator, items, lanes, output, context);
+      }
+    }
+    sum_slices<T, Compute>(locator, items, lanes, output, context);
+  };
+  if constexpr (std::is_same_v<T, float> && std::is_same_v<Compute, float>) {
+    if (size.volume() == size.col && partials.first.stride.col == 1) {
+      return sum_by(FlatLocator<T>{size.col, partials});
+    }
+  }
+  sum_by(StridedLocator<T>{size, partials, 1, partials.count});
+}
+
 template <class T, class Compute>
 void sum_partials(const Coord& size, const Partials& partials, const Output& output,
                   Context& context) {
@@ -47,14 +90,7 @@ void sum_partials(const Coord& size, const Partials& partials, const Output& out
   const int64_t rounds = ceil_div(partials.count, lanes * kSlicesInFlight);
   const int64_t chunks = std::min(rounds, resident_threads / (items * lanes));
   if (rounds <= 4 || chunks < 2) {
-    const StridedLocator<T> whole{size, partials, 1, partials.count};
-    // With few loads for each thread, it takes more threads to keep memory busy.
-    if constexpr (std::is_same_v<T, float> && std::is_same_v<Compute, float>) {
-      constexpr int kFew = kSlicesInFlight / 2;
-      if (partials.count <= kFew)
-        return sum_slices<T, Compute, kFew>(whole, items, lanes, output, context);
-    }
-    return sum_slices<T, Compute>(whole, items, lanes, output, context);
+    return sum_whole<T, Compute>(size, partials, items, lanes, output, context);
   }
   const MatrixView sums =
       allocate_matrix({chunks * size.outer, size.inner, size.row, size.col},

@@ -80,6 +80,20 @@ class JointLayout {
   }
 
   Dim innermost() const { return dims_.empty() ? Dim{} : dims_.back(); }
+
+  // Of those for which is_allowed(it, whether it is the innermost).
+  template <class Filter>
+  Dim pop_longest(Filter is_allowed) {
+    auto best = dims_.end();
+    for (auto dim = dims_.begin(); dim != dims_.end(); ++dim) {
+      const bool is_longer = best == dims_.end() || dim->size >= best->size;
+      if (is_longer && is_allowed(*dim, dim + 1 == dims_.end())) best = dim;
+    }
+    if (best == dims_.end()) return {};
+    const Dim longest = *best;
+    dims_.erase(best);
+    return longest;
+  }
   Dim pop() { return dims_.empty() ? Dim{} : dims_.pop_back_val(); }
 
   // Takes two more dimensions as the batch, and calls visit(size, views) for each index of any

@@ -46,6 +46,13 @@ class Folded {
   c10::SymDimVector shape_;
 };
 
+// Whether the operand has that whole batch dimension, and would still have contiguous rows along it
+// or along its `side`.
+bool may_become_k(const Tensor& operand, int64_t side, int64_t dim, const c10::SymInt& size) {
+  return operand.dim() >= -dim && TORCH_STATICALLY_KNOWN_TRUE(operand.sym_size(dim).sym_eq(size)) &&
+         (is_known_one(operand.sym_stride(side)) || is_known_one(operand.sym_stride(dim)));
+}
+
 // alpha * x @ y, summed down to `shape` with one rounding. The batch dimensions to sum over are
 // moved into K, unless the copies for that outsize the products themselves.
 Tensor product_summed_to(Tensor x, Tensor y, const Factor& alpha, c10::SymIntArrayRef shape,
@@ -62,10 +69,26 @@ Tensor product_summed_to(Tensor x, Tensor y, const Factor& alpha, c10::SymIntArr
     const Folded of_x(x.mT(), dims, rank);
     const Folded of_y(y, dims, rank);
     const at::ScalarType wide = at::toOpMathType(x.scalar_type());
-    const c10::SymInt product_bytes = c10::multiply_integers(shape) * dims.summed_size *
-                                      static_cast<int64_t>(c10::elementSize(wide));
+    // The longest of the dimensions to sum over becomes K, which leaves the fewest products.
+    int64_t longest = -1;
+    c10::SymInt length = x.sym_size(-1);
+    c10::SymInt count = dims.summed_size;
+    for (const int64_t d : dims.summed) {
+      if (may_become_k(x, -2, d - rank, full[d]) && may_become_k(y, -1, d - rank, full[d]) &&
+          TORCH_STATICALLY_KNOWN_TRUE(full[d].sym_gt(length))) {
+        count = count / full[d] * length;
+        length = full[d];
+        longest = d;
+      }
+    }
+    const c10::SymInt product_bytes =
+        c10::multiply_integers(shape) * count * static_cast<int64_t>(c10::elementSize(wide));
     if (TORCH_STATICALLY_KNOWN_TRUE(
             product_bytes.sym_lt(of_x.copied_bytes() + of_y.copied_bytes()))) {
+      if (longest >= 0) {
+        x = x.transpose(longest - rank, -1);
+        y = y.transpose(longest - rank, -2);
+      }
       return scaled_sum_to(run_gemm({.a = x, .b = y, .out_dtype = wide}), alpha, shape, dtype);
     }
     x = of_x.get().mT();

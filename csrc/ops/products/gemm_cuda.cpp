@@ -36,8 +36,17 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
                  stride(second, d), stride(args.a_scale, d), d < -2 ? stride(args.b_scale, d) : 0});
   }
   using Dim = typename JointLayout<kTensors>::Dim;
-  const auto innermost = layout.innermost().strides;
-  const Dim row = innermost[kB] == 0 && innermost[kBScale] == 0 ? layout.pop() : Dim{};
+  const Dim innermost = layout.innermost();
+  // A few rows leave a tile empty, so a much longer batch dimension may take their place. Scales go
+  // by a row's place, and a batch invariant product must not depend on the sizes.
+  const bool may_reorder = innermost.size < 4 * int64_t{gemm::kMmaRows} &&
+                           !args.a_scale.defined() && !args.split_k && stride(a, -1) == 1 &&
+                           stride(out, -1) == 1;
+  const Dim row = layout.pop_longest([&](const Dim& x, bool is_innermost) {
+    return x.strides[kB] == 0 && x.strides[kBScale] == 0 &&
+           (is_innermost ||
+            (may_reorder && x.size >= 2 * innermost.size && x.strides[kA] >= a.size(-1)));
+  });
   const Dim col{
       out.size(-1),
       {0, stride(b, -1), stride(c, -1), stride(bias, -1), stride(out, -1), stride(second, -1)}};

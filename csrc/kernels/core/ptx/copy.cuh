@@ -116,6 +116,12 @@ TX_DEVICE void store_matrices(uint32_t row, const uint32_t (&pairs)[4]) {
                : "memory");
 }
 
+TX_DEVICE void store_transposed_matrices(uint32_t row, const uint32_t (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
 TX_DEVICE void load_matrices(uint32_t row, uint32_t (&pairs)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])

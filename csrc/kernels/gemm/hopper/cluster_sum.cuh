@@ -22,16 +22,18 @@ class ClusterSum {
 
   // Afterwards the owner holds the total. `has_results` is the same in every slice.
   template <class Fragments, int kBands>
-  TX_DEVICE void add(Fragment<Fragments, kBands>& sums, bool has_results) const {
+  TX_DEVICE void add(Fragment<Fragments, kBands>& sums, int cols, bool has_results) const {
     constexpr int kPerBand = sizeof(Fragments) / kVectorBytes;
     constexpr int kRowBytes = kWarpSize * kVectorBytes;
     constexpr int kWarpBytes = kBands * kPerBand * kRowBytes;
+    // A vector holds a lane's part of eight columns.
+    const int vectors = cols / 8;
     const int senders = block_.cluster_slices - 1;
     const int inbox = shared::kStages + (warp_ >> log2_slices(block_)) * senders * kWarpBytes +
                       lane_id() * kVectorBytes;
 
     if (owns_rows() && lane_id() == 0) {
-      received().arrive_expecting(has_results ? senders * kWarpBytes : 0);
+      received().arrive_expecting(has_results ? senders * kBands * vectors * kRowBytes : 0);
     }
     __syncwarp();
     if (lane_id() <= senders) stages_free().arrive_in_block(rank_at(lane_id()));
@@ -43,6 +45,7 @@ class ClusterSum {
       const uint32_t to = shared_at(inbox + (distance() - 1) * kWarpBytes);
 #pragma unroll
       for (int i = 0; i < kBands * kPerBand; ++i) {
+        if (i % kPerBand >= vectors) continue;
         const auto at = [&](int j) { return sums[i / kPerBand][i % kPerBand * 4 + j]; };
         ptx::store_in_block(rank_at(distance()), to + i * kRowBytes,
                             float4{at(0), at(1), at(2), at(3)}, received());
@@ -54,6 +57,7 @@ class ClusterSum {
     for (int from = inbox; from < inbox + senders * kWarpBytes; from += kWarpBytes) {
 #pragma unroll
       for (int i = 0; i < kBands * kPerBand; ++i) {
+        if (i % kPerBand >= vectors) continue;
         const auto other = shared_value<Vector<float>>(from + i * kRowBytes).unpack();
 #pragma unroll
         for (int j = 0; j < 4; ++j) sums[i / kPerBand][i % kPerBand * 4 + j] += other[j];

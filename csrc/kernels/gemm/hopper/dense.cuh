@@ -16,20 +16,32 @@ namespace torch_ext::gemm::hopper {
 template <int kRows, int kCols>
 struct Fp8Loop;
 
-template <Math kMath, int kRows, int kCols>
+template <Math kMath, int kRows, int kCols, int kLeastCols>
 using LoopFor = std::tuple_element_t<
     static_cast<size_t>(kMath),
-    std::tuple<HalfLoop<Math::Fp16, kRows, kCols>, HalfLoop<Math::Bf16, kRows, kCols>,
-               Tf32Loop<kRows, kCols>, Fp32Loop<kRows, kCols>, Fp8Loop<kRows, kCols>>>;
+    std::tuple<HalfLoop<Math::Fp16, kRows, kCols, kLeastCols>,
+               HalfLoop<Math::Bf16, kRows, kCols, kLeastCols>, Tf32Loop<kRows, kCols>,
+               Fp32Loop<kRows, kCols>, Fp8Loop<kRows, kCols>>>;
+
+// Of the tiles that run in a kernel with these accumulators. More than it has, if there is none.
+constexpr int least_cols(ConsumerShape kernel, Math math, TileFilter has_tile) {
+  int least = kernel.cols + 1;
+  for (const ConsumerShape shape : kConsumerShapes) {
+    if (shape.suits(math) && has_tile(math, shape) && shape.widest_in_kernel(math) == kernel) {
+      least = std::min(least, shape.cols);
+    }
+  }
+  return least;
+}
 
 template <Producer P, Epilogue E, Math kMath, TileFilter kHasTile, Scheduler S = DenseScheduler,
           size_t kIndex = 0, class Params>
 void launch_tile(ConsumerShape shape, const Params& params, const Context& context) {
   constexpr ConsumerShape kShape = kConsumerShapes[kIndex];
-  if constexpr (kShape.suits(kMath) && kHasTile(kMath, kShape)) {
-    using Loop = LoopFor<kMath, kShape.rows, kShape.cols>;
-    static_assert(Loop::kMath == kMath);
-    if (shape == kShape) {
+  if constexpr (constexpr int kLeast = least_cols(kShape, kMath, kHasTile); kLeast <= kShape.cols) {
+    using Loop = LoopFor<kMath, kShape.rows, kShape.cols, kLeast>;
+    static_assert(Loop::kMath == kMath && !(Narrows<Loop> && HasOwnParams<E>));
+    if (shape.widest_in_kernel(kMath) == kShape && shape.cols >= kLeast) {
       return launch_gemm<S, P, Loop, E>(params, params.scheduler.workers.value(), context);
     }
   }

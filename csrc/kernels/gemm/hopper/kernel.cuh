@@ -114,9 +114,12 @@ TX_DEVICE void convert_tiles(const BlockParams& block, Pipeline& pipeline, int c
 template <class E>
 concept TakesPairs = E::kFactors == 2;
 
+template <Epilogue E, bool kGrouped>
+inline constexpr bool kMaySplit = !kGrouped && !HasOwnParams<E>;
+
 template <MainLoop L, Epilogue E, bool kGrouped>
 inline constexpr bool kMaySumInCluster =
-    !kGrouped && !HasOwnParams<E> && L::kShape.may_sum_in_cluster(L::kMath);
+    kMaySplit<E, kGrouped>&& L::kShape.may_sum_in_cluster(L::kMath);
 
 template <MainLoop L, Epilogue E, bool kGrouped, class Params>
 TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp) {
@@ -131,7 +134,8 @@ TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp)
   const int consumer = warp / kWarpgroupWarps;
   const int first_row = block.pingpong ? 0 : consumer * kRows;
   using Mover = ResultMover<Stored, kRows, kCols, kGrouped, TakesPairs<E>>;
-  Mover mover(result, warp);
+  const int cols = Narrows<L> ? block.tile_cols : kCols;
+  Mover mover(result, warp, cols);
   wait_for_previous_kernel();
   const E epilogue = make_epilogue<E>(params);
 
@@ -167,20 +171,23 @@ TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp)
     if constexpr (L::kShape.fills_registers()) own = ConsumerTile(ring.wait_by_warp(), first_row);
     if constexpr (kMaySumInCluster<L, E, kGrouped>) {
       if (__builtin_expect(block.cluster_slices > 1, 0)) {
-        slices.add(accumulators,
+        slices.add(accumulators, cols,
                    own.row + mover.first_row(0) < own.row_end && own.col < own.col_end);
         // The other warps store nothing, but help to spread the bias.
         if (!owns_rows) own.row_end = 0;
       }
     }
-    if (own.partial != WorkTile::kWhole) {
-      const int64_t floats = (block.pingpong ? 1 : kConsumers) * kRows * kCols;
-      mover.store_partial(accumulators, own, result.partials + own.partial * floats, first_row);
+    if (kMaySplit<E, kGrouped> && own.partial != WorkTile::kWhole) {
+      const int rows = (block.pingpong ? 1 : kConsumers) * kRows;
+      mover.store_partial(accumulators, own, result.partials + own.partial * int64_t{rows * cols},
+                          first_row, rows);
     } else if (own.col < own.col_end) {
       AccumulatorTile<kRows, kCols, Mover> values(accumulators, own, mover);
       epilogue(values);
     }
-    if constexpr (HasOwnParams<E>) own.is_last = from_lane_0(ring.wait_by_warp().is_last);
+    if constexpr (HasOwnParams<E> || (Narrows<L> && L::kShape.fills_registers())) {
+      own.is_last = from_lane_0(ring.wait_by_warp().is_last);
+    }
     if (own.is_last) break;
   }
   mover.end();
@@ -204,7 +211,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<L>)
 
   Pipeline pipeline(block, kMaySumInCluster<L, E, S::kGrouped>);
   P::prefetch(params.producer, warp);
-  if (warp == 2 && result.out_by_vector) ptx::prefetch_tensor_map(result.maps[0]);
+  if (warp == 2 && (result.out_by_vector || result.stores_transposed)) {
+    ptx::prefetch_tensor_map(result.maps[0]);
+  }
   if (warp == 3 && result.out_by_vector && result.output.pre_activation) {
     ptx::prefetch_tensor_map(result.maps[1]);
   }

@@ -89,6 +89,9 @@ struct BlockParams {
   int cluster_slices;
   Divisor stages;
   int stage_bytes;
+  int tile_cols;
+  // A cooperative tile with more k blocks has its second consumer lag, if the kernel can.
+  int lags_after;
   // Within a stage, which starts with a.
   int b_offset;
   // The warps that fill each stage, and how many of their threads arrive at its barrier.
@@ -155,8 +158,13 @@ struct ResultParams {
   CUtensorMap maps[2];
   Output output;
   float* partials;
+  // They lie as the result does, so that the second launch both loads and stores vectors.
+  bool partials_by_columns;
   // The rows are aligned and hold whole vectors.
   bool out_by_vector, c_by_vector;
+  // The same of the columns of a result that needs no other trip through the staging buffers. The
+  // map is then of its transpose.
+  bool stores_transposed;
 };
 
 template <class SchedulerParams, class ProducerParams>

@@ -70,4 +70,8 @@ concept MainLoop = requires(Accumulators<L::kShape.rows, L::kShape.cols>& accumu
     // By the last producer warp, which brings the scales. It takes the scheduler's kGrouped.
     && (!traits_of(L::kMath).has_scales() || requires { typename L::template Copier<false>; });
 
+// One that also takes tiles that are narrower than its accumulators.
+template <class L>
+concept Narrows = L::kNarrows;
+
 }  // namespace torch_ext::gemm::hopper

@@ -27,8 +27,8 @@ class ResultMover {
  public:
   static constexpr bool kIsGrouped = kGrouped;
 
-  TX_DEVICE ResultMover(const ResultParams& params, int consumer_warp)
-      : params_(params), warp_(consumer_warp) {}
+  TX_DEVICE ResultMover(const ResultParams& params, int consumer_warp, int cols)
+      : params_(params), warp_(consumer_warp), cols_(cols) {}
 
   // Before the main loop, which then hides the latency of bias and c.
   TX_DEVICE void prefetch(const ConsumerTile& tile, bool reads_c) {
@@ -53,6 +53,7 @@ class ResultMover {
   TX_DEVICE void combine_bias(Registers& registers, const ConsumerTile& tile, Step step) {
     if (!kHoldsBias) load_bias(tile);
     const float* bias = spread_bias();
+    const int lane = late_lane();
     const auto combine_each = [&](auto position) {
 #pragma unroll
       for (int i = 0; i < kCols / 2; ++i) {
@@ -64,9 +65,9 @@ class ResultMover {
       }
     };
     if (bias_along_rows()) {
-      combine_each([&](int band, int i) { return first_row(band) + accumulator_row(i); });
+      combine_each([&](int band, int i) { return first_row(band) + accumulator_row(i, lane); });
     } else {
-      combine_each([&](int, int i) { return accumulator_col(i); });
+      combine_each([&](int, int i) { return accumulator_col(i, lane); });
     }
   }
 
@@ -96,6 +97,9 @@ class ResultMover {
   template <class Step>
   TX_DEVICE void store(Registers& registers, const ConsumerTile& tile, bool maps, Step step) {
     const Output& output = params_.output;
+    if constexpr (Float16<T> && !kGrouped) {
+      if (__builtin_expect(params_.stores_transposed, 0)) return store_transposed(registers, tile);
+    }
     with_type(output.out, [&]<class Out>(Type<Out>) {
       bool is_result = !output.pre_activation;
 #pragma unroll 1
@@ -118,12 +122,17 @@ class ResultMover {
 
   // `partial` is an fp32 tile, in which this consumer's rows begin at `own_row`.
   TX_DEVICE void store_partial(const Registers& registers, const ConsumerTile& tile, float* partial,
-                               int own_row) const {
-    const int rows = tile.row_end - tile.row - first_row(0) - accumulator_row(0);
-    const int cols = tile.col_end - tile.col;
-    const int pitch = partial_pitch(kCols, tile.col_end);
-    float* own = advance(
-        partial, (own_row + first_row(0) + accumulator_row(0)) * pitch + accumulator_col(0));
+                               int own_row, int tile_rows) const {
+    if (params_.partials_by_columns) {
+      return store_partial_by_columns(registers, tile, partial + own_row,
+                                      partial_pitch(tile_rows, tile.row_end));
+    }
+    const int lane = late_lane();
+    const int rows = tile.row_end - tile.row - first_row(0) - accumulator_row(0, lane);
+    const int cols = min(tile.col_end - tile.col, cols_);
+    const int pitch = partial_pitch(cols_, tile.col_end);
+    float* own = advance(partial, (own_row + first_row(0) + accumulator_row(0, lane)) * pitch +
+                                      accumulator_col(0, lane));
 #pragma unroll
     for (int half = 0; half < 2 * kBands; ++half) {
       const int row = half / 2 * kMmaRows + half % 2 * 8;
@@ -152,7 +161,7 @@ class ResultMover {
 
   template <class Element>
   TX_DEVICE Cursor<Element> first_strip(const ConsumerTile& tile) const {
-    return {tile, tile.row + first_row(0)};
+    return {tile, cols_, tile.row + first_row(0)};
   }
 
  private:
@@ -174,6 +183,52 @@ class ResultMover {
     __syncwarp();
   }
 
+  // A warp's rows are only a quarter of a line of such a result. So the consumer's warps exchange
+  // their squares, and each stores 16 whole lines.
+  TX_DEVICE void store_transposed(Registers& registers, const ConsumerTile& tile) {
+    const int own = warp_ % kWarpgroupWarps;
+    const int barrier = 1 + warp_ / kWarpgroupWarps;
+    const int lane = late_lane();
+#pragma unroll 1
+    for (Cursor<T> cursor{tile, cols_, tile.row}; cursor; cursor.advance(), ++stores_) {
+      wait_for_stores<1>();
+      ptx::warpgroup_sync(barrier);
+      cursor.for_each_square(registers, [&](int i, const Square& square) {
+        Strip<T>(warp_ - own + i, stores_).write_transposed(own, square, lane);
+      });
+      ptx::fence_for_tma();
+      ptx::warpgroup_sync(barrier);
+      const int col = cursor.col() + own * kSquareCols;
+      if (col >= tile.col + cols_) {
+        // The next wait counts on a store of this buffer.
+        wait_for_stores<0>();
+      } else if (ptx::elect_one()) {
+        ptx::tma_store(params_.maps[0], {cursor.row, col, tile.inner, tile.outer},
+                       Strip<T>(warp_, stores_).address());
+      }
+    }
+  }
+
+  TX_DEVICE void store_partial_by_columns(const Registers& registers, const ConsumerTile& tile,
+                                          float* partial, int pitch) const {
+    const int rows = tile.row_end - tile.row - first_row(0);
+    const int lane = late_lane();
+    const int cols = min(tile.col_end - tile.col, cols_) - accumulator_col(0, lane);
+    float* own = advance(
+        partial, accumulator_col(0, lane) * pitch + first_row(0) + accumulator_row(0, lane));
+#pragma unroll
+    for (int i = 0; i < kCols / 4; ++i) {
+#pragma unroll
+      for (int half = 0; half < 2 * kBands; ++half) {
+        const int row = half / 2 * kMmaRows + half % 2 * 8;
+        if (row < rows && i / 2 * 8 + i % 2 < cols) {
+          own[row] = registers[half / 2][i / 2 * 4 + half % 2 * 2 + i % 2];
+        }
+      }
+      own = advance(own, (i % 2 == 0 ? 1 : 7) * pitch);
+    }
+  }
+
   // Goes through a copy of a few registers at a time, so that the step's code is there once.
   template <class Out, class Step>
   TX_DEVICE static void write_mapped(Registers& registers, const Cursor<Out>& cursor,
@@ -185,7 +240,7 @@ class ResultMover {
     constexpr int kPerBand = kCols / 2 / kSize;
     int part = cursor.strip * (Strip<Out>::kSquares / kSquares);
 #pragma unroll 1
-    for (int square = 0; square < Strip<Out>::kSquares && part < kPerBand;
+    for (int square = 0; square < Strip<Out>::kSquares && part * 2 * kSize < cursor.cols;
          square += kSquares, ++part) {
       Fragment<float, kSize> values;
       with_constant<0, kBands * kPerBand>(cursor.band * kPerBand + part, [&](auto index) {
@@ -238,7 +293,7 @@ class ResultMover {
   TX_DEVICE void prefetch_c(const ConsumerTile& tile) const {
     const MatrixView& c = params_.output.c;
     const int line = c.dtype == DType::Float ? 32 : 64;
-    const int end = min(tile.col + kCols, tile.col_end);
+    const int end = min(tile.col + cols_, tile.col_end);
     for (int band = 0; band < kBands; ++band) {
       const int row = tile.row + first_row(band) + lane_id() % kStripRows;
       if (row >= tile.row_end) return;
@@ -304,6 +359,8 @@ class ResultMover {
 
   const ResultParams& params_;
   int warp_;
+  // Of a tile, at most kCols.
+  int cols_;
   // Counts this warp's TMA stores, across tiles. The last one may still be reading its buffer.
   unsigned stores_ = 0;
   uint32_t bias_bits_[kBiasPerThread] = {};

@@ -187,6 +187,13 @@ Coord stored_size(const Problem& problem) {
   return size;
 }
 
+bool stores_transposed(const Problem& problem, const Plan& plan) {
+  const Output& output = problem.output;
+  return size_of(problem.a.view.dtype) == 2 && output.out && size_of(output.out.dtype) == 2 &&
+         output.out.transposed().has_whole_vectors(problem.size.row) && !output.c &&
+         !output.pre_activation && output.activation == Activation::None && !plan.sums_in_cluster;
+}
+
 Schedule with_counter(Schedule schedule, const Context& context) {
   if (!schedule.needs_counter()) return schedule;
   schedule.counter = counter_for(context);
@@ -215,6 +222,10 @@ DenseParams make_params(const Problem& problem, const Plan& plan, const Context&
   block.cluster_slices = 1;
   block.stage_bytes = stage_bytes(a_bytes, b_bytes, math);
   block.stages = Divisor(plan.stages(block.stage_bytes));
+  block.tile_cols = plan.tile_cols();
+  // Over less than a lap of the stages, the first could pass two turns before one is taken.
+  block.lags_after =
+      plan.consumer.is_medium() ? block.stages.value() : std::numeric_limits<int>::max();
   block.b_offset = a_bytes;
   block.a_k_major = a.k_major();
   block.b_k_major = b.k_major();
@@ -244,8 +255,14 @@ void for_each_launch(const Problem& problem, const Plan& plan, Context& context,
   const Schedule& first = schedules.front();
   params.block.cluster_slices = first.cluster_slices;
   if (first.has_partials()) {
+    params.result.partials_by_columns = problem.is_by_columns();
     params.result.partials =
         context.allocate_array<float>(first.partial(first.slots(), 0) * first.partial_floats());
+  }
+  if (stores_transposed(problem, plan) && !params.result.out_by_vector) {
+    params.result.stores_transposed = true;
+    params.result.maps[0] = make_tensor_map(problem.output.out.transposed(),
+                                            problem.size.transposed(), {kStripRows}, context);
   }
   for (const Schedule& schedule : schedules) {
     params.scheduler = with_counter(schedule, context);

@@ -12,9 +12,14 @@ inline constexpr int kSquareCols = 16;
 inline constexpr int kSquareSize = kStripRows * kSquareCols / kWarpSize;
 using Square = Fragment<float, kSquareSize>;
 
+// What follows from lane_id() would be computed early, and hold registers in the main loop.
+TX_DEVICE int late_lane() { return opaque(lane_id()); }
+
 // Where a thread's accumulator i lies in its warp's 16 rows.
-TX_DEVICE int accumulator_row(int i) { return lane_id() / 4 + i / 2 % 2 * 8; }
-TX_DEVICE int accumulator_col(int i) { return lane_id() % 4 * 2 + i / 4 * 8 + i % 2; }
+TX_DEVICE int accumulator_row(int i, unsigned lane = lane_id()) { return lane / 4 + i / 2 % 2 * 8; }
+TX_DEVICE int accumulator_col(int i, unsigned lane = lane_id()) {
+  return lane % 4 * 2 + i / 4 * 8 + i % 2;
+}
 
 // The part of a matrix in global memory that a strip stands for.
 template <class T>
@@ -50,6 +55,14 @@ class Strip {
         *pair(square, i) = make_float2(values[i], values[i + 1]);
       }
     }
+  }
+
+  // The values' columns become the strip's rows.
+  TX_DEVICE void write_transposed(int square, const Square& values, unsigned lane) const {
+    ptx::store_transposed_matrices(
+        shared_at(offset(lane / 16 * 8 + lane % 8, square * kSquareCols + lane / 8 % 2 * 8)),
+        {pack_pair<T>(values[0], values[1]), pack_pair<T>(values[2], values[3]),
+         pack_pair<T>(values[4], values[5]), pack_pair<T>(values[6], values[7])});
   }
 
   TX_DEVICE void write_pairs(int square, const uint32_t (&pairs)[4], int lane = lane_id()) const {
@@ -127,7 +140,7 @@ class Strip {
     constexpr int kPerWord = sizeof(Word) / sizeof(T);
     constexpr int kPerRow = kCols / kPerWord / kWarpSize;
     constexpr int kRows = 4 / kPerRow;
-    const int col = kPerWord == 1 ? lane_id() : opaque(lane_id()) * kPerWord;
+    const int col = kPerWord == 1 ? lane_id() : late_lane() * kPerWord;
     T* global = to.corner + col;
 #pragma unroll 1
     for (int first = 0; first < to.rows; first += 8) {
@@ -154,8 +167,7 @@ class Strip {
   TX_DEVICE void flush_columns(const Window<T>& to) const {
     constexpr int kSize = kVectorSize<T>;
     constexpr int kColsPerStep = kWarpSize * kSize / kStripRows;
-    // Else what follows from it would hold registers in the main loop.
-    const unsigned lane = opaque(lane_id());
+    const unsigned lane = late_lane();
     const int row = lane % (kStripRows / kSize) * kSize;
     const int col = lane / 4 + (Float16<T> ? lane / 2 % 2 * 8 : 0);
     T* global = to.corner + col * to.col_stride + row;

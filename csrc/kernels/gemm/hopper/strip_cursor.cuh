@@ -28,6 +28,8 @@ struct StripCursor {
   static constexpr int kWidth = Strip<Element>::kCols;
   static constexpr int kPerBand = ceil_div(kCols, kWidth);
   const ConsumerTile& tile;
+  // Of the tile.
+  int cols;
   int row;
   int band = 0;
   int strip = 0;
@@ -36,7 +38,7 @@ struct StripCursor {
   TX_DEVICE int col() const { return tile.col + strip * kWidth; }
 
   TX_DEVICE void advance() {
-    if (++strip < kPerBand && col() < tile.col_end) return;
+    if (++strip * kWidth < cols && col() < tile.col_end) return;
     strip = 0;
     row += kMmaRows;
     ++band;
@@ -44,7 +46,7 @@ struct StripCursor {
 
   // TMA clips a strip at the result's edge, but not at the tile's.
   TX_DEVICE bool suits_tma() const {
-    return (strip + 1) * kWidth <= kCols || tile.col + kCols >= tile.col_end;
+    return (strip + 1) * kWidth <= cols || tile.col + cols >= tile.col_end;
   }
 
   TX_DEVICE Window<Element> window(const MatrixView& matrix, bool by_vector) const {
@@ -53,7 +55,7 @@ struct StripCursor {
             matrix.stride.row,
             matrix.stride.col,
             min(tile.row_end - row, kStripRows),
-            min(min(tile.col_end, tile.col + kCols) - col(), kWidth),
+            min(min(tile.col_end, tile.col + cols) - col(), kWidth),
             by_vector};
   }
 

@@ -36,10 +36,6 @@ CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, Box box
                                         static_cast<cuuint32_t>(box.rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
 
-  // Fetching two lines at a time helps a stream from memory, unless rows straddle lines already.
-  const auto promotion = matrix.has_rows_on_lines() ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                                    : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-
   const auto bits = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                     : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                  : CU_TENSOR_MAP_DATA_TYPE_UINT32;
@@ -51,8 +47,8 @@ CUtensorMap make_tensor_map(const MatrixView& matrix, const Coord& size, Box box
   CUtensorMap map;
   const auto encode = [&] {
     return encoder(&map, type, sizes.size(), matrix.data, sizes.data(), strides.data(),
-                   sides.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
-                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                   sides.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {

@@ -14,10 +14,9 @@ class Turn {
   TX_DEVICE Turn(const BlockParams& block, Pipeline& pipeline, int consumer, unsigned tiles_before,
                  int k_blocks)
       : pipeline_(pipeline), consumer_(consumer), passes_(block.pingpong) {
-    // Over less than a lap of the stages, the first could pass two turns before one is taken.
     if (block.pingpong) {
       pipeline.take_turn(consumer, tiles_before / kConsumers);
-    } else if (kLag > 0 && k_blocks > block.stages.value()) {
+    } else if (kLag > 0 && k_blocks > block.lags_after) {
       passes_ = consumer == 0;
       // The second still holds the stage before, and the first needs all the others.
       if (consumer == 1) first_held_back_ = k_blocks - min(kLag, block.stages.value() - 1);

@@ -4,7 +4,7 @@
 namespace torch_ext::gemm::light {
 namespace {
 
-constexpr Network<kFeatureCount, 32> kNetwork{
+constexpr Network<kFeatureCount, 64> kNetwork{
 #include "kernels/gemm/light/network.inc"
 };
 

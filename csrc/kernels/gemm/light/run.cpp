@@ -35,7 +35,7 @@ void run(const Problem& given, const Plan& wanted, Context& context) {
   if (plan.slices <= (is_direct ? kMaxClusterSize : 1)) return launch(problem, plan, context);
 
   // The partials lie as the result does.
-  const bool by_columns = is_by_columns(problem);
+  const bool by_columns = problem.is_by_columns();
   const Problem whole = by_columns ? problem.swapped() : problem;
   const Coord& size = whole.size;
   const MatrixView partials =

@@ -18,12 +18,6 @@ void run(const Problem& problem, const Plan& plan, Context& context);
 void launch_direct(const Problem& problem, const Plan& plan, const Context& context);
 void launch_stream(const Problem& problem, const Plan& plan, const Context& context);
 
-// Whether neighbouring rows of the result are closer in memory than neighbouring columns.
-inline bool is_by_columns(const Problem& problem) {
-  const Coord& stride = problem.output.out.stride;
-  return problem.size.col == 1 || (problem.size.row > 1 && stride.row < stride.col);
-}
-
 // The sums are the result, and its rows are contiguous. A shallow product spends most of its time
 // in the epilogue, so this case has a shorter one.
 inline bool only_stores(const Output& output) {

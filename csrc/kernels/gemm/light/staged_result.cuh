@@ -26,7 +26,7 @@ struct ResultLayout {
   // In sums.
   int pitch, size;
 
-  ResultLayout(const Problem& problem, const Plan& plan) : by_columns(is_by_columns(problem)) {
+  ResultLayout(const Problem& problem, const Plan& plan) : by_columns(problem.is_by_columns()) {
     const Problem stored = by_columns ? problem.swapped() : problem;
     const int cols = by_columns ? plan.tile_rows() : plan.tile_cols();
     const int inside = static_cast<int>(std::min<int64_t>(cols, stored.size.col));
