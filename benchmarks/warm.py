@@ -6,12 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from benchmarks.blocks import loss_and_mlp, moe
+from benchmarks.blocks import loss_and_mlp, moe, norm
 from benchmarks.reductions import gather
 
 
 def compile_cases(family: str) -> None:
-    for case in (loss_and_mlp.FAMILIES | moe.FAMILIES)[family]():
+    for case in (loss_and_mlp.FAMILIES | moe.FAMILIES | norm.FAMILIES)[family]():
         case.candidates["compile"]()
 
 
@@ -22,9 +22,7 @@ def compile_gather(size: gather.Size) -> None:
 
 
 WORK: dict[str, list[Callable[[], None]]] = {
-    "loss": [partial(compile_cases, "loss")],
-    "mlp": [partial(compile_cases, "mlp")],
-    "moe": [partial(compile_cases, "moe")],
+    **{x: [partial(compile_cases, x)] for x in ("loss", "mlp", "moe", "norm", "rotary")},
     "gather": [partial(compile_gather, size) for size in gather.SIZES],
 }
 

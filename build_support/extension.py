@@ -25,7 +25,7 @@ CUDA_HOST_SOURCES = re.compile(
 )
 # The folders of csrc/ops that are compiled together. Any other is a unit of its own.
 UNITS = {
-    "base": ("ops", "common", "splitk", "quantize"),
+    "base": ("ops", "common", "splitk", "quantize", "rows"),
     "reductions": ("reduce", "edges"),
     "blocks": ("blocks", "mlp", "loss", "moe"),
 }

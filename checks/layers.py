@@ -8,10 +8,10 @@ from pathlib import Path
 
 # From the bottom up. Those on one level do not use each other.
 LEVELS = {
-    "csrc/kernels": ["core", "reduce", "gemm", "epilogues", "blocks", "fp8"],
+    "csrc/kernels": ["core", "reduce", "gemm rows", "epilogues", "blocks", "fp8"],
     "csrc/ops": [
         "common",
-        "reduce splitk",
+        "reduce splitk rows",
         "edges quantize",
         "products",
         "blocks",

@@ -292,6 +292,19 @@ def dense_reductions() -> None:
     tx.splitk_reduce(values(9000, 3, dtype=torch.float32))
 
 
+def row_kernels() -> None:
+    # Several teams in a warp, several warps in a team, odd rows, and more than a team holds.
+    for dtype, shape in itertools.product(FLOATS, [(70, 24), (900, 1032), (9, 77), (3, 8200)]):
+        x, weight = values(*shape, dtype=dtype), values(shape[1], dtype=dtype)
+        leaves = [each.requires_grad_() for each in (x, weight, weight.clone().detach())]
+        outputs = tx.layer_norm(*leaves, residual=values(*shape, dtype=dtype))
+        torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
+        tx.rms_norm(x, weight).sum().backward()
+        table = values(shape[0], 16, dtype=dtype)
+        for interleaved in (False, True):
+            tx.rotary(x, table, table, interleaved=interleaved).sum().backward()
+
+
 def operators_for(dtype: torch.dtype) -> list[Any]:
     names = ["sum", "min", "max", "prod", "argmin", "argmax"]
     return [*names, "mean", "logsumexp"] if dtype.is_floating_point else names
@@ -409,6 +422,7 @@ def launch_all() -> None:
     if can(torch.device("cuda", 0), "multiply"):
         fp8_blocks()
     torch.use_deterministic_algorithms(False)
+    row_kernels()
     dense_reductions()
     segmented_reductions()
     gathered_reductions()

@@ -9,6 +9,7 @@ from torch_ext._ops.override import override_matmul
 from torch_ext._ops.plan import gemm_plan
 from torch_ext._ops.products import gemm, grouped_gemm, linear, splitk_reduce
 from torch_ext._ops.reductions import reduce, segment_expand, segment_reduce, segment_softmax
+from torch_ext._ops.rows import layer_norm, rms_norm, rotary
 
 __version__ = "0.3.0.dev0"
 
@@ -21,6 +22,7 @@ __all__ = [
     "gemm",
     "gemm_plan",
     "grouped_gemm",
+    "layer_norm",
     "linear",
     "linear_cross_entropy",
     "matmul",
@@ -29,6 +31,8 @@ __all__ = [
     "nn",
     "override_matmul",
     "reduce",
+    "rms_norm",
+    "rotary",
     "segment_expand",
     "segment_reduce",
     "segment_softmax",

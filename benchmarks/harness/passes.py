@@ -5,13 +5,14 @@ import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from benchmarks.harness.timing import (
     OURS,
-    Candidate,
     Case,
     Inputs,
     relative_error,
@@ -20,6 +21,7 @@ from benchmarks.harness.timing import (
 SLEEP_CYCLES = 18_000_000  # About 10 ms.
 # Returns the result, then the gradients.
 Passes = Callable[[], Sequence[Tensor]]
+Upstream = Tensor | tuple[Tensor, ...] | None
 
 
 @contextmanager
@@ -32,10 +34,13 @@ def random(*shape: int, scale: float = 1) -> Tensor:
     return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=scale)
 
 
-def both_passes(forward: Candidate, tensors: Inputs, upstream: Tensor | None) -> Sequence[Tensor]:
+def both_passes(
+    forward: Callable[..., Any], tensors: Inputs, upstream: Upstream
+) -> Sequence[Tensor]:
     leaves = [x.detach().requires_grad_() for x in tensors]
-    result = forward(*leaves)
-    return result.detach(), *torch.autograd.grad(result, leaves, upstream)
+    results = forward(*leaves)
+    results = results if isinstance(results, tuple) else (results,)
+    return *(x.detach() for x in results), *torch.autograd.grad(results, leaves, upstream)
 
 
 def optional_peers(**makers: tuple[str, Callable[[], Passes]]) -> dict[str, Passes]:
@@ -54,10 +59,10 @@ def optional_peers(**makers: tuple[str, Callable[[], Passes]]) -> dict[str, Pass
 
 def block_case(
     name: str,
-    formula: Candidate,
-    ours: Candidate,
+    formula: Callable[..., Any],
+    ours: Callable[..., Any],
     tensors: Inputs,
-    upstream: Tensor | None,
+    upstream: Upstream,
     others: dict[str, Passes],
     flops: int,
 ) -> Case:
@@ -70,7 +75,7 @@ def block_case(
 
     @cache
     def exact() -> Sequence[Tensor]:
-        wide_upstream = None if upstream is None else upstream.double()
+        wide_upstream = tree_map_only(Tensor, Tensor.double, upstream)
         return both_passes(formula, [x.double() for x in tensors], wide_upstream)
 
     def error_of(outcome: Sequence[Tensor], _: Inputs) -> float:

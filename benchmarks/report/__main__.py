@@ -60,7 +60,7 @@ DESCRIPTIONS = {
     "host-override": "the host's time for small Falcon and encoder steps under `override_matmul`",
 }
 OWN_TABLES = ["loss", "mlp", "grouped", "moe", "gather", "graphs", "fp8", "fp8_layer"]
-OWN_TABLES += ["loss-elsewhere", "mlp-elsewhere", "moe-elsewhere"]
+OWN_TABLES += ["loss-elsewhere", "mlp-elsewhere", "moe-elsewhere", "norm", "rotary"]
 # Families that have a mean for each last word of their cases' names.
 PARTS = {"gather": ["forward", "training"], "grouped": ["forward", "dgrad", "wgrad"]}
 CHARTED = {

@@ -55,6 +55,11 @@ class Call:
         self.compute_dtype = torch.promote_types(self.dtype, torch.float32)
         self.trained = [name for name, x in tensors.items() if x.is_floating_point()]
 
+    @property
+    def name(self):
+        """Of the operator."""
+        return getattr(self, "function", self.ours).__name__
+
     def leaves(self, change=lambda x: x):
         """Fresh leaves. A tensor that was given twice stays one tensor."""
         fresh = {id(x): change(x) if x.is_floating_point() else x for x in self.tensors.values()}

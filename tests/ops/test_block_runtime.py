@@ -1,4 +1,4 @@
-"""What the blocks promise of autograd, autocast, bits and streams."""
+"""What the blocks, the norms and rotary promise of autograd, autocast, bits and streams."""
 
 from functools import partial
 
@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_ext as tx
 from tests.helpers.block_calls import BIASES, Loss, Mlp, assert_same_bits, logits_limited
 from tests.helpers.moe_calls import EXPERT_BIASES, Moe
+from tests.helpers.row_calls import Norm, Rotary
 from tests.helpers.support import HALVES, capture, no_synchronisation
 
 MAKERS = {
@@ -23,12 +24,18 @@ MAKERS = {
     "moe-odd": partial(Moe, (140, 2, 5, 27, 75)),
     "moe-one-token": partial(Moe, (1, 4, 9, 48, 64)),
 }
+ROW_MAKERS = {
+    "rms": partial(Norm, (2, 700, 1032)),
+    "layer": partial(Norm, (140, 77), centers=True, given=("weight", "bias", "residual")),
+    "rotary": partial(Rotary, (2, 70, 3, 32), (70, 1, 16)),
+}
+only_blocks = pytest.mark.parametrize("make", MAKERS, indirect=True)
 
 
-@pytest.fixture(params=MAKERS)
+@pytest.fixture(params=MAKERS | ROW_MAKERS)
 def make(request):
     with logits_limited(100_000 if request.param.startswith("chunked") else None):
-        yield MAKERS[request.param]
+        yield (MAKERS | ROW_MAKERS)[request.param]
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
@@ -93,6 +100,7 @@ def test_saved_tensors_may_come_back_with_other_strides(call):
     call.assert_right(outcome)
 
 
+@only_blocks
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_autocast(make, gemm_device, dtype):
     call = make(dtype, gemm_device)
@@ -104,6 +112,13 @@ def test_autocast(make, gemm_device, dtype):
     assert not torch.equal(weight_grad, weight_grad.to(dtype).float()), "rounded on the way"
     with torch.autocast(gemm_device, dtype):
         assert_same_bits(call.outcome(change=torch.Tensor.float), outcome)
+
+
+@pytest.mark.parametrize("make", ROW_MAKERS, indirect=True)
+def test_autocast_changes_nothing_of_norms_and_rotary(call, gemm_device):
+    with torch.autocast(gemm_device, torch.bfloat16):
+        outcome = call.outcome()
+    assert_same_bits(outcome, call.outcome())
 
 
 def test_autocast_leaves_fp64_alone(make, device):

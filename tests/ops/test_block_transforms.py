@@ -1,4 +1,4 @@
-"""The blocks under higher derivatives, torch.func, the compiler and export."""
+"""Blocks, norms and rotary under higher derivatives, torch.func, the compiler and export."""
 
 from functools import partial
 
@@ -9,6 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 from tests.helpers.block_calls import BIASES, Loss, Mlp, logits_limited
 from tests.helpers.moe_calls import EXPERT_BIASES, Moe
+from tests.helpers.row_calls import Norm, Rotary
 
 MAKERS = {
     "gated": lambda n, *where: Mlp((n, 3, 7, 4), *where, ("gate", *BIASES, "residual")),
@@ -19,6 +20,10 @@ MAKERS = {
     "moe": lambda n, *where: Moe((n, 2, 4, 3, 7), *where, EXPERT_BIASES).with_foreign_slots(),
     "clamped": lambda n, *where: Mlp((n, 3, 7, 4), *where).clamped(up_offset=1.0),
     "clamped-moe": lambda n, *where: Moe((n, 2, 4, 3, 7), *where).clamped(interleaved=True),
+    "rms": lambda n, *where: Norm((n, 3, 8), *where),
+    "layer": lambda n, *where: Norm((n, 7), *where, True, ("weight", "bias", "residual")),
+    "rotary": lambda n, *where: Rotary((n, 3, 8), (n, 1, 6), *where),
+    "interleaved": lambda n, *where: Rotary((n, 3, 16), (3, 16), *where, True),
 }
 every_kind = pytest.mark.parametrize("kind", MAKERS)
 TRANSFORMS = {
@@ -99,7 +104,8 @@ def test_batched_upstream_gradients(device, kind):
 @every_kind
 def test_opcheck(device, fresh_compiler, kind):
     call = dense(MAKERS[kind](5, torch.bfloat16, device))
-    operator = getattr(torch.ops.torch_ext, call.ours.__name__).default
+    overload = "residual" if kind == "layer" else "default"
+    operator = getattr(getattr(torch.ops.torch_ext, call.name), overload)
     torch.library.opcheck(operator, (), call.leaves() | call.options)
 
 
@@ -114,7 +120,10 @@ def test_meta_tensors(kind):
 
 @pytest.mark.parametrize(
     ("kind", "backend"),
-    [(kind, "inductor" if kind in ("gated", "mean", "moe") else "aot_eager") for kind in MAKERS],
+    [
+        (kind, "inductor" if kind in ("gated", "mean", "moe", "layer", "rotary") else "aot_eager")
+        for kind in MAKERS
+    ],
 )
 def test_one_graph_serves_all_token_counts(device, fresh_compiler, kind, backend):
     calls = [dense(MAKERS[kind](n, torch.bfloat16, device)) for n in (5, 9, 300)]
@@ -136,7 +145,9 @@ def test_compiled_under_autocast_and_in_chunks(device, fresh_compiler, kind):
     call.assert_right(outcome)
 
 
-@pytest.mark.parametrize("kind", ["gated", "sum", "none", "moe", "clamped", "clamped-moe"])
+@pytest.mark.parametrize(
+    "kind", ["gated", "sum", "none", "moe", "clamped", "clamped-moe", "rms", "layer", "rotary"]
+)
 def test_export_with_any_token_count(device, kind):
     example, call = (dense(MAKERS[kind](n, torch.bfloat16, device)) for n in (5, 300))
 

@@ -26,28 +26,77 @@ struct OperatorFunction : torch::autograd::Function<OperatorFunction<Node>> {
   static constexpr bool is_traceable = true;
 
   template <class Op>
-  static Tensor record(const Op& args, const Op& to) {
-    return std::apply([&](const auto&... x) { return OperatorFunction::apply(args, to, x...); },
-                      tie_tensors(to));
+  static auto record(const Op& args, const Op& to) {
+    const auto with_edges = [&]<class... Member>(const Member&... x) {
+      return OperatorFunction::apply(args, to, Field<Member>::flatten(x)...);
+    };
+    return std::apply(with_edges, tie_tensors(to));
   }
 
   template <class Op, class... Tensors>
-  static Tensor forward(AutogradContext* context, const Op& args, const Op& to,
-                        const Tensors&... tensors) {
+  static auto forward(AutogradContext* context, const Op& args, const Op& to,
+                      const Tensors&... tensors) {
     const at::AutoDispatchBelowADInplaceOrView below;
     SavedInputs::save(context, {tensors...});
     return Node::forward(context, args, to);
   }
 
-  // Node::backward gives the gradients of the leading tensors.
+  // Node::backward takes the outputs' gradients, or the only one, and gives those of the leading
+  // tensors.
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
     const SavedInputs inputs(context);
-    variable_list grads = Node::backward(context, inputs, grad_outputs[0]);
+    variable_list grads;
+    if constexpr (requires { Node::backward(context, inputs, grad_outputs); }) {
+      grads = Node::backward(context, inputs, grad_outputs);
+    } else {
+      grads = Node::backward(context, inputs, grad_outputs[0]);
+    }
     grads.resize(inputs.count());
     grads.insert(grads.begin(), 2, Tensor());
     return grads;
   }
 };
+
+// The operators below have check(); unfused(), in differentiable operators; and
+// differentiate(to), where the tensors of `to` get the gradients.
+template <class Op>
+auto run_by_formula(const Op& args) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  args.check();
+  return args.unfused();
+}
+
+template <class Op>
+auto run_tracked(const Op& args, const Op& to) {
+  if (has_tangent(args)) return run_by_formula(args);
+  if (!tracks_gradient(args)) return call_below_autograd(args);
+  args.check();
+  return args.differentiate(to);
+}
+
+template <class Op>
+auto run_with_autograd(const Op& args) {
+  return run_tracked(args, args);
+}
+
+// torch.func refuses C++ autograd, and gets kTransformed.
+template <class Op, auto kTransformed = run_by_formula<Op>>
+void implement_with_formula(torch::Library& library) {
+  implement_on_every_device<Op>(library);
+  implement_packed<Op, run_with_autograd<Op>>(library, c10::DispatchKey::Autograd);
+  implement_packed<Op, kTransformed>(library, c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+}
+
+// A public operator that only calls such ones. torch.func would otherwise take it whole.
+template <auto kFunction>
+void define_composite(torch::Library& library, const std::string& name,
+                      const std::string& signature) {
+  using enum c10::DispatchKey;
+  library.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
+  for (const c10::DispatchKey key : {CompositeImplicitAutograd, FuncTorchDynamicLayerFrontMode}) {
+    library.impl(name.c_str(), torch::dispatch(key, TORCH_FN(kFunction)));
+  }
+}
 
 // The fused backward passes are not differentiable, and is_grads_batched cannot batch them.
 inline bool needs_formula(const Tensor& grad) {

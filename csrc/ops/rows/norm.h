@@ -1,0 +1,55 @@
+// The operators behind rms_norm and layer_norm.
+#pragma once
+
+#include "ops/common/steps.h"
+
+namespace torch_ext::ops {
+
+struct NormOptions {
+  double eps = 0, offset = 0;
+  // For layer_norm.
+  bool centers = false;
+};
+
+// Gives the result and, with a residual, the sum.
+struct Norm {
+  static constexpr const char* kName = "_norm";
+  Tensor input;
+  TensorOrNone weight, bias, residual;
+  NormOptions options;
+
+  static auto fields(auto& x) {
+    return std::tie(x.input, x.weight, x.bias, x.residual, x.options.eps, x.options.offset,
+                    x.options.centers);
+  }
+
+  ResultSpec check() const;
+  variable_list run() const;
+  variable_list unfused() const;
+  variable_list differentiate(const Norm& to) const;
+};
+
+// Gives the gradients that have a type, in their order. The input is the sum, if there was one.
+struct NormBackward {
+  static constexpr const char* kName = "_norm_backward";
+  static constexpr size_t kGradients = 4;
+  Tensor grad, input;
+  TensorOrNone weight, sum_grad;
+  NormOptions options;
+  // Of the input, the weight, the bias and the residual.
+  std::array<OptionalDtype, kGradients> dtypes;
+
+  static auto fields(auto& x) {
+    return std::tie(x.grad, x.input, x.weight, x.sum_grad, x.options.eps, x.options.offset,
+                    x.options.centers, x.dtypes[0], x.dtypes[1], x.dtypes[2], x.dtypes[3]);
+  }
+
+  variable_list run() const;
+  variable_list unfused() const;
+};
+
+// The outputs are contiguous and not empty. A gradient that is not wanted is undefined.
+void norm_cuda(const Norm& args, const variable_list& outputs);
+void norm_backward_cuda(const NormBackward& args, const variable_list& grads);
+
+}  // namespace torch_ext::ops
