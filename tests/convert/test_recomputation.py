@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ext as tx
 from tests.helpers import mixtures, models
-from tests.helpers.products import count_products
+from tests.helpers.products import MLP, SCALED, count_products, is_inside
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch_ext. fuse_loss=True is not honoured")
 
@@ -128,3 +129,26 @@ def test_each_call_keeps_its_own_answer(device):
 
     assert (step(ours), step(stock)) == (5, 0)
     assert_same_gradients(ours, stock)
+
+
+@pytest.mark.parametrize("precision", [None, "fp8"])
+def test_a_checkpoint_that_ends_in_an_mlp_does_not_repeat_its_last_product(device, precision):
+    shapes = [(9, 128), (256, 128), (128, 256), (256, 128)]
+    leaves = [torch.randn(shape, device=device).bfloat16().requires_grad_() for shape in shapes]
+
+    def layer(x, up, down, gate):
+        return x + tx.mlp(x, up, down, gate=gate, precision=precision)
+
+    def outcome(function):
+        """Also the products that MLPs repeat."""
+        result = function(*leaves)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            grads = torch.autograd.grad(result, leaves, torch.ones_like(result))
+        names = {"torch_ext::_gemm_out", *SCALED}
+        products = [x for x in profile.events() if x.name in names and not is_inside(x, names)]
+        return [result, *grads], sum(is_inside(x, {MLP}) for x in products)
+
+    checkpointed = partial(checkpoint, use_reentrant=False)
+    actual, repeated = outcome(partial(checkpointed, layer))
+    assert repeated == outcome(partial(checkpointed, lambda *x: layer(*x).sin()))[1] - 1
+    torch.testing.assert_close(actual, outcome(layer)[0], rtol=0, atol=0)

@@ -34,21 +34,29 @@ std::unique_ptr<TwoLayers> TwoLayers::in(Precision precision, Layers layers) {
 
 TwoLayers::Forward TwoLayers::forward(const Tensor& input, const Factors& bias,
                                       const GemmArgs& last, bool keeps) const {
+  Forward out = first_forward(input, bias, keeps);
+  out.result = down_forward(std::exchange(out.hidden, {}), last, input);
+  return out;
+}
+
+TwoLayers::Forward TwoLayers::first_forward(const Tensor& input, const Factors& bias,
+                                            bool keeps) const {
   // The experts' input has more rows by place than by token, and so is made again.
   const bool keeps_input = keeps && !experts;
   Forward out{.input = operand_of(as_rows(input),
                                   {Grain::Row, only_if(keeps_input, kTransposedInputGrain)},
                                   up.sym_size(-2))};
-  Operand hidden;
-  std::tie(out.pre_activations, hidden) = to_hidden(out.input, bias, keeps);
+  std::tie(out.pre_activations, out.hidden) = to_hidden(out.input, bias, keeps);
   out.input = {.layouts = {.transposed = out.input.layouts.transposed}};
   if (!keeps) out.pre_activations.reset();
-  out.result = from_hidden(std::exchange(hidden, {}), last, input);
-  if (experts) {
-    out.result = experts.sum_by_token(out.result, experts.places, experts.weights,
-                                      input.sym_sizes(), input.scalar_type());
-  }
   return out;
+}
+
+Tensor TwoLayers::down_forward(Operand hidden, const GemmArgs& last, const Tensor& input) const {
+  Tensor rows = from_hidden(std::exchange(hidden, {}), last, input);
+  if (!experts) return rows;
+  return experts.sum_by_token(rows, experts.places, experts.weights, input.sym_sizes(),
+                              input.scalar_type());
 }
 
 Gradients TwoLayers::down_backward(const Tensor& grad, const Tensor& pre_activations,

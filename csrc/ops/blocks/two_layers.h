@@ -86,10 +86,15 @@ class TwoLayers : protected Layers {
     Tensor result, pre_activations;
     // For an MLP's first weights' gradient.
     Operand input;
+    // Only between the two halves.
+    Operand hidden;
   };
 
   // `last` is the epilogue of the second layer.
   Forward forward(const Tensor& input, const Factors& bias, const GemmArgs& last, bool keeps) const;
+  // The same in two halves. The first gives all but the result.
+  Forward first_forward(const Tensor& input, const Factors& bias, bool keeps) const;
+  Tensor down_forward(Operand hidden, const GemmArgs& last, const Tensor& input) const;
 
   // The backward pass in two halves, between which a caller may free the pre-activations.
   Gradients down_backward(const Tensor& grad, const Tensor& pre_activations,

@@ -1,5 +1,9 @@
 // The autograd node of mlp. As in PyTorch, it keeps no bias, and the input only for a weight's
 // sake. In FP8 it keeps the input only transposed and quantised.
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/empty_strided.h>
+
 #include "ops/common/layer_checks.h"
 #include "ops/mlp/mlp.h"
 #include "ops/products/scaled.h"
@@ -15,21 +19,18 @@ struct MlpNode {
 
   static Tensor forward(AutogradContext* context, const Mlp& args, const Mlp& to) {
     variable_list saved = tensors_of(args);
-    Tensor result;
+    const TwoLayers::Forward pass = run(args);
+    saved[kPreActivations] = pass.pre_activations;
     if (args.precision == Precision::Fp8) {
-      const TwoLayers::Forward pass = args.forward(/*keeps=*/true);
-      result = pass.result;
-      saved[kPreActivations] = pass.pre_activations;
       saved[kInput] = pass.input.layouts.transposed.values;
       saved[kInputScales] = pass.input.layouts.transposed.scales;
     } else {
-      std::tie(result, saved[kPreActivations]) = call(MlpForward{args});
       if (!to.up.requires_grad() && !requires_grad(to.gate)) saved[kInput].reset();
       saved[kUpBias] = saved[kGateBias] = saved[kInputScales] = Tensor();
     }
     SavedInputs::save_tensors(context, std::move(saved), {kUp, kDown, kGate});
     save_gating(context, args.gating);
-    return result;
+    return pass.result;
   }
 
   static variable_list backward(AutogradContext* context, const SavedInputs& inputs,
@@ -52,6 +53,21 @@ struct MlpNode {
   }
 
  private:
+  static TwoLayers::Forward run(const Mlp& args) {
+    if (args.hidden != nullptr) {
+      const KernelGuard guard;
+      auto pass = args.layers()->first_forward(args.input, args.biases(), /*keeps=*/true);
+      *args.hidden = std::exchange(pass.hidden, {});
+      const auto shape = layer_shape(args.input, args.down);
+      pass.result = at::empty_strided_symint(shape, c10::SymDimVector(shape.size(), 0),
+                                             args.input.options().dtype(args.result_dtype()));
+      return pass;
+    }
+    if (args.precision == Precision::Fp8) return args.forward(/*keeps=*/true);
+    const auto [result, pre_activations] = call(MlpForward{args});
+    return {result, pre_activations};
+  }
+
   static variable_list through_layers(const Mlp& args, const variable_list& saved,
                                       const SavedInputs& inputs, const Tensor& grad) {
     const auto dtype = [&](Input input) { return inputs.dtype_if_wanted(input); };
@@ -117,12 +133,29 @@ struct MlpNode {
   }
 };
 
+// A checkpoint stops recomputing once its last tensor is saved, which for a layer is this node's.
+// So under its hooks the node is recorded for an empty result, and the second layer runs
+// afterwards. A tracer, a dispatch mode or a tensor subclass would not see the values arrive.
+Tensor record(Mlp args, const Mlp& to) {
+  const bool is_observed = any_tensor(at::isTensorSubclassLike, args) ||
+                           c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
+  if (!at::SavedTensorDefaultHooks::get_hooks() || is_observed) {
+    return OperatorFunction<MlpNode>::record(args, to);
+  }
+  Operand hidden;
+  args.hidden = &hidden;
+  Tensor result = OperatorFunction<MlpNode>::record(args, to);
+  const KernelGuard guard;
+  result.set_data(args.layers()->down_forward(std::move(hidden), args.last_epilogue(), args.input));
+  return result;
+}
+
 }  // namespace
 
 Tensor Mlp::differentiate(const Mlp& to) const {
-  if (precision == Precision::Own) return OperatorFunction<MlpNode>::record(*this, to);
+  if (precision == Precision::Own) return record(*this, to);
   const Mlp whole = padded();
-  return OperatorFunction<MlpNode>::record(whole, &to == this ? whole : to.padded());
+  return record(whole, &to == this ? whole : to.padded());
 }
 
 }  // namespace torch_ext::ops

@@ -14,6 +14,8 @@ struct Mlp {
   OptionalTensor gate, up_bias, gate_bias, down_bias, residual;
   Gating gating;
   Precision precision = Precision::Own;
+  // No argument: if set, the autograd node leaves the second layer undone, and its input here.
+  Operand* hidden = nullptr;
 
   static auto fields(auto& x) {
     return std::tie(x.input, x.up, x.down, x.gate, x.up_bias, x.gate_bias, x.down_bias,
@@ -35,7 +37,13 @@ struct Mlp {
   // As FP8 needs them, with an inner width of whole blocks.
   Mlp padded() const;
   std::unique_ptr<TwoLayers> layers() const;
-  TwoLayers::Forward forward(bool keeps) const;
+  Factors biases() const { return {up_bias.value_or(Tensor()), gate_bias.value_or(Tensor())}; }
+  GemmArgs last_epilogue() const {
+    return {.scaling = {.c = residual}, .bias = down_bias, .out_dtype = result_dtype()};
+  }
+  TwoLayers::Forward forward(bool keeps) const {
+    return layers()->forward(input, biases(), last_epilogue(), keeps);
+  }
 };
 
 // Not in FP8. The result, and the pre-activations as OwnLayers keeps them.

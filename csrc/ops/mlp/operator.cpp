@@ -60,12 +60,6 @@ std::unique_ptr<TwoLayers> Mlp::layers() const {
   return TwoLayers::in(precision, {up, gate.value_or(Tensor()), down, gating});
 }
 
-TwoLayers::Forward Mlp::forward(bool keeps) const {
-  return layers()->forward(
-      input, {up_bias.value_or(Tensor()), gate_bias.value_or(Tensor())},
-      {.scaling = {.c = residual}, .bias = down_bias, .out_dtype = result_dtype()}, keeps);
-}
-
 Tensor Mlp::run() const {
   const auto [shape, dtype] = check();
   if (input.is_meta()) return at::empty_symint(shape, input.options().dtype(dtype));
