@@ -25,7 +25,8 @@ Tensor weighted(const Tensor& x, const Tensor& weight, const NormOptions& option
 }
 
 bool runs_kernel(const Tensor& input) {
-  return !input.is_meta() && input.numel() > 0 && can(input.device(), Ability::Run);
+  return !input.is_meta() && input.numel() > 0 &&
+         (input.is_cpu() || can(input.device(), Ability::Run));
 }
 
 variable_list contiguous(variable_list tensors) {
@@ -151,8 +152,9 @@ variable_list Norm::run() const {
   if (!input.is_meta() && !runs_kernel(input)) return unfused();
   variable_list outputs(residual.defined() ? 2 : 1);
   for (Tensor& x : outputs) x = at::empty_symint(shape, input.options().dtype(dtype));
+  if (input.is_cpu()) norm_cpu(*this, outputs);
   if constexpr (kHasCuda) {
-    if (!input.is_meta()) norm_cuda(*this, outputs);
+    if (input.is_cuda()) norm_cuda(*this, outputs);
   }
   return outputs;
 }
@@ -190,8 +192,9 @@ variable_list NormBackward::run() const {
       grads[i] = at::empty_symint(input.sym_sizes().slice(summed), input.options().dtype(dtype));
     }
   }
+  if (input.is_cpu()) norm_backward_cpu(*this, grads);
   if constexpr (kHasCuda) {
-    if (!input.is_meta()) norm_backward_cuda(*this, grads);
+    if (input.is_cuda()) norm_backward_cuda(*this, grads);
   }
   std::erase_if(grads, [](const Tensor& x) { return !x.defined(); });
   return grads;

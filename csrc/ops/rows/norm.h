@@ -49,6 +49,8 @@ struct NormBackward {
 };
 
 // The outputs are contiguous and not empty. A gradient that is not wanted is undefined.
+void norm_cpu(const Norm& args, const variable_list& outputs);
+void norm_backward_cpu(const NormBackward& args, const variable_list& grads);
 void norm_cuda(const Norm& args, const variable_list& outputs);
 void norm_backward_cuda(const NormBackward& args, const variable_list& grads);
 

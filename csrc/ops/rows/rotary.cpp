@@ -92,8 +92,13 @@ Tensor Rotary::run() const {
   // Attention's operands are transposed views, and stay so.
   Tensor result = at::empty_like(input);
   if (input.is_meta() || input.numel() == 0) return result;
-  if (!can(input.device(), Ability::Run)) return result.copy_(unfused());
-  if constexpr (kHasCuda) rotary_cuda(*this, result);
+  if (input.is_cpu()) {
+    rotary_cpu(*this, result);
+  } else if (!can(input.device(), Ability::Run)) {
+    result.copy_(unfused());
+  } else if constexpr (kHasCuda) {
+    rotary_cuda(*this, result);
+  }
   return result;
 }
 

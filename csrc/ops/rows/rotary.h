@@ -23,6 +23,7 @@ struct Rotary {
 };
 
 // The result is not empty.
+void rotary_cpu(const Rotary& args, const Tensor& result);
 void rotary_cuda(const Rotary& args, const Tensor& result);
 
 }  // namespace torch_ext::ops
