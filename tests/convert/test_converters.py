@@ -30,7 +30,7 @@ class FusedGram(Gram):
 
 
 class GramConverter(BlockConverter):
-    block, plural = "Gram", "Gram matrices"
+    plurals = {"Gram": "Gram matrices"}  # noqa: RUF012
 
     def match(self, conversion):
         return [x for x in conversion.model.modules() if conversion.blocks and type(x) is Gram]
@@ -82,7 +82,8 @@ def test_a_new_converter_is_matched_applied_explained_and_undone():
 def test_experts_are_counted():
     pytest.importorskip("transformers.integrations.moe")
     model = tx.nn.convert(models.build(models.causal("Mixtral"), "cpu"))
-    assert tx.nn.coverage(model, models.tokens("cpu")).summary == "Fused: 2 of 2 experts"
+    summary = tx.nn.coverage(model, models.tokens("cpu")).summary
+    assert summary == "Fused: 2 of 2 experts, 5 of 5 norms, 2 of 2 rotations"
 
 
 @pytest.mark.parametrize(

@@ -114,9 +114,9 @@ def test_compiled_blocks(device):
     report = tx.nn.coverage(model, tokens, labels=tokens)
     assert report.share * report.flops == pytest.approx(eager.share * eager.flops)
     assert report.unfused == ()
-    assert eager.summary == "Fused: 1 of 1 MLPs, 1 of 1 losses"
+    assert eager.summary == "Fused: 1 of 1 MLPs, 3 of 3 norms, 1 of 1 rotations, 1 of 1 losses"
     assert report.summary == (
-        "Fused: 1 of 1 losses; unknown for 1 block (compiled, bypassed or not called)"
+        "Fused: 1 of 1 losses; unknown for 6 blocks (compiled, bypassed or not called)"
     )
 
 
@@ -127,9 +127,10 @@ def test_the_table_of_blocks_that_were_not_fused():
     assert [(x.name, x.block) for x in report.fused] == [("transformer.h.0.mlp", "MLP")]
     assert str(report).splitlines() == [
         "Fused: 1 of 2 MLPs, 0 of 1 losses",
-        "module               class            not fused  reason           cure",
-        "(model)              GPT2LMHeadModel  loss       got no labels    pass labels",
-        "transformer.h.1.mlp  GPT2MLP          MLP        c_fc has a hook  remove the hook",
+        "module               class            not fused  reason               cure",
+        "(model)              GPT2LMHeadModel  loss       got no labels        pass labels",
+        "transformer.h.1      GPT2Block        layer      mlp.c_fc has a hook  remove the hook",
+        "transformer.h.1.mlp  GPT2MLP          MLP        c_fc has a hook      remove the hook",
         f"100.0% of {report.flops:,} matrix FLOPs reach torch_ext",
     ]
 

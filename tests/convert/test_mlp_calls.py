@@ -56,17 +56,16 @@ CHANGES = {
     "act has a hook": lambda m: m.act.register_forward_pre_hook(doubled),
     "down has a hook": lambda m: m.down.register_full_backward_hook(lambda _, g, __: (2 * g[0],)),
     "up has a hook": lambda m: m.up.register_full_backward_pre_hook(lambda _, g: (2 * g[0],)),
-    "act has changed": lambda m: setattr(m, "act", nn.Tanh()),
-    "act.approximate has changed": lambda m: setattr(m.act, "approximate", "tanh"),
+    "computes tanh, mul between": lambda m: setattr(m, "act", nn.Tanh()),
     "act has a wrapped or replaced forward": lambda m: setattr(m.act, "forward", torch.tanh),
-    "limit has changed": lambda m: setattr(m, "limit", 1.0),
-    "is_clamped has changed": lambda m: setattr(m, "is_clamped", True),
-    "drop.p has changed": lambda m: setattr(m.drop, "p", 0.5),
-    "up is not a converted layer": lambda m: setattr(m, "up", nn.Sequential(m.up, nn.Tanh())),
+    "computes gelu, mul, clamp between its": lambda m: setattr(m, "limit", 1.0),
+    "computes gelu, mul, clamp between": lambda m: setattr(m, "is_clamped", True),
+    "computes gelu, mul, dropout": lambda m: setattr(m.drop, "p", 0.5),
+    "computes gelu, tanh, mul": lambda m: setattr(m, "up", nn.Sequential(m.up, nn.Tanh())),
     "up has an adapter": with_lora,
     "up has a wrapped or replaced forward": offloaded,
-    "down is parametrised": lambda m: parametrizations.spectral_norm(m.down),
-    "gate has a weight or bias of a special type": lambda m: as_subclass(m.gate),
+    "changes a mode or other state": lambda m: parametrizations.spectral_norm(m.down),
+    "has a weight or an input of a special type": lambda m: as_subclass(m.gate),
     "up has a weight or bias of a special type": lambda m: setattr(
         m.up, "bias", nn.Parameter(m.up.bias[None])
     ),
@@ -108,6 +107,28 @@ def test_a_change_after_convert(device, reason):
     assert found.startswith(reason)
 
 
+FOLLOWED = {
+    "another activation": lambda m: setattr(m, "act", nn.ReLU()),
+    "an attribute": lambda m: setattr(m.act, "approximate", "tanh"),
+    "a frozen layer": lambda m: m.down.requires_grad_(False),
+    "a new weight": lambda m: setattr(m.up, "weight", nn.Parameter(m.gate.weight.detach().flip(0))),
+    "no bias": lambda m: setattr(m.gate, "bias", None),
+    "a parametrisation": lambda m: parametrizations.weight_norm(m.down),
+}
+
+
+@pytest.mark.parametrize("change", FOLLOWED)
+def test_a_change_that_leaves_an_mlp_is_followed(device, change):
+    ours, stock, x = pair(device)
+    assert mlps(ours, x) == 1
+    for model in (ours, stock):
+        FOLLOWED[change](model)
+        model(x).square().sum().backward()
+    torch.testing.assert_close(result(ours, x), result(stock, x))
+    torch.testing.assert_close(models.gradients(ours), models.gradients(stock))
+    assert mlps(ours, x) == 1
+
+
 def test_it_is_fused_again_once_the_cause_is_gone(device):
     ours, _, x = pair(device)
     with ours.up.register_forward_hook(doubled):
@@ -115,8 +136,9 @@ def test_it_is_fused_again_once_the_cause_is_gone(device):
     offloaded(ours)
     accelerate.hooks.remove_hook_from_submodules(ours)
     assert mlps(ours, x) == 1
-    ours.act = nn.ReLU()
-    assert (mlps(ours, x), mlps(tx.nn.convert(ours), x)) == (0, 1)
+    for act, count in [(nn.Tanh(), 0), (nn.ReLU(), 1)]:
+        ours.act = act
+        assert mlps(ours, x) == count
 
 
 def test_a_global_hook_sees_every_layer_and_its_own_hook_is_no_obstacle(device):
@@ -143,10 +165,10 @@ def test_a_rejected_layer_an_inner_dropout_and_main_grad(device):
     ours = tx.nn.convert(copy.deepcopy(stock), lambda name, _: name != "down")
     assert reasons(ours, x) == ["down is not a converted layer"]
     ours.drop.p = 0.5
-    assert reasons(tx.nn.convert(ours), x) == ["has an active dropout inside"]
+    assert reasons(tx.nn.convert(ours), x) == ["computes gelu, mul, dropout between its layers"]
     assert mlps(ours.eval(), x) == 1
     ours.drop.train()
-    assert reasons(ours, x) == ["drop.training has changed since convert"]
+    assert reasons(ours, x) == ["computes gelu, mul, dropout between its layers"]
     ours.eval().down.fuse_wgrad_accumulation = True
     ours.down.weight.main_grad = torch.zeros_like(ours.down.weight)
     for model in (ours, stock):
@@ -178,7 +200,7 @@ def test_a_patched_forward_is_left_alone(convert_first, on_the_class, monkeypatc
     else:
         model.forward = MethodType(patched_forward, model)
     if not convert_first:
-        assert type(tx.nn.convert(model)) is Gated
+        tx.nn.convert(model)
     assert torch.equal(model(x), patched_forward(model, x))
 
 
@@ -225,13 +247,10 @@ def test_classes_do_not_share_the_compilers_limit():
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_python", "gelu_pytorch_tanh"])
-@pytest.mark.usefixtures("fresh_compiler")
-def test_the_compiler_follows_an_activation_held_as_a_function_method_or_partial(activation):
+def test_an_activation_held_as_a_function_method_or_partial_is_followed(activation):
     act = transformers.activations.ACT2FN[activation]
     model = tx.nn.convert(nn.Sequential(nn.Linear(8, 12), act, nn.Linear(12, 8)))
-    model.compile(backend="eager", fullgraph=True)
     x = torch.randn(5, 8)
-    model(x)
     assert mlps(model, x) == 1
     act.act = torch.tanh
     torch.testing.assert_close(model(x), model[2](model[0](x).tanh()))

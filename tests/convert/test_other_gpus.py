@@ -19,12 +19,15 @@ from tests.helpers.support import assert_as_accurate
 from torch_ext._layers import precision
 from torch_ext._ops import devices
 from torch_ext._ops.plan import forced
+from torch_ext._swap import traces
 
 OFF_HOPPER = "is not on a Hopper GPU"
 
 
 @pytest.fixture
 def off_hopper(device, monkeypatch):
+    # A trace takes the device's abilities for constants.
+    monkeypatch.setattr(traces, "_TRACES", {})
     if device == "cuda":
         with forced(cublas=True):
             yield device

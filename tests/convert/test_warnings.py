@@ -155,7 +155,7 @@ def test_a_head_in_modules_to_save(convert_first):
 
 def test_converting_is_no_cure_for_what_is_no_layer():
     model = tx.nn.convert(small_mlp())
-    model[0] = nn.Sequential(model[0])
+    model[0].__class__ = type("Own", (nn.Linear,), {"forward": lambda m, x: x @ m.weight.T})
     assert unfused(model, torch.ones(8))[0][2] == "use a plain nn.Linear there"
 
 

@@ -150,5 +150,6 @@ def count_layers(model):
 
 
 def count_layers_outside_mlps(model, mlps):
-    """Transformers' MLPs here have a gate, and timm's have none."""
-    return count_layers(model) - mlps * (3 if hasattr(model, "config") else 2)
+    """BERT's and timm's MLPs have no gate, and the others here have one."""
+    is_gated = hasattr(model, "config") and model.config.model_type != "bert"
+    return count_layers(model) - mlps * (3 if is_gated else 2)

@@ -6,16 +6,11 @@ import torch
 import torch_ext as tx
 from checks import architectures
 
+DENSE, MIXTURE = {"MLP", "norm", "rotation", "loss"}, {"experts", "norm", "rotation", "loss"}
 SAMPLE = {
-    "cohere": {"MLP", "loss"},
-    "gemma3_text": {"MLP", "loss"},
-    "glm4": {"MLP", "loss"},
-    "gpt_neox": {"MLP", "loss"},
-    "granite": {"MLP", "loss"},
-    "mistral": {"MLP", "loss"},
-    "mixtral": {"experts", "loss"},
-    "olmo2": {"MLP", "loss"},
-    "qwen3_moe": {"experts", "loss"},
+    **dict.fromkeys(["cohere", "gemma3_text", "glm4", "granite", "mistral", "olmo2"], DENSE),
+    **dict.fromkeys(["mixtral", "qwen3_moe"], MIXTURE),
+    "gpt_neox": {"MLP", "rotation", "loss"},
     "bloom": {"loss"},
 }
 
@@ -24,7 +19,12 @@ SAMPLE = {
 def test_the_loss_and_each_gradient(device, name):
     outcome = architectures.check(name, device)
     assert outcome.verdict == "right", outcome.remark
-    assert set(outcome.fused) == SAMPLE[name]
+    # PyTorch's own LayerNorm gives way only on a GPU.
+    assert (
+        SAMPLE[name]
+        <= set(outcome.fused)
+        <= SAMPLE[name] | ({"norm"} if device == "cuda" else set())
+    )
 
 
 def test_one_wrong_gradient_is_found(monkeypatch):

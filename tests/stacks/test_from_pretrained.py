@@ -20,7 +20,7 @@ FAMILIES = {
     mixtures.qwen3: (0, 2, 1),
     mixtures.gpt_oss: (0, 2, 1),
     mixtures.mish: (0, 0, 1),
-    models.bert: (0, 0, 0),
+    models.bert: (2, 0, 0),
 }
 
 

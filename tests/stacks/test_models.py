@@ -39,7 +39,7 @@ def training_step(model, images, tokens, autocast):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
     ("family", "mlps"),
-    [(models.llama, 2), (models.qwen_moe, 2), (models.bert, 0), (models.t5, 0), (models.vit, 2)],
+    [(models.llama, 2), (models.qwen_moe, 2), (models.bert, 2), (models.t5, 4), (models.vit, 2)],
 )
 def test_outputs_and_every_gradient(device, family, mlps, precision, checkpointing, monkeypatch):
     stored, computed = PRECISIONS[precision]

@@ -7,18 +7,15 @@ import torch
 from torch._inductor import config
 from torch.fx import Node
 
+from torch_ext._compile.memory import RESHAPES, is_in_memory, is_opaque, readers
 from torch_ext._match.activations import find_activation
 from torch_ext._match.graph import (
     CAST,
-    RESHAPES,
     arithmetic,
     aten,
     is_dense,
-    is_in_memory,
-    is_opaque,
     is_tensor,
     other_operand,
-    readers,
     same_shape,
     value,
 )

@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 from torch_ext._compile.fusion import Factor, Fusion, TensorFactor, fuse
 from torch_ext._compile.grouped import lower_grouped_products
+from torch_ext._compile.memory import PRODUCTS
 from torch_ext._library import ops
-from torch_ext._match.graph import PRODUCTS, aten, insert, same_shape, value
+from torch_ext._match.graph import aten, insert, same_shape, value
 from torch_ext._ops.catalogue import GEMM_OPS
 
 logger = logging.getLogger("torch_ext")

@@ -189,7 +189,7 @@ def _new_twin(original: type) -> Any:
 class GraphConverter(BlockConverter):
     """Layers that pass messages, and aggregations."""
 
-    block, plural = "messages", "graph layers"
+    plurals = {"messages": "graph layers"}  # noqa: RUF012
 
     def match(self, conversion: Conversion) -> Iterator[Module]:
         if conversion.blocks:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch.nn import Module
 
+PREFIX = "torch_ext: "
 # Not on the modules, which would carry it into their copies and pickles.
 _SAID: weakref.WeakKeyDictionary[Module, set[str]] = weakref.WeakKeyDictionary()
 
@@ -24,7 +25,7 @@ def forget_warnings(module: Module) -> None:
 
 def warn(message: str) -> None:
     """Dynamo runs this while it traces, and leaves it out of the graph."""
-    warnings.warn(f"torch_ext: {message}", stacklevel=3)
+    warnings.warn(PREFIX + message, stacklevel=3)
 
 
 def warn_once(module: Module, message: str) -> None:

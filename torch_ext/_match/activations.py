@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch.fx import Node
 
-from torch_ext._match.calls import call_of, constant
+from torch_ext._match.calls import call_of, constant, only_reader
 from torch_ext._match.formulas import FORMULAS, KNOWN, sigmoid
-from torch_ext._match.graph import arithmetic, is_tensor, value
+from torch_ext._match.graph import arithmetic, is_tensor, other_operand, value
 from torch_ext._match.terms import Term, X
 
 # More than any spelling takes. It bounds the work on a long pointwise chain.
@@ -60,22 +60,51 @@ def _between(start: Node, end: Node, terms: dict[Node, Term]) -> set[Node]:
     return nodes
 
 
-def find_activation(start: Node) -> tuple[str, Node, set[Node]] | None:
-    """Its name, its last node, and all of its nodes. Of ReLU and its square, that is the second."""
+def _terms_from(start: Node) -> dict[Node, Term]:
+    """The nodes that are pointwise functions of it alone, each after its operands."""
     dtypes = {value(start).dtype, arithmetic(start)}
-    # In fp32, constants written with seven digits pass.
-    tolerance = 4 * torch.finfo(arithmetic(start)).eps
     terms, pending = {start: X}, list(start.users)
-    found: tuple[str, Node, set[Node]] | None = None
     while pending and len(terms) <= _MAX_NODES:
         node = pending.pop(0)
-        if node in terms or (term := _term_of(node, terms, dtypes)) is None:
-            continue
-        terms[node] = term
-        pending.extend(node.users)
-        for name, known in KNOWN.items():
-            if term.matches(known, tolerance):
-                nodes = _between(start, node, terms)
-                if found is None or (found[1] in nodes and nodes.issuperset(found[1].users)):
-                    found = name, node, nodes
+        if node not in terms and (term := _term_of(node, terms, dtypes)) is not None:
+            terms[node] = term
+            pending.extend(node.users)
+    return terms
+
+
+def _name_of(term: Term, start: Node) -> str | None:
+    # In fp32, constants written with seven digits pass.
+    tolerance = 4 * torch.finfo(arithmetic(start)).eps
+    return next((name for name, known in KNOWN.items() if term.matches(known, tolerance)), None)
+
+
+def find_activation(start: Node) -> tuple[str, Node, set[Node]] | None:
+    """Its name, its last node, and all of its nodes. Of ReLU and its square, that is the second."""
+    terms = _terms_from(start)
+    found: tuple[str, Node, set[Node]] | None = None
+    for node, term in terms.items():
+        if name := _name_of(term, start):
+            nodes = _between(start, node, terms)
+            if found is None or (found[1] in nodes and nodes.issuperset(found[1].users)):
+                found = name, node, nodes
     return found
+
+
+def find_scaled_activation(start: Node) -> tuple[str, Node, set[Node], Node] | None:
+    """Likewise, with a tensor that comes between its factors, as in ``x * up * sigmoid(x)``."""
+    terms = _terms_from(start)
+    for first, product in ((node, user) for node in terms for user in node.users):
+        tensor = other_operand(product, first) if call_of(product).name == "mul" else None
+        if not is_tensor(tensor) or tensor in terms:
+            continue
+        term, last, nodes = terms[first], product, {product, *_between(start, first, terms)}
+        while (reader := only_reader(last)) and call_of(reader).name == "mul":
+            factor = other_operand(reader, last)
+            number = constant(factor)
+            if number is None and factor not in terms:
+                break
+            term, last = term * (terms[factor] if number is None else Term(number)), reader
+            nodes |= {reader, *(_between(start, factor, terms) if number is None else ())}
+            if name := _name_of(term, start):
+                return name, last, nodes, tensor
+    return None

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true,
 from torch_ext._library import ops
 from torch_ext._match.calls import call_of, constant, spelling, template_of, value_readers
 from torch_ext._match.effects import first_writer, is_plain, tensors_of
-from torch_ext._match.graph import arithmetic, aten, insert, same_shape, value
+from torch_ext._match.graph import arithmetic, aten, insert, insert_cast, same_shape, value
 from torch_ext._match.messages import (
     Messages,
     dim_of,
@@ -100,10 +100,6 @@ def _insert_line(index: Node, dim: int) -> Node:
     return insert(operator.getitem, index, line)
 
 
-def _insert_cast(node: Node, dtype: torch.dtype) -> Node:
-    return node if value(node).dtype == dtype else insert(aten.to.dtype, node, dtype)
-
-
 def _insert_operands(found: Aggregation) -> list[Any]:
     """x, index, weights and targets, as the operator takes them."""
     messages, last = found.messages, found.last
@@ -113,11 +109,11 @@ def _insert_operands(found: Aggregation) -> list[Any]:
         from_end = insert(torch.add, index, insert(aten.sym_size.int, x, dim))
         index = insert(torch.where, insert(torch.lt, index, 0), from_end, index)
     if value(last).dtype == torch.float64:
-        x = _insert_cast(x, torch.float64)
+        x = insert_cast(x, torch.float64)
     if weights:
         weights = insert(torch.squeeze, weights, messages.spare_dims)
         if value(weights).dtype not in (torch.float16, torch.bfloat16, torch.float32):
-            weights = _insert_cast(weights, arithmetic(last))
+            weights = insert_cast(weights, arithmetic(last))
     return [x, index, weights, _insert_line(found.targets, dim)]
 
 
@@ -141,7 +137,7 @@ def _insert_result(found: Aggregation) -> Node:
         return total
     if call_of(found.last).in_place:
         return insert(aten.add_.Tensor, base, total, alpha=found.alpha)
-    result = _insert_cast(insert(torch.add, base, total, alpha=found.alpha), wanted.dtype)
+    result = insert_cast(insert(torch.add, base, total, alpha=found.alpha), wanted.dtype)
     return insert(aten.contiguous.default, result)
 
 

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from torch_ext._match.calls import call_of, constant
 from torch_ext._match.constants import Constants, NotConstantError
 from torch_ext._match.effects import first_writer, is_plain, tensors_of
-from torch_ext._match.graph import aten, insert, same_shape, value
+from torch_ext._match.graph import aten, insert, insert_permuted, same_shape, value
 from torch_ext._match.steps import change_of_state, hand_over, in_place_of
 
 logger = logging.getLogger("torch_ext")
@@ -107,8 +107,8 @@ def _drop_mask(node: Node, may_group: bool) -> None:
         result = graph.call_function(F.scaled_dot_product_attention, operands, options)
         result.meta["example_value"] = value(node)
         # Another kernel may lay its result out otherwise, where a later view would fail.
-        result = insert(aten.contiguous.default, insert(torch.permute, result, order))
-        result = insert(torch.permute, result, [*map(order.index, range(len(order)))])
+        result = insert(aten.contiguous.default, insert_permuted(result, order))
+        result = insert_permuted(result, order, back=True)
     hand_over(node, result)
     graph.erase_node(node)
     logger.info("dropped the causal mask of %s with [%s]", node, "enable_gqa" * bool(grouped))

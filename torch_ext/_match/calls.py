@@ -1,5 +1,6 @@
 """Reads a node as a call, whether it is spelled as a function, a method or an operator."""
 
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -17,13 +18,20 @@ _OF_LOSS = "input target weight size_average ignore_index reduce reduction"
 _PARAMETERS = {
     **dict.fromkeys(["add", "sub", "mul", "div", "pow", "matmul", "getitem"], "input other"),
     **dict.fromkeys(["neg", "reciprocal", "sigmoid", "exp", "erf", "tanh", "square"], "input"),
+    **dict.fromkeys(["sqrt", "rsqrt"], "input"),
+    "clamp": "input min max",
+    "mean": "input dim keepdim",
+    "var": "input dim unbiased keepdim",
+    "layer_norm": "input normalized_shape weight bias eps",
+    "rms_norm": "input normalized_shape weight eps",
+    **dict.fromkeys(["cat", "stack"], "input dim"),
     **dict.fromkeys(["relu", "silu"], "input inplace"),
     **dict.fromkeys(["cast", "clone", "reshape", "permute", "split", "size"], "input ..."),
     "gelu": "input approximate",
     "dropout": "input p training inplace",
     "linear": "input weight bias",
     "addmm": "bias input other",
-    "_linear": f"input weight {_OF_GEMM}",
+    **dict.fromkeys(["_linear", "_fp8_linear"], f"input weight {_OF_GEMM}"),
     "_gemm_autocast": f"input other {_OF_GEMM}",
     "log_softmax": "input dim ...",
     "nll_loss": _OF_LOSS,
@@ -46,7 +54,9 @@ _SPELLINGS = {
     "clone": "contiguous",
     "reshape": "view view_as reshape_as flatten unflatten squeeze unsqueeze",
     "permute": "transpose swapaxes swapdims movedim t T mT",
-    "split": "chunk tensor_split",
+    "split": "chunk tensor_split unbind",
+    "clamp": "clip",
+    "cat": "concat",
     "size": "sym_size numel sym_numel shape",
     "expand": "expand_as broadcast_to",
     "attention": "scaled_dot_product_attention",
@@ -122,6 +132,15 @@ def constant(argument: Any) -> float | None:
     if isinstance(number, torch.SymInt | torch.SymFloat) and number.node.expr.is_number:
         return (int if isinstance(number, torch.SymInt) else float)(number.node.expr)
     return number if isinstance(number, int | float) else None
+
+
+def plus_number(node: Any) -> tuple[Node, float] | None:
+    """The two terms of a tensor plus a finite constant."""
+    if is_tensor(node) and call_of(node).name == "add" and len(node.args) == 2:
+        for tensor, number in (node.args, node.args[::-1]):
+            if is_tensor(tensor) and (addend := constant(number)) is not None:
+                return (tensor, float(addend)) if math.isfinite(addend) else None
+    return None
 
 
 def template_of(node: Node) -> Node | None:

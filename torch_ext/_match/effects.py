@@ -77,6 +77,14 @@ def written_by(node: Node) -> list[Node]:
     return [] if only_reads else node.all_input_nodes
 
 
+def is_exposed(tensor: Node, reader: Node) -> bool:
+    """Whether a call after the reader, or the program around the graph, could change it."""
+    graph = reader.graph
+    outside = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
+    written = [each for node in graph.nodes if node > reader for each in written_by(node)]
+    return may_alias([tensor], outside + written)
+
+
 def first_writer(start: Node, end: Node, tensors: Collection[Node]) -> Node | None:
     """The first call between the two that may change one of the tensors."""
     node = start

@@ -1,4 +1,4 @@
-"""The activations as terms, for the backend and for convert. It must not import Inductor."""
+"""The activations as terms."""
 
 import math
 from collections.abc import Callable

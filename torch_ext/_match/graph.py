@@ -1,19 +1,16 @@
 """Questions about the nodes of Dynamo's graph, or of one that Inductor is about to compile."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
-from torch._inductor.lowering import fallbacks
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
 
 aten = torch.ops.aten
-PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
-RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 CAST = torch.ops.prims.convert_element_type.default
 
 
@@ -68,32 +65,22 @@ def is_dense(node: Node) -> bool:
     )
 
 
-def is_view(node: Node) -> bool:
-    return node.target in RESHAPES or bool(getattr(node.target, "is_view", False))
+def is_widening(before: torch.dtype, after: torch.dtype) -> bool:
+    """Whether a cast keeps every value."""
+    return before.is_floating_point and torch.promote_types(before, after) == after
 
 
-def is_opaque(node: Node) -> bool:
-    """Whether Inductor has nothing to fuse with this node, which reads or writes plain memory."""
-    if node.op != "call_function":
-        return True
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return any(is_opaque(source) for source in node.all_input_nodes)  # An item of a tuple.
-    is_custom = node.target.namespace not in ("aten", "prims")
-    return (
-        is_custom
-        or node.target in (*PRODUCTS, aten.convolution.default)
-        or node.target in fallbacks
-    )
+def memory_order(node: Node) -> list[int]:
+    """Its dimensions by falling stride, as they were traced. This adds no guard."""
+    strides = [x if isinstance(x, int) else x.node.hint for x in value(node).stride()]
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
 
-def is_in_memory(node: Node) -> bool:
-    return is_in_memory(node.all_input_nodes[0]) if is_view(node) else is_opaque(node)
+def insert_permuted(node: Node, order: Sequence[int], *, back: bool = False) -> Node:
+    if list(order) == sorted(order):
+        return node
+    return insert(torch.permute, node, [*map(order.index, sorted(order))] if back else order)
 
 
-def readers(node: Node) -> Iterator[Node]:
-    """The users of a node's values, through any views."""
-    for user in node.users:
-        if is_view(user):
-            yield from readers(user)
-        elif user.target is not aten.sym_size.int:
-            yield user
+def insert_cast(node: Node, dtype: torch.dtype) -> Node:
+    return node if value(node).dtype == dtype else insert(aten.to.dtype, node, dtype)

@@ -7,9 +7,18 @@ import torch
 from torch.fx import Node
 
 from torch_ext._match.calls import Call, call_of, constant, only_reader
-from torch_ext._match.graph import arithmetic, insert, is_tensor, other_operand, same_shape, value
+from torch_ext._match.graph import (
+    arithmetic,
+    insert,
+    is_tensor,
+    is_widening,
+    other_operand,
+    same_shape,
+    value,
+)
 
-# What _linear and _gemm_autocast take when they are a plain layer. beta counts only beside c.
+_OURS = ("_linear", "_fp8_linear", "_gemm_autocast")
+# What those take when they are a plain layer. beta counts only beside c.
 _NOT_OF_A_LAYER = ("c", "alpha_tensor", "out_dtype", "split_k", "activation")
 
 
@@ -32,6 +41,14 @@ class Layer:
     @property
     def operands(self) -> list[Node]:
         return [node for node in (self.input, self.matrix, self.bias) if node]
+
+    @property
+    def is_ours(self) -> bool:
+        return call_of(self.product).name in _OURS
+
+    @property
+    def precision(self) -> str | None:
+        return "fp8" if call_of(self.product).name == "_fp8_linear" else None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -63,7 +80,7 @@ def _with_late_bias(layer: Layer) -> Layer:
 def layer_at(product: Node) -> Layer | None:
     """The layer whose product this is, with the bias that the next node may add."""
     call = call_of(product)
-    if call.name not in ("linear", "matmul", "addmm", "_linear", "_gemm_autocast") or call.in_place:
+    if call.name not in ("linear", "matmul", "addmm", *_OURS) or call.in_place:
         return None
     given = call.arguments
     if any(given.get(name) is not None for name in _NOT_OF_A_LAYER) or given.get("alpha", 1) != 1:
@@ -89,8 +106,24 @@ def _is_inactive_dropout(call: Call) -> bool:
 def keeps_values(node: Node) -> bool:
     """Whether each element stays where it is, and is at most rounded."""
     call = call_of(node)
-    is_known = call.name in ("cast", "clone") or _is_inactive_dropout(call)
+    is_copy = (
+        call.name == "mul" and is_tensor(call.input) and constant(call.arguments.get("other")) == 1
+    )
+    is_known = call.name in ("cast", "clone") or is_copy or _is_inactive_dropout(call)
     return is_known and is_tensor(node) and value(node).device == value(call.input).device
+
+
+def widens(node: Node) -> bool:
+    """Whether it is its input's values exactly."""
+    if not keeps_values(node):
+        return False
+    before, after = value(call_of(node).input).dtype, value(node).dtype
+    return before == after or is_widening(before, after)
+
+
+def widenings(end: Node) -> list[Node]:
+    """The node, then each one whose exact values it was handed."""
+    return [end, *(widenings(call_of(end).input) if widens(end) else [])]
 
 
 def keeps_rows(node: Node) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 
 from torch_ext._library import ops
-from torch_ext._match.block import Block
+from torch_ext._match.block import ProductBlock
 from torch_ext._match.calls import call_of, constant
 from torch_ext._match.graph import insert, is_tensor, other_operand, value
 from torch_ext._match.layers import keeps_rows, keeps_values, layer_ending_in
@@ -27,10 +27,10 @@ _LARGEST_CAP = 256
 
 
 @dataclass(frozen=True)
-class Loss(Block):
+class Loss(ProductBlock):
     """The logits are ``scale * z``, or ``cap * tanh(scale * z)``, of the layer's result z."""
 
-    op = ops.linear_cross_entropy.default
+    op, kind = ops.linear_cross_entropy.default, "loss"
 
     class_dim: int
     # The reshapes, permutations and slices on the way.
@@ -69,6 +69,8 @@ class Loss(Block):
         call, options = call_of(self.last), self.options
         if self.stray:
             return f"the operator has no step like {self.stray}"
+        if self.layers[0].precision:
+            return "its layer is in FP8"
         if self.class_dim != 1 or (call.name == "nll_loss" and not self.is_normalised):
             return "it is no cross entropy over the layer's outputs"
         if value(self.target).dtype != torch.int64:

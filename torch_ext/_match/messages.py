@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_ext._match.calls import call_of, constant
 from torch_ext._match.graph import is_tensor, other_operand, same_shape, value
-from torch_ext._match.layers import keeps_values
+from torch_ext._match.layers import widens
 
 _EMBEDDING_OPTIONS = ("max_norm", "scale_grad_by_freq", "sparse")
 
@@ -113,20 +113,10 @@ def _weighted(product: Node, rows: Node) -> Messages | None:
     return replace(messages, nodes=nodes, weights=weights, spare_dims=tuple(spare))
 
 
-def _widens(node: Node) -> bool:
-    before, after = value(call_of(node).input).dtype, value(node).dtype
-    are_floating = before.is_floating_point and after.is_floating_point
-    return before == after or (are_floating and before.itemsize < after.itemsize)
-
-
 def find_messages(last: Node, takes_weights: bool = True) -> Messages | None:
     call = call_of(last)
     if takes_weights and call.name == "mul" and is_tensor(last):
         return next(filter(None, (_weighted(last, rows) for rows in last.all_input_nodes)), None)
-    if (
-        keeps_values(last)
-        and _widens(last)
-        and (messages := find_messages(call.input, takes_weights))
-    ):
+    if widens(last) and (messages := find_messages(call.input, takes_weights)):
         return replace(messages, nodes=messages.nodes | {last})
     return _gathered(last)

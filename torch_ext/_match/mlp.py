@@ -9,19 +9,19 @@ import torch
 from torch.fx import Node
 
 from torch_ext._library import ops
-from torch_ext._match.activations import find_activation
-from torch_ext._match.block import Block
+from torch_ext._match.block import ProductBlock
 from torch_ext._match.calls import call_of, only_reader, spelling, value_readers
+from torch_ext._match.channels import halves_of
+from torch_ext._match.gates import Hidden, find_hidden
 from torch_ext._match.graph import (
     insert,
     is_dense,
     is_tensor,
     other_operand,
-    recorded,
     same_shape,
     value,
 )
-from torch_ext._match.layers import Layer, backwards, layer_at, layer_ending_in, onwards
+from torch_ext._match.layers import Layer, layer_at, layer_ending_in, onwards
 from torch_ext._match.sizes import Sizes
 from torch_ext._match.steps import change_of_state
 
@@ -29,12 +29,12 @@ _BLOCK_OPS = (ops.mlp.default, ops.linear_cross_entropy.default)
 
 
 @dataclass(frozen=True)
-class Mlp(Block):
+class Mlp(ProductBlock):
     """Its layers are the gate, if it has one of its own, then up, then down."""
 
-    op = ops.mlp.default
+    op, kind = ops.mlp.default, "MLP"
 
-    activation: str
+    hidden: Hidden
     # Which half of a joined first layer is the gate.
     gate_half: int | None = None
     residual: Node | None = None
@@ -58,8 +58,11 @@ class Mlp(Block):
             "up_bias": up[1],
             "gate_bias": gate_bias,
             "down_bias": down[1],
-            "activation": self.activation,
+            "activation": self.hidden.activation,
             "residual": self.residual,
+            "precision": self.layers[0].precision,
+            "limit": self.hidden.limit,
+            "up_offset": self.hidden.up_offset,
         }
 
     def features(self) -> dict[str, Any]:
@@ -67,9 +70,16 @@ class Mlp(Block):
             "gate": len(self.layers) == 3,
             "joined gate": self.gate_half is not None,
             "bias": any(layer.bias for layer in self.layers),
-            self.activation: True,
+            self.hidden.activation: True,
+            "limit": self.hidden.limit,
+            "up_offset": self.hidden.up_offset,
             "residual": self.residual,
+            "fp8": self.layers[0].precision,
         }
+
+    def own_obstacle(self) -> str | None:
+        is_mixed = len({layer.precision for layer in self.layers}) > 1
+        return "has only some layers in FP8" if is_mixed else None
 
 
 def _insert_halves(joined: Node) -> list[Node]:
@@ -77,43 +87,11 @@ def _insert_halves(joined: Node) -> list[Node]:
     return [insert(operator.getitem, halves, index) for index in range(2)]
 
 
-def _halves(joined: Node) -> list[Node]:
-    """The first and the second half of its last dimension, if that is all that is read of it."""
-    split = only_reader(joined)
-    if split is None or call_of(split).name != "split" or call_of(split).input is not joined:
-        return []
-    items = {item.args[1]: item for item in split.users if item.target is operator.getitem}
-    if len(recorded(split)) != 2 or items.keys() != {0, 1}:
-        return []
-    shape = value(joined).shape
-    halves = [items[0], items[1]]
-    doubled = [(*value(half).shape[:-1], 2 * value(half).shape[-1]) for half in halves]
-    return halves if all(same_shape(each, shape) for each in doubled) else []
-
-
 def _same_input(x: Node, y: Node) -> bool:
     """Each Conv1D takes a view of its own. One from ``no_grad`` passes no gradient on."""
     are_views = spelling(x) == spelling(y) == "view" and x.args[0] is y.args[0]
     is_alike = value(x).dtype == value(y).dtype and same_shape(value(x).shape, value(y).shape)
     return x is y or (are_views and is_alike and not change_of_state({x, y}))
-
-
-def _gated(mlp: Mlp, activated: Node, up_half: Node | None) -> tuple[Mlp, Node] | None:
-    """With the product of the activated gate and the other layer, or the other half."""
-    product = only_reader(activated)
-    if product is None or call_of(product).name != "mul":
-        return None
-    other = other_operand(product, activated)
-    if not is_tensor(other) or not same_shape(value(other).shape, value(activated).shape):
-        return None
-    path = backwards(other)
-    mlp = replace(mlp, nodes=mlp.nodes | {product, *path})
-    if up_half:
-        return (mlp, product) if path[-1] is up_half else None
-    gate, up = mlp.layers[0], layer_ending_in(path[-1])
-    if up is None or up.product is gate.product or not _same_input(gate.input, up.input):
-        return None
-    return replace(mlp, layers=[gate, up], nodes=mlp.nodes | up.nodes), product
 
 
 def _layer_reading(hidden: Node) -> Layer | None:
@@ -125,25 +103,34 @@ def _layer_reading(hidden: Node) -> Layer | None:
     return None
 
 
-def _from_activation(mlp: Mlp, pre_activation: Node, up_half: Node | None = None) -> Mlp | None:
-    before = onwards(pre_activation)
-    found = find_activation(before[-1])
-    if found is None:
-        return None
-    name, activated, nodes = found
-    after = onwards(activated)
-    mlp = replace(mlp, activation=name, nodes=mlp.nodes | {*before, *nodes, *after})
-    if gated := _gated(mlp, after[-1], up_half):
-        mlp, after = gated[0], onwards(gated[1])
-    elif up_half:
-        return None
-    down = _layer_reading(after[-1])
-    if down is None:
-        return None
-    return replace(mlp, layers=[*mlp.layers, down], nodes=mlp.nodes | {*after, *down.nodes})
+def _gates(result: Node) -> Iterator[Node]:
+    """What may be activated: a layer's result, or a part of it."""
+    yield result
+    for reader in value_readers(onwards(result)[-1]):
+        name = call_of(reader).name
+        yield from reader.users if name == "split" else [reader] if name == "getitem" else []
 
 
-def _is_stored_anyway(node: Node) -> bool:
+def _from_gate(first: Layer, gate: Node) -> Mlp | None:
+    hidden = find_hidden(gate) if is_tensor(gate) else None
+    if hidden is None or (down := _layer_reading(hidden.last)) is None:
+        return None
+    mlp, values = Mlp([first, down], first.nodes | hidden.nodes | down.nodes, hidden), hidden.values
+    if values is None:
+        return mlp if gate is first.last else None
+    if gate is first.last:
+        up = layer_ending_in(values)
+        if up is None or up.product is first.product or not _same_input(first.input, up.input):
+            return None
+        return replace(mlp, layers=[first, up, down], nodes=mlp.nodes | up.nodes)
+    path = onwards(first.last)
+    for half, halves in enumerate((halves_of(gate, values), halves_of(values, gate))):
+        if halves and halves.whole is path[-1] and not halves.are_interleaved:
+            return replace(mlp, nodes=mlp.nodes | {*path, *halves.nodes}, gate_half=half)
+    return None
+
+
+def is_stored_anyway(node: Node) -> bool:
     """Inductor would put a sum into the kernel of any other reader, such as a norm."""
     return all(
         reader.op == "output" or reader.target in _BLOCK_OPS or layer_at(reader)
@@ -160,7 +147,7 @@ def _with_residual(mlp: Mlp) -> Mlp | None:
     if not is_tensor(residual) or value(residual).dtype != value(total).dtype:
         return None
     fits = all(same_shape(value(each).shape, value(total).shape) for each in (residual, path[-1]))
-    if not (fits and is_dense(total) and _is_stored_anyway(total)):
+    if not (fits and is_dense(total)):
         return None
     return replace(mlp, nodes=mlp.nodes | {*path, total}, residual=residual)
 
@@ -170,15 +157,5 @@ def find_mlps(product: Node) -> Iterator[Mlp]:
     layer = layer_at(product)
     if layer is None:
         return
-    start, path = Mlp([layer], layer.nodes, ""), onwards(layer.last)
-    if halves := _halves(path[-1]):
-        start = replace(start, nodes=start.nodes | {*path, *halves, *halves[0].all_input_nodes})
-        gates = (
-            _from_activation(replace(start, gate_half=half), halves[half], halves[1 - half])
-            for half in range(2)
-        )
-        mlp = next(filter(None, gates), None)
-    else:
-        mlp = _from_activation(start, layer.last)
-    if mlp:
+    if mlp := next(filter(None, (_from_gate(layer, gate) for gate in _gates(layer.last))), None):
         yield from filter(None, (_with_residual(mlp), mlp))

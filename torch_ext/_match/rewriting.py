@@ -1,30 +1,43 @@
-"""Replaces losses, MLPs and aggregations with our operators, and drops causal masks.
+"""Replaces the blocks of Dynamo's graph with our operators, for the backend and for ``convert``.
 
-These have backward passes of their own, so this happens on Dynamo's graph, before autograd.
+These have backward passes of their own, so this happens before autograd.
 """
 
 import logging
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+from torch._inductor import config
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from torch_ext._match.aggregation import fuse_aggregations
 from torch_ext._match.attention import drop_causal_masks
-from torch_ext._match.block import Block, obstacle
-from torch_ext._match.calls import call_of, reads_metadata, spelling
+from torch_ext._match.block import Block, ProductBlock
+from torch_ext._match.calls import call_of, constant, reads_metadata, spelling
 from torch_ext._match.effects import subgraph_of
-from torch_ext._match.graph import aten, insert, is_tensor, recorded, value
+from torch_ext._match.graph import aten, is_tensor, recorded, value
 from torch_ext._match.loss import find_losses
-from torch_ext._match.mlp import find_mlps
+from torch_ext._match.mlp import Mlp, find_mlps, is_stored_anyway
+from torch_ext._match.norms import find_norms
+from torch_ext._match.rotation import find_rotations
 from torch_ext._match.saved import protect_saved_tensors
 from torch_ext._match.sizes import Sizes
-from torch_ext._match.steps import AUTOCAST_SWITCHES, hand_over, in_place_of
+from torch_ext._match.steps import hand_over, in_place_of
+from torch_ext._ops.devices import can
 
 logger = logging.getLogger("torch_ext")
+_Finder = Callable[[Node], Iterable[Block]]
+
+
+class Verdict(NamedTuple):
+    """What became of one block."""
+
+    block: Block
+    #: None if it was fused.
+    obstacle: str | None
 
 
 def _follow_in_place_calls(graph: Graph) -> None:
@@ -52,46 +65,38 @@ def _detach_metadata_readers(block: Block, sizes: Sizes) -> None:
             node.graph.erase_node(reader)
 
 
-def _insert_operator(block: Block, sizes: Sizes) -> Node:
-    graph, dtype = block.last.graph, block.layers[0].dtype
-    args, kwargs = block.insert_arguments(sizes)
-    # The layers' types show how autocast stood for them, which it may no longer do here.
-    factors = [block.layers[0].input, *(layer.matrix for layer in block.layers)]
-    casts = any(value(factor).dtype != dtype for factor in factors)
-    autocast = (value(block.last).device.type, dtype if casts else None, casts)
-    has_changed = any(node.target in AUTOCAST_SWITCHES for node in block.strangers())
-    region = graph.call_function(_enter_autocast, (*autocast, None)) if has_changed else None
-    with torch.autocast(*autocast, cache_enabled=False):
-        result = insert(block.op, *args, **kwargs)
-    if region:
-        graph.call_function(_exit_autocast, (region,))
-    wanted = value(block.last).dtype
-    return result if value(result).dtype == wanted else insert(aten.to.dtype, result, wanted)
-
-
 def _replace(block: Block) -> None:
     last, sizes = block.last, Sizes(block.first)
+    steps = sorted(block.nodes, reverse=True)
     _detach_metadata_readers(block, sizes)
     with in_place_of(last):
-        hand_over(last, _insert_operator(block, sizes))
-    for node in sorted(block.nodes, reverse=True):
+        result = block.insert(sizes)
+    hand_over(last, result)
+    for node in steps:
         node.graph.erase_node(node)
 
 
-def _describe(block: Block) -> str:
-    operands = [block.layers[0].input, *(layer.matrix for layer in block.layers)]
-    return f"{block.op} " + ", ".join(str(list(value(operand).shape)) for operand in operands)
-
-
-def _fuse_first(candidates: list[Block], objection: str | None) -> None:
-    reason = None
+def _fuse_first(candidates: list[Block], objection: Callable[[Block], str | None]) -> Verdict:
     for block in candidates:
-        if (reason := objection or obstacle(block)) is None:
+        if (reason := objection(block) or block.obstacle()) is None:
             features = ", ".join(name for name, present in block.features().items() if present)
-            logger.info("fused %s with [%s]", _describe(block), features)
-            return _replace(block)
-    if reason:
-        logger.info("did not fuse %s: %s", _describe(candidates[-1]), reason)
+            logger.info("fused %s with [%s]", block.describe(), features)
+            _replace(block)
+            return Verdict(block, None)
+    logger.info("did not fuse %s: %s", block.describe(), reason)
+    return Verdict(block, reason)
+
+
+def _fuse(
+    graph: Graph, finders: Sequence[_Finder], objection: Callable[[Block], str | None]
+) -> list[Verdict]:
+    _follow_in_place_calls(graph)
+    verdicts = []
+    for find in finders:
+        for node in list(graph.nodes):
+            if not node._erased and (candidates := list(find(node))):
+                verdicts.append(_fuse_first(candidates, objection))
+    return verdicts
 
 
 def _hides_values(node: Node) -> bool:
@@ -117,16 +122,61 @@ def _regions(
             yield from _regions(subgraph, objection)
 
 
+def _find_mlps_for_inductor(node: Node) -> Iterator[Mlp]:
+    return (mlp for mlp in find_mlps(node) if not mlp.residual or is_stored_anyway(mlp.last))
+
+
+def _objection_of_backend(block: Block) -> str | None:
+    if config.emulate_precision_casts:
+        return "emulate_precision_casts asks for its roundings"
+    assert isinstance(block, ProductBlock)
+    product = value(block.layers[0].product)
+    if can(product.device, "run") and not can(product.device, "fuse", product.dtype):
+        return "on a GPU only 16-bit operands on Hopper run fused"
+    return None
+
+
+def _objection_of_convert(block: Block) -> str | None:
+    is_ours = not isinstance(block, ProductBlock) or all(each.is_ours for each in block.layers)
+    return None if is_ours else "one of its layers is not converted"
+
+
 def fuse_blocks(root: GraphModule) -> None:
+    """For the backend. Inductor fuses norms and rotation with their neighbours by itself."""
     regions = dict(_regions(root, None))
     drop_causal_masks([module.graph for module, objection in regions.items() if not objection])
+    # Losses first: the last layer of an MLP may be the output layer, where more is gained.
+    finders = (find_losses, _find_mlps_for_inductor)
     for module, objection in regions.items():
-        _follow_in_place_calls(module.graph)
-        # Losses first: the last layer of an MLP may be the output layer, where more is gained.
-        for find in (find_losses, find_mlps):
-            for node in list(module.graph.nodes):
-                if not node._erased:
-                    _fuse_first(list(find(node)), objection)
+        _fuse(module.graph, finders, partial(_either, objection, _objection_of_backend))
         fuse_aggregations(module.graph, objection)
         protect_saved_tensors(module.graph)
         module.recompile()
+
+
+def fuse_converted(root: GraphModule, *, is_eager: bool) -> list[Verdict]:
+    """For ``convert``, in a graph that runs as it is, or in one that the user is compiling."""
+    finders = (find_mlps, find_norms, find_rotations) if is_eager else (_find_mlps_for_inductor,)
+    verdicts = []
+    for module, objection in _regions(root, None):
+        verdicts += _fuse(module.graph, finders, partial(_either, objection, _objection_of_convert))
+        protect_saved_tensors(module.graph)
+        module.recompile()
+    return verdicts
+
+
+def _either(
+    objection: str | None, other: Callable[[Block], str | None], block: Block
+) -> str | None:
+    return objection or other(block)
+
+
+def drop_unused_sizes(module: GraphModule) -> None:
+    """Dynamo computes even those that proved constant, which costs the host in each call."""
+    for node in reversed(module.graph.nodes):
+        if node.op.startswith("call_") and isinstance(recorded(node), torch.SymInt | torch.Size):
+            if (number := constant(node)) is not None:
+                _substitute(node, int(number))
+            if not node.users:
+                module.graph.erase_node(node)
+    module.recompile()

@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 from torch.fx import Node, Proxy
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, guard_int
 from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from torch_ext._match.graph import insert, recorded, same_shape, value
+from torch_ext._match.graph import aten, insert, is_tensor, recorded, same_shape, value
+
+
+def _is_symbol(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and size.node.expr.is_Symbol
 
 
 class Sizes:
@@ -19,15 +23,30 @@ class Sizes:
 
     def __init__(self, start: Node) -> None:
         self.graph = start.graph
-        tracer = GraphAppendingTracer(self.graph)
-        self.symbols = {
-            size.node.expr: Proxy(node, tracer)
-            for node in takewhile(lambda node: node is not start, self.graph.nodes)
-            if isinstance(size := recorded(node), torch.SymInt) and size.node.expr.is_Symbol
-        }
+        # Each one's node, and its dimension if that is a tensor. Export binds them only so.
+        self.sources: dict[Any, tuple[Node, int | None]] = {}
+        for node in takewhile(lambda node: node is not start, self.graph.nodes):
+            if _is_symbol(size := recorded(node)):
+                self.sources[size.node.expr] = node, None
+            elif node.op == "placeholder" and is_tensor(node) and not size.is_nested:
+                for dim, each in enumerate(size.shape):
+                    if _is_symbol(each):
+                        self.sources.setdefault(each.node.expr, (node, dim))
 
     def knows(self, shape: Sequence[Any]) -> bool:
-        return all(symbol in self.symbols for symbol in free_symbols(list(shape)))
+        return all(symbol in self.sources for symbol in free_symbols(list(shape)))
+
+    def specialise(self, size: Any) -> None:
+        """Makes it a constant, if the inputs decide it. Only this adds guards."""
+        for symbol in free_symbols(size):
+            node, dim = self.sources.get(symbol, (None, None))
+            if node and node.op == "placeholder":
+                guard_int(recorded(node) if dim is None else value(node).shape[dim])
+
+    def _proxy(self, symbol: Any) -> Proxy:
+        node, dim = self.sources[symbol]
+        node = node if dim is None else insert(aten.sym_size.int, node, dim)
+        return Proxy(node, GraphAppendingTracer(self.graph))
 
     def insert(self, size: Any) -> Any:
         """An argument with the value of a size, or of a whole shape."""
@@ -36,7 +55,8 @@ class Sizes:
         elif isinstance(size, int) or size.node.expr.is_number:
             return int(size)
         else:
-            result: Any = sympy_interp(PythonReferenceAnalysis, self.symbols, size.node.expr)
+            symbols = {symbol: self._proxy(symbol) for symbol in free_symbols(size)}
+            result: Any = sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr)
             node = result.node
         node.meta.setdefault("example_value", size)
         return node

@@ -19,7 +19,7 @@ _HARMLESS_EFFECTS = (*AUTOCAST_SWITCHES, aten._assert_scalar.default, torch._C._
 NEEDS_GRADIENT = "torch_ext_needs_gradient"
 
 
-def _may_change_state(node: Node) -> bool:
+def may_change_state(node: Node) -> bool:
     """A call that gives nothing is there for its effect, such as a switch of the grad mode."""
     if node.op in ("placeholder", "get_attr") or node.target in _HARMLESS_EFFECTS:
         return False
@@ -37,7 +37,7 @@ def change_of_state(steps: Collection[Node]) -> str | None:
     """Why the steps may not have run alike, if that is so."""
     last = max(steps)
     strangers = (node for node in nodes_between(min(steps), last) if node not in steps)
-    if node := next(filter(_may_change_state, strangers), None):
+    if node := next(filter(may_change_state, strangers), None):
         return f"{node} comes between its steps"
     if any(node.meta.get("custom") != last.meta.get("custom") for node in steps):
         return "its steps have different streams or annotations"

@@ -17,6 +17,7 @@ from torch.nn import Module
 from torch_ext._layers import precision
 from torch_ext._layers.linear import Linear
 from torch_ext._swap.classes import (
+    RECIPES,
     class_named_like,
     has_foreign_forward,
     is_undecorated,
@@ -25,6 +26,7 @@ from torch_ext._swap.classes import (
     swap_class,
 )
 from torch_ext._swap.experts_choice import PREVIOUS, remember
+from torch_ext._swap.fused_block import call_block
 from torch_ext._swap.fused_experts import gate_recipes
 from torch_ext._swap.fused_loss import (
     HEAD,
@@ -34,8 +36,7 @@ from torch_ext._swap.fused_loss import (
     distrust_of,
     warn_unfused,
 )
-from torch_ext._swap.fused_mlp import RECIPES, call_mlp
-from torch_ext._swap.mlp_recipe import recipe_of
+from torch_ext._swap.structure import IS_BLOCK
 
 
 class LayerStatus(enum.Enum):
@@ -71,7 +72,8 @@ def _new_layer(original: type) -> Any:
 
 
 def _new_mlp(original: Any) -> Any:
-    return object.__new__(block_class(original, original.forward, call_mlp))
+    """Any traced block."""
+    return object.__new__(block_class(original, original.forward, call_block))
 
 
 def _new_experts(original: type) -> Any:
@@ -99,10 +101,6 @@ def block_class(original: Any, stock_forward: Any, call: Callable[..., Any]) -> 
     forward.__code__ = forward.__code__.replace(co_name=f"{original.__name__}_forward")
     functools.update_wrapper(forward, stock_forward)
 
-    def load_mlp(self: Module, state: dict[str, Any]) -> None:
-        original.__setstate__(self, state)
-        find_recipes(self, original)
-
     def assign(self: Module, name: str, value: Any) -> None:
         if name == "forward" and is_undecorated(self, value):
             value = MethodType(forward, self)
@@ -112,8 +110,8 @@ def block_class(original: Any, stock_forward: Any, call: Callable[..., Any]) -> 
         if name == "forward" and vars(self).get(HEAD) and has_foreign_forward(self):
             warn_unfused(self, OWN_FORWARD)
 
-    if call is call_mlp:
-        own = made_from(original, _new_mlp) | {"__setstate__": load_mlp}
+    if call is call_block:
+        own = made_from(original, _new_mlp) | {IS_BLOCK: True}
     else:
         # Transformers' decorators look up the name of the class of self.
         own = made_from(original, _new_language_model) | {"_view": class_named_like(original, View)}
@@ -169,19 +167,6 @@ def status_of(module: Module) -> LayerStatus:
 
 def is_linear(module: Module | None) -> bool:
     return isinstance(module, tuple(_linear_layers()))
-
-
-def is_layer(module: Module) -> bool:
-    """An adapter counts as its layer, since the block is an MLP again once that is merged."""
-    return is_linear(module._modules.get("base_layer", module))
-
-
-def find_recipes(module: Module, original: Any) -> bool:
-    recipes = tuple(recipe_of(module, original.forward, mode, is_layer) for mode in (False, True))
-    vars(module).pop(RECIPES, None)
-    if any(recipes):
-        vars(module)[RECIPES] = recipes
-    return any(recipes)
 
 
 def _convert_new_head(old: Module | None, new: object) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
-from torch_ext._swap.fused_mlp import RECIPES
 from torch_ext._swap.obstacles import Obstacle
 
+#: The attribute of converted experts with their gate, for evaluation and for training.
+RECIPES = "_torch_ext_recipes"
 # Instances keep these bound: accelerate the first, and PyTorch Geometric's explainers the second.
 _KEPT_METHODS = ("forward", "propagate")
 

@@ -73,23 +73,28 @@ class Converter(ABC):
 class BlockConverter(Converter):
     """For a block that decides at each call whether it is fused, and tells ``obstacles.report``."""
 
-    #: The name that it reports under, and the one that ``coverage`` counts it under.
-    block: str
-    plural: str
+    #: The kinds of block that it reports, each with the word that ``coverage`` counts it under.
+    plurals: Mapping[str, str | None]
 
     @abstractmethod
     def is_converted(self, module: Module) -> bool:
         """Whether the module is a converted block of this kind."""
 
-    def outcomes(self, run: Run, module: Module) -> list[Obstacle | None]:
+    def outcomes(self, run: Run, module: Module, block: str) -> list[Obstacle | None]:
         """An obstacle for each call that ran step by step, and None for each fused one."""
-        return run.outcomes.get((id(module), self.block), [])
+        return run.outcomes.get((id(module), block), [])
+
+    def has_run(self, run: Run, module: Module) -> bool:
+        """Whether it is known to have run, though it reported nothing."""
+        return False
 
     def explain(self, run: Run, name: str, module: Module) -> Iterator[Finding]:
-        outcomes, kind = self.outcomes(run, module), type(module).__name__
-        if obstacles := dict.fromkeys(each for each in outcomes if each is not None):
-            yield from (Unfused(name, kind, self.block, *obstacle) for obstacle in obstacles)
-        elif outcomes:
-            yield Fused(name, kind, self.block)
-        elif self.is_converted(module):
+        kind = type(module).__name__
+        reported = {block: self.outcomes(run, module, block) for block in self.plurals}
+        for block, outcomes in reported.items():
+            if obstacles := dict.fromkeys(each for each in outcomes if each is not None):
+                yield from (Unfused(name, kind, block, *obstacle) for obstacle in obstacles)
+            elif outcomes:
+                yield Fused(name, kind, block)
+        if self.is_converted(module) and not (any(reported.values()) or self.has_run(run, module)):
             yield Unseen(name)

@@ -6,8 +6,8 @@ fused operators nor those that the override serves.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -32,41 +32,42 @@ _OVERRIDABLE = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_addmm_activation"
 _OTHERS = {"mv": 0, "dot": 0, "addmv": 1, "addbmm": 1, "_int_mm": 0, "_scaled_mm": 0}
 _OTHERS |= {"_grouped_mm": 0, "_scaled_grouped_mm": 0}
 _LEFT_OUT = ("scaled_dot_product", "_attention_forward", "convolution")
-_Outcomes = dict[tuple[int, str], list[Obstacle | None]]
+
+
+class _Listener:
+    def __init__(self, model: Module) -> None:
+        self.names = {id(module): name for name, module in model.named_modules()}
+        self.outcomes: dict[tuple[int, str], list[Obstacle | None]] = {}
+
+    def hear(self, module: Module, block: str, obstacle: Obstacle | None) -> None:
+        self.outcomes.setdefault((id(module), block), []).append(obstacle)
+
+    def scope(self, module: Module) -> AbstractContextManager[Any]:
+        is_own = id(module) in self.names
+        return record_function(_SCOPE + self.names[id(module)]) if is_own else nullcontext()
 
 
 @contextmanager
-def _modules_as_scopes(model: Module) -> Iterator[None]:
+def _listening(model: Module) -> Iterator[_Listener]:
     """The hooks are global, since PyTorch leaves its fused paths for a module that has its own."""
-    names = {id(module): name for name, module in model.named_modules()}
-    scopes: list[Any] = []
+    listener, scopes = _Listener(model), []
 
-    def for_own_modules(action: Callable[[str], object]) -> Callable[..., None]:
-        def hook(module: Module, *_: Any) -> None:
-            if not torch.compiler.is_compiling() and id(module) in names:
-                action(names[id(module)])
+    def enter(module: Module, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            scopes.append(listener.scope(module))
+            scopes[-1].__enter__()
 
-        return hook
-
-    enter = for_own_modules(lambda name: scopes.append(record_function(_SCOPE + name).__enter__()))
-    leave = for_own_modules(lambda _: scopes.pop().__exit__(None, None, None))
-    with (
-        hooks.register_module_forward_pre_hook(enter),
-        hooks.register_module_forward_hook(leave, always_call=True),
-    ):
-        yield
-
-
-@contextmanager
-def _outcomes_of_blocks() -> Iterator[_Outcomes]:
-    outcomes: _Outcomes = {}
-
-    def listener(module: Module, block: str, obstacle: Obstacle | None) -> None:
-        outcomes.setdefault((id(module), block), []).append(obstacle)
+    def leave(*_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            scopes.pop().__exit__(None, None, None)
 
     LISTENERS.append(listener)
     try:
-        yield outcomes
+        with (
+            hooks.register_module_forward_pre_hook(enter),
+            hooks.register_module_forward_hook(leave, always_call=True),
+        ):
+            yield listener
     finally:
         LISTENERS.remove(listener)
 
@@ -136,11 +137,11 @@ def coverage(model: Module, /, *args: Any, **kwargs: Any) -> Coverage:
     if torch._C._autograd._profiler_enabled():
         raise RuntimeError("coverage: expected no profiler to be running, since it needs its own")
     recorder = profile(activities=[ProfilerActivity.CPU], record_shapes=True, acc_events=True)
-    with recorder, _modules_as_scopes(model), _outcomes_of_blocks() as outcomes:
+    with recorder, _listening(model) as listener:
         model(*args, **kwargs)
     events, modules = recorder.events(), dict(model.named_modules())
     inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    run = Run(model, inputs, outcomes, _callers(events))
+    run = Run(model, inputs, listener.outcomes, _callers(events))
     roots = [event for event in events if event.cpu_parent is None]
     total, missed = 0, Counter[tuple[str, str, str]]()
     for name, op, flops in (found for root in roots for found in _products(root, "")):
@@ -157,7 +158,8 @@ def coverage(model: Module, /, *args: Any, **kwargs: Any) -> Coverage:
         for converter in CONVERTERS
         for finding in converter.explain(run, name, module)
     ]
-    plurals = {each.block: each.plural for each in CONVERTERS if isinstance(each, BlockConverter)}
+    counted = [each.plurals for each in CONVERTERS if isinstance(each, BlockConverter)]
+    plurals = {block: word for each in counted for block, word in each.items() if word}
     return Coverage(
         flops=total,
         misses=tuple(misses),

@@ -12,6 +12,7 @@ from torch_ext._layers.precision import OFF_HOPPER, SPECIAL, takes_fp8, wants_fp
 from torch_ext._ops.blas import is_plain
 from torch_ext._ops.blocks import moe
 from torch_ext._ops.devices import can, product_dtype
+from torch_ext._swap.classes import RECIPES
 from torch_ext._swap.experts_choice import (
     NAME,
     PREVIOUS,
@@ -20,8 +21,7 @@ from torch_ext._swap.experts_choice import (
     previous_of,
     yields_on,
 )
-from torch_ext._swap.fused_mlp import RECIPES, values_read
-from torch_ext._swap.mlp_recipe import GateRecipe, gate_recipe_of
+from torch_ext._swap.mlp_recipe import GateRecipe, gate_recipe_of, values_read
 from torch_ext._swap.obstacles import UNUSUAL_TENSOR, Obstacle, global_obstacle, report
 from torch_ext._swap.sorted_experts import sorted_experts, weights_of
 

@@ -10,7 +10,8 @@ from torch.nn import Module
 from torch_ext._match.formulas import FORMULAS, KNOWN, sigmoid
 from torch_ext._match.terms import Term, X
 from torch_ext._ops.products import Activation
-from torch_ext._swap.watch import Read, Unknown, Watcher
+from torch_ext._swap.obstacles import Obstacle, call_obstacle
+from torch_ext._swap.watch import Read, Unknown, Watcher, read_again
 
 
 class Projection(NamedTuple):
@@ -319,3 +320,21 @@ def gate_recipe_of(experts: Module, training: bool) -> GateRecipe | None:
         return None
     reads, others = tuple(watcher.reads), tuple(watcher.called.items())
     return GateRecipe(reads, others, activation, up.width, limit, up_offset, up.is_interleaved)
+
+
+def _changed(path: str) -> Obstacle:
+    return Obstacle(f"{path} has changed since convert", "convert the model again")
+
+
+def values_read(module: Module, recipe: Recipe | GateRecipe) -> list[Any] | Obstacle:
+    """The module and the value of each read, if its code would still do just what was followed."""
+    reads = recipe.reads
+    values = read_again(module, reads)
+    if len(values) <= len(reads):
+        return _changed(reads[len(values) - 1].path)
+    for index, forward in recipe.others:
+        if type(values[index]).forward is not forward:
+            return _changed(reads[index - 1].path + ".forward")
+        if (obstacle := call_obstacle(values[index], reads[index - 1].path)) is not None:
+            return obstacle
+    return values

@@ -3,9 +3,10 @@
 The checks run at every call, and under ``torch.compile``.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -26,17 +27,26 @@ class Obstacle(NamedTuple):
 UNUSUAL_TENSOR = Obstacle(
     "got a tensor that our kernels do not take", "pass plain, dense floating tensors"
 )
+_SHARD_AS_ONE = "shard the whole block as one"
 _OLD_GPU = Obstacle("is on a GPU older than Ampere", "none: PyTorch's kernels run there")
 _GLOBAL_HOOK = Obstacle("a global module hook is registered", "remove the hook")
 
-#: Each is told of the blocks that run: the module, the kind of block, and the obstacle if any.
-LISTENERS: list[Callable[[Module, str, Obstacle | None], None]] = []
+
+class Listener(Protocol):
+    def hear(self, module: Module, block: str, obstacle: Obstacle | None) -> None:
+        """Is told of each block that runs, with its kind and the obstacle if any."""
+
+    def scope(self, module: Module) -> AbstractContextManager[Any]:
+        """Surrounds the steps of a module that a graph runs without calling it."""
+
+
+LISTENERS: list[Listener] = []
 
 
 def report(module: Module, block: str, obstacle: Obstacle | None) -> None:
     if not torch.compiler.is_compiling():
         for listener in LISTENERS:
-            listener(module, block, obstacle)
+            listener.hear(module, block, obstacle)
 
 
 def _has_foreign(tables: Iterable[dict[int, Any]], package: str) -> bool:
@@ -47,7 +57,7 @@ def _has_foreign(tables: Iterable[dict[int, Any]], package: str) -> bool:
     return False
 
 
-def global_obstacle() -> Obstacle | None:
+def global_hook_obstacle() -> Obstacle | None:
     tables = (
         every_module._global_forward_pre_hooks,
         every_module._global_forward_hooks,
@@ -55,9 +65,11 @@ def global_obstacle() -> Obstacle | None:
         every_module._global_backward_hooks,
     )
     # Those of coverage only name the profiler's scopes.
-    return (
-        _GLOBAL_HOOK if as_in_forward(None, "hooks", _has_foreign(tables, "torch_ext.")) else None
-    )
+    return _GLOBAL_HOOK if _has_foreign(tables, "torch_ext.") else None
+
+
+def global_obstacle() -> Obstacle | None:
+    return as_in_forward(None, "hooks", global_hook_obstacle())
 
 
 def device_obstacle(tensor: Any) -> Obstacle | None:
@@ -83,25 +95,34 @@ def call_obstacle(module: Module, name: str, *, allow_fsdp: bool = False) -> Obs
     return as_in_forward(module, "call", _call_obstacle(module, name, allow_fsdp))
 
 
+def hook_obstacle(module: Module, name: str) -> Obstacle:
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    if not _has_foreign(tables, "deepspeed."):
+        return Obstacle(f"{name} is partitioned by DeepSpeed's ZeRO-3", "use ZeRO-2")
+    if _has_foreign(tables, "torch.distributed.fsdp."):
+        return Obstacle(f"{name} has a hook", "remove the hook")
+    return Obstacle(f"{name} is an FSDP unit", _SHARD_AS_ONE)
+
+
+def wrapper_obstacle(name: str) -> Obstacle:
+    return Obstacle(f"{name} has a wrapped or replaced forward", "remove the wrapper")
+
+
 def _call_obstacle(module: Module, name: str, allow_fsdp: bool) -> Obstacle | None:
     if _has_hooks(module):
-        tables = (
-            module._forward_pre_hooks,
-            module._forward_hooks,
-            module._backward_pre_hooks,
-            module._backward_hooks,
-        )
-        if not _has_foreign(tables, "deepspeed."):
-            return Obstacle(f"{name} is partitioned by DeepSpeed's ZeRO-3", "use ZeRO-2")
-        if _has_foreign(tables, "torch.distributed.fsdp."):
-            return Obstacle(f"{name} has a hook", "remove the hook")
-        if not allow_fsdp:
-            return Obstacle(f"{name} is an FSDP unit", "shard the whole block as one")
+        obstacle = hook_obstacle(module, name)
+        if not (allow_fsdp and obstacle.cure == _SHARD_AS_ONE):
+            return obstacle
     # A removed wrapper may leave the class's own method behind, as accelerate's does.
     if "forward" in module.__dict__ and not (
         isinstance(module.forward, MethodType) and module.forward.__func__ is type(module).forward
     ):
-        return Obstacle(f"{name} has a wrapped or replaced forward", "remove the wrapper")
+        return wrapper_obstacle(name)
     return None
 
 
@@ -114,7 +135,7 @@ def _not_ours(layer: Any, name: str) -> Obstacle:
             f"{name} is in PEFT's modules_to_save", "leave it out, and unfreeze it yourself"
         )
     if hasattr(layer, "_fsdp_wrapped_module"):
-        return Obstacle(f"{name} is an FSDP unit", "shard the whole block as one")
+        return Obstacle(f"{name} is an FSDP unit", _SHARD_AS_ONE)
     is_stock = type(layer).forward is torch.nn.Linear.forward or type(layer).__name__ == "Conv1D"
     cure = "let convert take it" if is_stock else "use a plain nn.Linear there"
     return Obstacle(f"{name} is not a converted layer", cure)

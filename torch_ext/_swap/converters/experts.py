@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from torch.nn import Module
 
 from torch_ext._swap import experts_class, reverted_class
-from torch_ext._swap.classes import own_class, pickles_as_usual, swap_class
+from torch_ext._swap.classes import RECIPES, own_class, pickles_as_usual, swap_class
 from torch_ext._swap.converter import BlockConverter, Conversion, Run
 from torch_ext._swap.experts_choice import PREVIOUS, can_select, is_experts, select, unselect
 from torch_ext._swap.fused_experts import gate_recipes, why_not_ours
-from torch_ext._swap.fused_mlp import RECIPES
 from torch_ext._swap.obstacles import Obstacle
 
 
 class ExpertsConverter(BlockConverter):
-    block = plural = "experts"
+    plurals = {"experts": "experts"}  # noqa: RUF012
 
     def match(self, conversion: Conversion) -> Iterator[Module]:
         if conversion.blocks:

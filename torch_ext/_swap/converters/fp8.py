@@ -14,11 +14,11 @@ from torch_ext._layers.unmet import share_warnings, warn_once
 from torch_ext._ops.devices import can
 from torch_ext._swap import LayerStatus, is_linear, status_of
 from torch_ext._swap.converter import Conversion, Converter, Run
-from torch_ext._swap.experts_choice import is_experts
+from torch_ext._swap.experts_choice import PREVIOUS, is_experts
 from torch_ext._swap.fused_experts import runs_as_moe
-from torch_ext._swap.fused_mlp import RECIPES
 from torch_ext._swap.report import Finding, InFp8, NotFp8
 from torch_ext._swap.sorted_experts import weights_of
+from torch_ext._swap.structure import has_sides_of_mlp, is_block
 
 
 def _flattened_shapes(model: Module) -> dict[int, tuple[int, ...]]:
@@ -59,7 +59,7 @@ def _why_not_experts(experts: Module, flattened: dict[int, tuple[int, ...]]) -> 
 
 def _warn(model: Module, decided: list[Module]) -> None:
     """It is as it should be that the head, routers and small layers stay out while others go."""
-    share_warnings(model, decided)
+    share_warnings(model, [*decided, *filter(is_block, model.modules())])
     reasons = Counter(vars(module).get(precision.VERDICT) for module in decided)
     if not any(map(precision.wants_fp8, decided)):
         counted = ", ".join(f"{n} x {reason!r}" for reason, n in reasons.items() if reason)
@@ -73,8 +73,8 @@ def _warn(model: Module, decided: list[Module]) -> None:
 
 def _choose(model: Module, layers: dict[str, Module], chosen: dict[str, Module]) -> None:
     """Decides on the converted experts, and on those of the linear ``layers`` that are chosen."""
-    blocks = [module for module in model.modules() if RECIPES in vars(module)]
-    in_blocks = {id(inner) for block in blocks for inner in block.modules()}
+    mlps = [module for module in model.modules() if is_block(module) and has_sides_of_mlp(module)]
+    in_blocks = {id(inner) for mlp in mlps for inner in mlp.modules()}
     outputs = {id(layer) for layer in precision.output_layers(model, layers, in_blocks)}
     flattened = _flattened_shapes(model)
     for name, layer in chosen.items():
@@ -84,7 +84,7 @@ def _choose(model: Module, layers: dict[str, Module], chosen: dict[str, Module])
             precision.decide(layer, precision.ROUTER)
         else:
             precision.decide(layer, _why_not_layer(layer, flattened))
-    mixtures = list(filter(is_experts, blocks))
+    mixtures = [module for module in model.modules() if PREVIOUS in vars(module)]
     for experts in mixtures:
         precision.decide(experts, _why_not_experts(experts, flattened))
     _warn(model, [*chosen.values(), *mixtures])

@@ -52,7 +52,7 @@ def _convert_loss(model: Module) -> Obstacle | None:
 
 
 class LossConverter(BlockConverter):
-    block, plural = "loss", "losses"
+    plurals = {"loss": "losses"}  # noqa: RUF012
 
     def match(self, conversion: Conversion) -> Iterator[Module]:
         if conversion.fuse_loss:
@@ -75,8 +75,8 @@ class LossConverter(BlockConverter):
     def is_converted(self, module: Module) -> bool:
         return HEAD in vars(module)
 
-    def outcomes(self, run: Run, module: Module) -> list[Obstacle | None]:
-        reported = super().outcomes(run, module)
+    def outcomes(self, run: Run, module: Module, block: str) -> list[Obstacle | None]:
+        reported = super().outcomes(run, module, block)
         if reported or not self.is_converted(module):
             return reported
         if isinstance(head := _head_of(module), Obstacle):
