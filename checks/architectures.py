@@ -5,10 +5,12 @@ It fails if a loss or a gradient differs, or if the converted model raises.
 
 import argparse
 import copy
+import functools
 import re
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -93,12 +95,18 @@ def step(model: Any, tokens: Tensor) -> dict[str, Tensor]:
     return {"loss": loss.detach(), **grads}
 
 
-def first_difference(ours: dict[str, Tensor], stock: dict[str, Tensor]) -> str | None:
+def first_difference(
+    ours: dict[str, Tensor], stock: dict[str, Tensor], exact: Callable[[], dict[str, Tensor]]
+) -> str | None:
     """Both are fp32. A gradient that cancels, as that of the keys' bias, is left with noise."""
     noise = 1e-6 * max(float(x.norm()) for name, x in stock.items() if name != "loss")
     for name in {**stock, **ours}:
         actual, wanted = (each.get(name, torch.zeros(())) for each in (ours, stock))
-        if not (error := (actual - wanted).norm()) <= 1e-4 * wanted.norm() + noise:
+        if (error := (actual - wanted).norm()) <= 1e-4 * wanted.norm() + noise:
+            continue
+        # A model with large weights magnifies every rounding, stock's too.
+        truth = exact().get(name, torch.zeros(()))
+        if not (actual - truth).norm() <= 3 * (wanted - truth).norm():
             return f"{name} is off by {error:.2g} in {wanted.norm():.2g}"
     return None
 
@@ -114,11 +122,13 @@ def check(name: str, device: str = "cpu") -> Outcome:
             raise ValueError("its gradients are not finite")
     except Exception as error:
         return Outcome("no stock", f"{error!r:.120}")
+    exact = functools.cache(lambda: step(copy.deepcopy(stock).double(), tokens))
+    stock.zero_grad()
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch_ext: fuse_loss")
             tx.nn.convert(model, fuse_loss=True)
-            if difference := first_difference(step(model, tokens), expected):
+            if difference := first_difference(step(model, tokens), expected, exact):
                 return Outcome("wrong", difference)
             report = tx.nn.coverage(model, input_ids=tokens, labels=tokens, use_cache=False)
     except Exception as error:

@@ -125,10 +125,10 @@ def test_a_gate_counts_for_what_it_computes(device, gate_half):
     ("change", "reason"),
     [
         (lambda m: m.act_fn.register_forward_hook(lambda *x: 2 * x[2]), "act_fn has a hook"),
-        (lambda m: setattr(m, "act_fn", nn.GELU()), "act_fn has changed since convert"),
+        (lambda m: setattr(m, "act_fn", nn.GELU()), None),
         (
             lambda m: setattr(m, "_apply_gate", lambda x: x[:, :INNER]),
-            "_apply_gate has changed since convert",
+            OWN_GATE,
         ),
     ],
 )
@@ -136,8 +136,9 @@ def test_a_change_after_convert_takes_effect(device, change, reason):
     stock, call = layer("Mixtral", device), routed(device)
     stock.config._experts_implementation = "batched_mm"
     ours = converted(stock)
+    assert reasons(ours, call) == []
     change(stock), change(ours)
-    assert reasons(ours, call) == [reason]
+    assert reasons(ours, call) == ([reason] if reason else [])
     assert_agrees(outcome(ours, *call), stock, call)
 
 
@@ -145,8 +146,9 @@ def test_a_change_after_convert_takes_effect(device, change, reason):
 def test_and_so_does_a_new_constant_of_a_clamped_gate(device, name):
     stock, call = build("gpt-oss", device)
     ours = converted(stock)
+    assert reasons(ours, call) == []
     setattr(stock, name, 0.25), setattr(ours, name, 0.25)
-    assert reasons(ours, call) == [f"{name} has changed since convert"]
+    assert reasons(ours, call) == [OWN_GATE] * (name == "alpha")
     assert_agrees(outcome(ours, *call), stock, call)
 
 

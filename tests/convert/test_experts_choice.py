@@ -106,7 +106,7 @@ def test_chosen_by_name_and_compiled_without_convert(fresh_compiler):
     torch.testing.assert_close(compiled(*call), expected)
     with count_products() as products:
         compiled(*call), experts(*call)
-    assert (products.grouped, products.mixtures) == (2, 1)
+    assert (products.grouped, products.mixtures) == (0, 2)
 
 
 def test_only_the_config_that_has_the_experts_changes():

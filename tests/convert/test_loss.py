@@ -14,7 +14,6 @@ import torch_ext as tx
 from tests.helpers import models
 from tests.helpers.products import count_products
 from tests.helpers.support import assert_as_accurate, no_synchronisation
-from torch_ext._swap import fused_loss
 
 # test_convert_warnings.py has those.
 pytestmark = pytest.mark.filterwarnings("ignore:torch_ext. fuse_loss=True is not honoured")
@@ -28,6 +27,7 @@ FAMILIES = [
     cohere,
     models.causal("Granite", logits_scaling=0.3),
     models.causal("Phi"),
+    models.t5,
     models.causal("GPTJ", rotary_dim=4),
     models.causal("OPT", ffn_dim=72, word_embed_proj_dim=32, dropout=0.0),
     models.causal(
@@ -146,21 +146,14 @@ def test_the_loss_does_not_synchronise(cuda):
 class CustomForCausalLM(transformers.LlamaForCausalLM):
     """`before` changes the logits on their way to the loss, and `after` adds to the loss."""
 
-    def forward(self, tokens, labels=None, before=None, after=None, call=None):
+    def forward(self, tokens, labels=None, before=None, after=None):
         hidden = self.model(tokens).last_hidden_state
-        assert type(self).__name__ == "CustomForCausalLM"
-        logits = call(self.lm_head, hidden) if call else self.lm_head(hidden)
+        logits = self.lm_head(hidden)
         logits = before(logits) if before else logits
         loss = self.loss_function(logits, labels, self.config.vocab_size)
         self.last_loss = loss.detach()
         loss = loss + after(logits) if after else loss
         return transformers.modeling_outputs.CausalLMOutput(loss=loss, logits=logits)
-
-
-@pytest.fixture
-def trusted(monkeypatch):
-    """Lets that forward pass for one of Transformers, some of which do more with their logits."""
-    monkeypatch.setattr(fused_loss, "_is_from_transformers", lambda _: True)
 
 
 def custom():
@@ -175,53 +168,38 @@ def banned(logits):
     return logits + doubled
 
 
-@pytest.mark.parametrize(
-    ("options", "needed_by", "losses"),
-    [
-        ({"before": lambda z: 3 * (0.2 * (z * 7).tanh().to(torch.float32)) / 2}, None, 1),
-        ({"before": lambda z: torch.tanh(z.tanh())}, "tanh", 0),
-        ({"before": lambda z: z * -1}, "mul", 0),
-        ({"before": lambda z: z * torch.tensor(2.0)}, "mul", 0),
-        ({"before": lambda z: 1 + z}, "radd", 0),
-        ({"before": lambda z: torch.cat([z[:1], z[1:]])}, "getitem", 0),
-        ({"before": lambda z: torch.stack([z, z]).sum(0)}, "stack", 0),
-        ({"before": banned}, "setitem", 0),
-        ({"after": lambda z: z.logsumexp(-1).square().mean()}, "logsumexp", 1),
-    ],
-)
-def test_whatever_else_is_done_with_the_logits(device, trusted, options, needed_by, losses):
-    ours, stock, tokens = pair(custom, device)
-    check(ours, stock, tokens, losses, **options)
-    assert reasons(ours, tokens, tokens, **options) == [f"needs its logits for {needed_by}"] * bool(
-        needed_by
-    )
-    logits = stock(tokens, tokens, **options).logits if needed_by else None
-    torch.testing.assert_close(ours(tokens, tokens, **options).logits, logits)
-    torch.testing.assert_close(ours.last_loss, stock.last_loss)
-
-
 def peeked(logits):
     with torch.no_grad():
         logits.argmax(-1)
     return logits
 
 
-def checkpointed(head, hidden):
-    return torch.utils.checkpoint.checkpoint(head, hidden, use_reentrant=True)
+NO_LOSS = "takes no cross entropy of its logits"
 
 
-def under_autocast(head, hidden):
-    with torch.autocast(hidden.device.type, torch.bfloat16):
-        return head(hidden)
-
-
-def test_the_head_runs_in_the_modes_of_its_call(device, trusted):
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"before": lambda z: 3 * (0.2 * (z * 7).tanh().to(torch.float32)) / 2}, None),
+        ({"before": lambda z: z * -1}, None),
+        ({"before": lambda z: torch.tanh(z.tanh())}, "the operator has no step like"),
+        ({"before": lambda z: z * torch.tensor(2.0, device=z.device)}, "the operator has no step"),
+        ({"before": lambda z: 1 + z}, NO_LOSS),
+        ({"before": lambda z: torch.cat([z[:1], z[1:]])}, NO_LOSS),
+        ({"before": lambda z: torch.stack([z, z]).sum(0)}, NO_LOSS),
+        ({"before": banned}, NO_LOSS),
+        ({"before": peeked}, "changes a mode"),
+        ({"after": lambda z: z.logsumexp(-1).square().mean()}, "is also read by logsumexp"),
+    ],
+)
+def test_whatever_else_is_done_with_the_logits(device, options, reason):
     ours, stock, tokens = pair(custom, device)
-    check(ours, stock, tokens, losses=0, before=peeked)
-    check(ours, stock, tokens, losses=0, call=checkpointed)
-    ours.float()
-    assert ours(tokens, tokens, peeked, call=under_autocast).logits.dtype == torch.bfloat16
-    assert ours(tokens, tokens, call=under_autocast).loss != ours(tokens, tokens).loss
+    check(ours, stock, tokens, int(reason is None), **options)
+    found = reasons(ours, tokens, tokens, **options)
+    assert [reason in each for each in found] == [True] * bool(reason), found
+    logits = stock(tokens, tokens, **options).logits if reason else None
+    torch.testing.assert_close(ours(tokens, tokens, **options).logits, logits)
+    torch.testing.assert_close(ours.last_loss, stock.last_loss)
 
 
 def smoothed(logits, labels, vocab_size, **_):
@@ -236,9 +214,6 @@ CHANGES = {
     "lm_head has a hook": lambda m: m.lm_head.register_forward_hook(lambda _, __, z: 2 * z),
     "lm_head is not a converted layer": lambda m: setattr(m, "lm_head", nn.Sequential(m.lm_head)),
     "lm_head is parametrised": lambda m: nn.utils.parametrizations.weight_norm(m.lm_head),
-    "has another loss_function than ForCausalLMLoss": lambda m: setattr(
-        m, "loss_function", smoothed
-    ),
     "has a forward that another tool replaced": lambda m: setattr(
         m, "forward", MethodType(patched_forward, m)
     ),
@@ -258,13 +233,22 @@ def test_where_it_cannot_be_done_the_model_runs_as_before(device, reason, conver
     assert reasons(ours, tokens, labels=tokens) == [reason]
 
 
-def test_patches_of_the_class_and_of_cross_entropy_are_left_alone(monkeypatch):
+def test_another_loss_function_is_followed(device):
+    ours, stock, tokens = pair(models.llama, device)
+    check(ours, stock, tokens)
+    ours.loss_function = stock.loss_function = smoothed
+    check(ours, stock, tokens)
+
+
+def test_patches_of_the_class_and_of_cross_entropy_take_effect(monkeypatch):
     """Liger makes both."""
     ours, stock, tokens = pair(models.llama, "cpu")
     forward, cross_entropy = type(stock).forward, F.cross_entropy
-    monkeypatch.setattr(F, "cross_entropy", lambda z, t, **k: 2 * cross_entropy(z, t, **k))
+    check(ours, stock, tokens)
+    monkeypatch.setattr(F, "cross_entropy", lambda z, t, **k: cross_entropy(z + 1, t, **k) * 2)
     check(ours, stock, tokens, losses=0)
     monkeypatch.undo()
+    check(ours, stock, tokens)
     monkeypatch.setattr(type(stock), "forward", lambda *a, **k: forward(*a, **k))
     for model in (ours, tx.nn.convert(copy.deepcopy(stock), fuse_loss=True)):
         check(model, stock, tokens, losses=0)
@@ -294,10 +278,9 @@ def test_beside_liger(cuda, everything, convert_first, monkeypatch):
 
 def test_models_without_such_a_loss():
     tokens = models.tokens("cpu")
-    for family in (models.bert, models.t5):
-        ours = tx.nn.convert(family(), fuse_loss=True)
-        assert ours(tokens, labels=tokens).logits is not None
-        assert len(reasons(ours, tokens, labels=tokens)) == 1
+    ours = tx.nn.convert(models.bert(), fuse_loss=True)
+    assert ours(tokens, labels=tokens).logits is not None
+    assert reasons(ours, tokens, labels=tokens) == ["has its head inside another module"]
     report = tx.nn.coverage(tx.nn.convert(nn.Linear(4, 4), fuse_loss=True), torch.ones(4))
     assert "(model)  Linear  loss       is no language model of Transformers" in str(report)
 
@@ -339,7 +322,7 @@ shallow_gemma2 = models.causal("Gemma2", head_dim=8, num_hidden_layers=1)
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-def test_it_compiles_whole(device, trusted):
+def test_it_compiles_whole(device):
     targets = []
 
     def backend(graph, inputs):

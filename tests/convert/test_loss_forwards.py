@@ -1,24 +1,25 @@
-"""Only a forward of Transformers gets a stand-in for its logits, and none of those can tell."""
+"""Whatever a model's own forward does around its head and its loss still happens."""
 
-import ast
 import copy
 import dataclasses
 import functools
-import inspect
+import importlib
 import pickle
-import re
-import textwrap
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 from transformers import LlamaForCausalLM
+from transformers.modeling_outputs import CausalLMOutput
 
 import torch_ext as tx
 from tests.helpers import models
+from tests.helpers.products import count_products
 from torch_ext import _swap
 from torch_ext._swap import fused_loss
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch_ext. fuse_loss=True is not honoured")
 
 
 @dataclasses.dataclass
@@ -30,65 +31,85 @@ class Output:
 class Own(LlamaForCausalLM):
     def forward(self, tokens, labels, habit):
         hidden = self.model(tokens).last_hidden_state * 1
-        logits = self.lm_head(hidden)
+        if habit == "calls the head in a branch":
+            bonus = hidden.square().mean()
+            logits = self.lm_head(2 * hidden) / 3
+        elif habit == "checkpoints the head":
+            logits = checkpoint(self.lm_head, hidden, use_reentrant=True)
+        else:
+            logits = self.lm_head(hidden)
         if habit == "changes the hidden states":
             hidden.mul_(2)
         loss = self.loss_function(logits, labels, self.config.vocab_size)
+        if habit == "calls the head in a branch":
+            loss = loss + bonus
+        if habit == "calls the head again":
+            loss = loss + self.lm_head(hidden[:, :1]).square().mean()
         if habit == "takes a baseline":
             with torch.no_grad():
                 baseline = self.loss_function(logits, labels, self.config.vocab_size)
             loss = loss - baseline
         if habit == "asks is_tensor" and torch.is_tensor(logits):
             loss = loss + logits.logsumexp(-1).square().mean()
-        if habit == "asks isinstance" and isinstance(logits, torch.Tensor):
-            loss = loss + logits.logsumexp(-1).square().mean()
         if habit == "asks about itself" and isinstance(self, LlamaForCausalLM):
             loss = loss * (2 if isinstance(self.lm_head, torch.nn.Linear) else 3)
-        return Output(loss, logits)
+        if habit == "keeps the logits":
+            self.kept = logits.detach()
+        return (Output if habit == "returns a dataclass" else CausalLMOutput)(loss, logits)
 
 
-def assert_as_stock(ours, stock, **options):
+def assert_as_stock(ours, stock, is_fused=False, **options):
     tokens = models.tokens(stock.device)
-    results = [
-        (
-            models.loss_and_gradients(m, tokens, **options),
-            m(tokens, labels=tokens, **options).logits,
-        )
-        for m in (ours, stock)
-    ]
-    torch.testing.assert_close(*results, rtol=1.3e-6, atol=1e-6)
+    with count_products() as products:
+        actual = models.loss_and_gradients(ours, tokens, **options)
+    assert products.losses == is_fused
+    expected = models.loss_and_gradients(stock, tokens, **options)
+    torch.testing.assert_close(actual, expected, rtol=1.3e-6, atol=1e-6)
+    logits = None if is_fused else stock(tokens, labels=tokens, **options).logits
+    torch.testing.assert_close(ours(tokens, labels=tokens, **options).logits, logits)
 
 
-def own(device):
-    model = Own(transformers.LlamaConfig(**models.DECODER)).to(device, torch.float64)
+def own(device, cls=Own):
+    model = cls(transformers.LlamaConfig(**models.DECODER)).to(device, torch.float64)
     model.lm_head.requires_grad_(False)
     return model
 
 
-@pytest.mark.parametrize(
-    "habit",
-    [
-        "takes a baseline",
-        "changes the hidden states",
-        "asks is_tensor",
-        "asks isinstance",
-        "asks about itself",
-        "only returns a dataclass",
-    ],
-)
-def test_a_forward_of_ones_own_runs_as_written(device, habit):
+HABITS = {
+    "none": True,
+    "calls the head in a branch": True,
+    "calls the head again": True,
+    "asks about itself": True,
+    "checkpoints the head": False,
+    "changes the hidden states": False,
+    "takes a baseline": False,
+    "asks is_tensor": False,
+    "keeps the logits": False,
+    "returns a dataclass": False,
+}
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_forward_of_ones_own(device, habit):
     stock = own(device)
-    with pytest.warns(UserWarning, match="has a forward from outside Transformers"):
-        ours = tx.nn.convert(copy.deepcopy(stock), fuse_loss=True)
-    assert_as_stock(ours, stock, habit=habit)
+    ours = tx.nn.convert(copy.deepcopy(stock), fuse_loss=True)
+    assert_as_stock(ours, stock, HABITS[habit], habit=habit)
+    torch.testing.assert_close(*(getattr(model, "kept", 0) for model in (ours, stock)))
 
 
-def test_and_so_does_one_that_an_earlier_release_converted():
-    stock = own("cpu")
-    stored = _swap._new_language_model(Own)
+class CallsItsParent(LlamaForCausalLM):
+    def forward(self, tokens, labels):
+        output = super().forward(tokens, labels=labels)
+        output.loss = output.loss + output.logits.square().mean()
+        return output
+
+
+def test_a_pickle_may_ask_for_what_convert_would_refuse():
+    stock = own("cpu", CallsItsParent)
+    stored = _swap._new_language_model(CallsItsParent)
     vars(stored).update(vars(tx.nn.convert(copy.deepcopy(stock))), **{fused_loss.HEAD: "lm_head"})
-    with pytest.warns(UserWarning, match="has a forward from outside Transformers"):
-        assert_as_stock(pickle.loads(pickle.dumps(stored)), stock, habit="takes a baseline")
+    with pytest.warns(UserWarning, match="does not call lm_head directly"):
+        assert_as_stock(pickle.loads(pickle.dumps(stored)), stock)
 
 
 def with_z_loss(forward):
@@ -121,54 +142,22 @@ def test_a_subclass_that_inherits_the_forward_is_fused():
     assert model(tokens, labels=tokens).logits is None
 
 
-FORWARD = re.compile(r"^    def forward\(.*?(?=^    (?:def |@)|^[\w@]|\Z)", re.M | re.S)
+SCRIPT = """
+from transformers import LlamaForCausalLM
+from transformers.modeling_outputs import CausalLMOutput
+
+class Edited(LlamaForCausalLM):
+    def forward(self, tokens, labels):
+        logits = self.lm_head(self.model(tokens).last_hidden_state) * {}
+        return CausalLMOutput(self.loss_function(logits, labels, logits.shape[-1]), logits)
+"""
 
 
-def forwards_of_transformers():
-    """Of the language models that leave their loss to loss_function."""
-    for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
-        for cls in path.read_text(encoding="utf-8").split("\nclass ")[1:]:
-            name = cls.partition("(")[0]
-            found = FORWARD.search(cls)
-            is_causal = re.search("CausalLM|LMHead|ConditionalGeneration", name)
-            if is_causal and found and "self.loss_function(" in found[0]:
-                yield name, ast.parse("if True:\n" + found[0])
-
-
-def habits_of(forward):
-    """What the forward does that a stand-in, or a head that runs late, would change."""
-    nodes = list(ast.walk(forward))
-    calls = [(node, ast.unparse(node.func)) for node in nodes if isinstance(node, ast.Call)]
-    losses = [node for node, name in calls if name == "self.loss_function"]
-    heads = [node for node, name in calls if re.fullmatch(r"self\.(\w*head|\w*out\w*)", name)]
-    scored = [ast.unparse((loss.args or [loss.keywords[0].value])[0]) for loss in losses]
-    if len(set(scored)) < len(scored):
-        yield "takes two losses"
-    for node in nodes:
-        if isinstance(node, ast.With) and set(ast.walk(node)) & {*losses, *heads}:
-            yield "changes a mode"
-    asking = ("isinstance", "type", "torch.is_tensor")
-    for node, name in calls:
-        subject = ast.unparse(node.args[0]) if node.args else ""
-        if name in asking and re.fullmatch(r"(\w+_)?logits|self|self\.\w*head", subject):
-            yield "asks for a type"
-    start = min((head.lineno for head in heads), default=0)
-    for node in nodes if heads else ():
-        if start < getattr(node, "lineno", 0) <= max(loss.lineno for loss in losses):
-            is_update = isinstance(node, ast.AugAssign)
-            is_store = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
-            is_method = isinstance(node, ast.Attribute) and re.fullmatch(r"[a-z]\w*_", node.attr)
-            if (is_update or is_store or is_method) and "hidden" in ast.unparse(node):
-                yield "changes the hidden states"
-
-
-def test_no_forward_of_transformers_can_tell():
-    assert set(habits_of(ast.parse(textwrap.dedent(inspect.getsource(Own.forward))))) == {
-        "takes two losses",
-        "changes a mode",
-        "asks for a type",
-        "changes the hidden states",
-    }
-    habits = {name: set(habits_of(forward)) for name, forward in forwards_of_transformers()}
-    assert len(habits) > 150
-    assert {name: found for name, found in habits.items() if found} == {}
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_file_that_was_edited_since_its_import_is_not_believed(is_edited, tmp_path, monkeypatch):
+    file = tmp_path / f"edited_{is_edited}.py"
+    file.write_text(SCRIPT.format(2))
+    monkeypatch.syspath_prepend(tmp_path)
+    stock = own("cpu", importlib.import_module(file.stem).Edited)
+    file.write_text(SCRIPT.format(30 if is_edited else 2))
+    assert_as_stock(tx.nn.convert(copy.deepcopy(stock), fuse_loss=True), stock, not is_edited)

@@ -1,16 +1,20 @@
-"""Recognises a graph layer's ``message`` by what it computes on symbols."""
+"""Recognises a graph layer's ``message`` by its trace."""
 
 import inspect
+import operator
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.fx import Node
 from torch.nn import Module
 
-from torch_ext._swap.mlp_recipe import _Symbol
-from torch_ext._swap.watch import Unknown, Watcher
+from torch_ext._swap import traces
 
 #: Calls of tensor methods that only change the shape: each one's name and arguments.
 Views = tuple[tuple[str, tuple[Any, ...]], ...]
+# Code with only these names asks nothing of its layer or its tensors, so one trace serves all.
+_NAMES = {"torch", "mul", "view", "reshape", "unsqueeze"}
 
 
 class MessageRecipe(NamedTuple):
@@ -25,60 +29,49 @@ class MessageRecipe(NamedTuple):
     takes_none: bool
 
 
-class _Weights(_Symbol):
-    views: Views
-
-    def __init__(self, views: Views = ()) -> None:
-        vars(self).update(views=views)
-
-    def _then(self, method: str, *args: Any) -> "_Weights":
-        return _Weights((*self.views, (method, args)))
-
-    def view(self, *shape: Any) -> "_Weights":
-        sizes = shape[0] if isinstance(shape[0], (tuple, list)) else shape
-        return self._then("reshape", *map(int, sizes))
-
-    def unsqueeze(self, dim: int) -> "_Weights":
-        return self._then("unsqueeze", int(dim))
-
-    def __getitem__(self, key: tuple[Any, ...]) -> "_Weights":
-        whole, *added = key
-        if any(entry is not None for entry in added) or whole not in (..., slice(None)):
-            raise Unknown
-        return _Weights(self.views + (("unsqueeze", (-1 if whole is ... else 1,)),) * len(added))
-
-    def mul(self, other: "_Rows") -> "_Rows":
-        if type(other) is not _Rows:
-            raise Unknown
-        return other.mul(self)
-
-    reshape, __mul__ = view, mul
+def _send(layer: Module, function: Any, names: list[str], *tensors: Tensor | None) -> Any:
+    """The copies tell the arguments apart in the graph."""
+    copies = [None if x is None else x.clone() for x in tensors]
+    return function(layer, **dict(zip(names, copies, strict=False)))
 
 
-class _Rows(_Symbol):
-    weights: _Weights | None
-
-    def __init__(self, weights: _Weights | None = None) -> None:
-        vars(self).update(weights=weights)
-
-    def mul(self, other: _Weights) -> "_Rows":
-        if self.weights is not None or type(other) is not _Weights:
-            raise Unknown
-        return _Rows(other)
-
-    __mul__ = mul
-    __imul__ = _Symbol._refuse
-
-
-def _result(function: Any, **arguments: Any) -> _Rows | None:
-    """None if the code does anything else, or looks at its layer."""
-    functions = {torch.mul: lambda a, b: a * b}
-    watcher = Watcher(Module(), False, functions, lambda _: False, _Symbol._refuse)
-    try:
-        result = watcher.run(function, watcher.root, **arguments)
-    except Exception:  # Foreign code fails on stand-ins in any way.
+def _views(node: Any, weights: Node) -> Views | None:
+    if node is weights:
+        return ()
+    if not isinstance(node, Node) or len(node.all_input_nodes) != 1 or node.kwargs:
         return None
-    return result if type(result) is _Rows and not watcher.reads else None
+    if node.target is operator.getitem:
+        key = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
+        name = "__getitem__" if all(x in (None, ..., slice(None)) for x in key) else None
+    else:
+        name = {"view": "reshape", "reshape": "reshape", "unsqueeze": "unsqueeze"}.get(
+            str(node.target)
+        )
+    before = _views(node.args[0], weights) if name else None
+    return None if name is None or before is None else (*before, (name, node.args[1:]))
+
+
+def _sent(function: Any, names: list[str], weights: Tensor | None) -> Views | None:
+    """How it shapes the weights that the rows are multiplied by. None if it does anything else."""
+    # Late, since it imports Dynamo.
+    from torch_ext._match.calls import call_of
+    from torch_ext._match.graph import other_operand
+    from torch_ext._swap.tracer import Capture, UntraceableError
+
+    call = traces.Call(_send, Module(), (function, names, torch.ones(1, 1), weights), {})
+    try:
+        graph = Capture(call, []).graph.graph
+    except UntraceableError:
+        return None
+    copies = graph.find_nodes(op="call_method", target="clone")
+    results: Any = graph.output_node().args[0]
+    steps = [call_of(node) for node in graph.nodes]
+    if len(results) != 1 or any(step.in_place for step in steps):
+        return None
+    if weights is None:
+        return () if results[0] is copies[0] else None
+    is_product = call_of(results[0]).name == "mul" and copies[0] in results[0].args
+    return _views(other_operand(results[0], copies[0]), copies[1]) if is_product else None
 
 
 def is_gathered(argument: str) -> bool:
@@ -86,16 +79,18 @@ def is_gathered(argument: str) -> bool:
 
 
 def message_recipe(function: Any) -> MessageRecipe | None:
+    code = getattr(function, "__code__", None)
+    if code is None or code.co_freevars or not _NAMES.issuperset(code.co_names):
+        return None
     _, *names = inspect.signature(function).parameters
     gathered = [name for name in names if is_gathered(name)]
     others = [name for name in names if not is_gathered(name)]
     if len(gathered) != 1 or not gathered[0].endswith("_j") or len(others) > 1:
         return None
-    rows = {gathered[0]: _Rows()}
-    weighted = _result(function, **rows, **dict.fromkeys(others, _Weights()))
-    bare = _result(function, **rows, **dict.fromkeys(others))
-    if weighted is None or (others and weighted.weights is None):
+    with traces.without_modes():
+        bare = _sent(function, gathered + others, None)
+        views = _sent(function, gathered + others, torch.ones(1)) if others else bare
+    if views is None:
         return None
-    views = () if weighted.weights is None else weighted.weights.views
     name = gathered[0].removesuffix("_j")
     return MessageRecipe(function, name, next(iter(others), None), views, bare is not None)

@@ -95,7 +95,7 @@ def find_scaled_activation(start: Node) -> tuple[str, Node, set[Node], Node] | N
     terms = _terms_from(start)
     for first, product in ((node, user) for node in terms for user in node.users):
         tensor = other_operand(product, first) if call_of(product).name == "mul" else None
-        if not is_tensor(tensor) or tensor in terms:
+        if tensor is None or not is_tensor(tensor) or tensor in terms:
             continue
         term, last, nodes = terms[first], product, {product, *_between(start, first, terms)}
         while (reader := only_reader(last)) and call_of(reader).name == "mul":

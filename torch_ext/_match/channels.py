@@ -36,7 +36,8 @@ def _picked(part: Node, whole: Node) -> range | None:
 
 def channels_of(part: Node) -> list[Channels]:
     """For each tensor that it is such a view of, the nearest first."""
-    found, nodes, node = [], set(), part
+    found, node = [], part
+    nodes: set[Node] = set()
     while is_tensor(part) and (call := call_of(node)).name in ("getitem", "split", "reshape"):
         nodes, node = nodes | {node}, call.input
         if not isinstance(node, Node):
@@ -44,6 +45,12 @@ def channels_of(part: Node) -> list[Channels]:
         if is_tensor(node) and (picked := _picked(part, node)) is not None:
             found.append(Channels(node, picked, nodes))
     return found
+
+
+def parts_of(whole: Node) -> list[Node]:
+    """Its slices, and the pieces that it is split into."""
+    pieces = [x for reader in whole.users if call_of(reader).name == "split" for x in reader.users]
+    return [x for x in (*whole.users, *pieces) if call_of(x).name == "getitem" and is_tensor(x)]
 
 
 class Halves(NamedTuple):

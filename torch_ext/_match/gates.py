@@ -6,8 +6,14 @@ from torch.fx import Node
 
 from torch_ext._match.activations import find_activation, find_scaled_activation
 from torch_ext._match.calls import call_of, constant, only_reader, plus_number
-from torch_ext._match.graph import is_tensor, other_operand, same_shape, value
+from torch_ext._match.channels import halves_of, parts_of
+from torch_ext._match.effects import written_by
+from torch_ext._match.graph import is_tensor, other_operand, same_shape, steps_from, value
 from torch_ext._match.layers import backwards, onwards
+from torch_ext._match.sizes import Sizes
+
+#: In the meta of the steps that were traced only to be looked at.
+IS_PROBE = "torch_ext_is_probe"
 
 
 @dataclass(frozen=True)
@@ -71,3 +77,19 @@ def find_hidden(pre_activation: Node) -> Hidden | None:
         return None
     is_whole = same_shape(value(gate).shape, value(hidden.last).shape)
     return _with_values(hidden, values, limit) if is_whole else None
+
+
+def ask_for_gate(probe: Node, result: Node) -> tuple[str, float | None, float, bool] | None:
+    """The activation, limit, offset and interleaving, if it gates its second half by its first."""
+    Sizes(result).specialise(value(probe).shape[-1])
+    steps = steps_from(probe)
+    for node in steps:
+        node.meta[IS_PROBE] = True
+    if any(map(written_by, steps)):
+        return None
+    for gate in parts_of(probe):
+        hidden = find_hidden(gate)
+        halves = halves_of(gate, hidden.values) if hidden and hidden.values else None
+        if hidden and halves and halves.whole is probe and hidden.last is result:
+            return hidden.activation, hidden.limit, hidden.up_offset, halves.are_interleaved
+    return None

@@ -53,6 +53,15 @@ def other_operand(node: Node, known: Node) -> Any:
     return None if first is second else second if first is known else first
 
 
+def steps_from(start: Node) -> set[Node]:
+    """It, and all that is computed from it."""
+    steps = {start}
+    for node in start.graph.nodes:
+        if steps.intersection(node.all_input_nodes):
+            steps.add(node)
+    return steps
+
+
 def same_shape(x: Any, y: Any) -> bool:
     return bool(statically_known_true(sym_eq(tuple(x), tuple(y))))
 

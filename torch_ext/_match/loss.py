@@ -24,6 +24,8 @@ from torch_ext._ops.blocks import input_takes_scale
 _STEPS = {"cast", "clone", "dropout", "reshape", "permute", "getitem"}
 _STEPS |= {"mul", "div", "tanh", "log_softmax"}
 _LARGEST_CAP = 256
+# In the meta of the product of a head whose loss convert was asked to fuse.
+_IS_ASKED = "torch_ext_is_asked"
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,13 @@ class Loss(ProductBlock):
             "ignore_index": constant(given.get("ignore_index", -100)),
             "label_smoothing": constant(given.get("label_smoothing", 0.0)),
         }
+
+    def keeps_precision(self) -> bool:
+        # Transformers takes even an fp64 model's loss in fp32, which nobody who asks will miss.
+        is_double = self.layers[0].dtype == torch.float64
+        if is_double and _IS_ASKED in self.layers[0].product.meta:
+            return all(value(node).dtype.itemsize >= 4 for node in self.nodes if is_tensor(node))
+        return super().keeps_precision()
 
     def own_obstacle(self) -> str | None:
         call, options = call_of(self.last), self.options
@@ -202,3 +211,18 @@ def find_losses(last: Node) -> Iterator[Loss]:
             break
         loss = stepped
     yield loss
+
+
+def find_asked_losses(last: Node) -> Iterator[Loss]:
+    return (loss for loss in find_losses(last) if _IS_ASKED in loss.layers[0].product.meta)
+
+
+def ask_for_loss(product: Node) -> str | None:
+    """Marks a head's product while it is still being traced, or says why its loss cannot fuse."""
+    product.meta[_IS_ASKED] = True
+    later = (node for node in product.graph.nodes if node > product)
+    loss = next((loss for node in later for loss in find_asked_losses(node)), None)
+    reason = "takes no cross entropy of its logits" if loss is None else loss.obstacle()
+    if reason:
+        del product.meta[_IS_ASKED]
+    return reason

@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch_ext._library import ops
 from torch_ext._match.block import ProductBlock
 from torch_ext._match.calls import call_of, only_reader, spelling, value_readers
-from torch_ext._match.channels import halves_of
+from torch_ext._match.channels import halves_of, parts_of
 from torch_ext._match.gates import Hidden, find_hidden
 from torch_ext._match.graph import (
     insert,
@@ -103,16 +103,8 @@ def _layer_reading(hidden: Node) -> Layer | None:
     return None
 
 
-def _gates(result: Node) -> Iterator[Node]:
-    """What may be activated: a layer's result, or a part of it."""
-    yield result
-    for reader in value_readers(onwards(result)[-1]):
-        name = call_of(reader).name
-        yield from reader.users if name == "split" else [reader] if name == "getitem" else []
-
-
 def _from_gate(first: Layer, gate: Node) -> Mlp | None:
-    hidden = find_hidden(gate) if is_tensor(gate) else None
+    hidden = find_hidden(gate)
     if hidden is None or (down := _layer_reading(hidden.last)) is None:
         return None
     mlp, values = Mlp([first, down], first.nodes | hidden.nodes | down.nodes, hidden), hidden.values
@@ -157,5 +149,6 @@ def find_mlps(product: Node) -> Iterator[Mlp]:
     layer = layer_at(product)
     if layer is None:
         return
-    if mlp := next(filter(None, (_from_gate(layer, gate) for gate in _gates(layer.last))), None):
+    gates = [layer.last, *parts_of(onwards(layer.last)[-1])]
+    if mlp := next(filter(None, (_from_gate(layer, gate) for gate in gates)), None):
         yield from filter(None, (_with_residual(mlp), mlp))

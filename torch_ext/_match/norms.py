@@ -26,7 +26,7 @@ from torch_ext._match.graph import (
     value,
 )
 from torch_ext._match.layers import widenings
-from torch_ext._match.rows import RowBlock, before_casts, next_cast
+from torch_ext._match.rows import RowBlock, before_casts, is_from_double, next_cast
 from torch_ext._match.sizes import Sizes
 from torch_ext._match.steps import hand_over, nodes_between
 
@@ -221,6 +221,11 @@ def _with_residual(norm: Norm) -> Norm | None:
     return replace(norm, nodes=norm.nodes | {total}, adds=True)
 
 
+def _keeps_up_with_pytorch(input: Node) -> bool:
+    """Its own norms are one kernel already, which on the CPU has wider vectors than ours."""
+    return not value(input).is_cpu
+
+
 def find_norms(node: Node) -> Iterator[Norm]:
     """The norm that divides by its deviation in this node."""
     own = _pytorchs_own(node)
@@ -234,12 +239,11 @@ def find_norms(node: Node) -> Iterator[Norm]:
     # A formula that subtracts the mean saves the difference.
     is_saved = value(measured).untyped_storage() is storage and (own or not norm.centers)
     norm = replace(norm, was_saved=bool(is_saved))
-    if not is_widening(value(input).dtype, norm.dtype):
+    if is_from_double(input) or not is_widening(value(input).dtype, norm.dtype):
         return
     if constant(value(norm.last).stride(-1)) != 1:
         return
     with_residual = _with_residual(norm)
-    # Alone, PyTorch's own is one kernel already. On the CPU it is faster than ours.
-    if own and len(norm.nodes) == 1 and (with_residual is None or value(input).is_cpu):
-        return
-    yield with_residual or norm
+    saves_pass = with_residual or any(value(x).dtype != norm.dtype for x in norm.nodes)
+    if not own or (saves_pass and _keeps_up_with_pytorch(input)):
+        yield with_residual or norm

@@ -18,8 +18,9 @@ from torch_ext._match.attention import drop_causal_masks
 from torch_ext._match.block import Block, ProductBlock
 from torch_ext._match.calls import call_of, constant, reads_metadata, spelling
 from torch_ext._match.effects import subgraph_of
+from torch_ext._match.gates import IS_PROBE
 from torch_ext._match.graph import aten, is_tensor, recorded, value
-from torch_ext._match.loss import find_losses
+from torch_ext._match.loss import find_asked_losses, find_losses
 from torch_ext._match.mlp import Mlp, find_mlps, is_stored_anyway
 from torch_ext._match.norms import find_norms
 from torch_ext._match.rotation import find_rotations
@@ -159,7 +160,14 @@ def fuse_converted(root: GraphModule, *, is_eager: bool) -> list[Verdict]:
     finders = (find_mlps, find_norms, find_rotations) if is_eager else (_find_mlps_for_inductor,)
     verdicts = []
     for module, objection in _regions(root, None):
-        verdicts += _fuse(module.graph, finders, partial(_either, objection, _objection_of_convert))
+        for node in reversed(module.graph.nodes):
+            if IS_PROBE in node.meta and node.op != "placeholder" and not node.users:
+                module.graph.erase_node(node)
+        verdicts += _fuse(
+            module.graph,
+            (find_asked_losses, *finders),
+            partial(_either, objection, _objection_of_convert),
+        )
         protect_saved_tensors(module.graph)
         module.recompile()
     return verdicts

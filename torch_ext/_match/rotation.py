@@ -22,7 +22,7 @@ from torch_ext._match.graph import (
     value,
 )
 from torch_ext._match.layers import widenings
-from torch_ext._match.rows import RowBlock, before_casts, next_cast
+from torch_ext._match.rows import RowBlock, before_casts, is_from_double, next_cast
 from torch_ext._match.sizes import Sizes
 
 
@@ -139,7 +139,8 @@ def find_rotations(last: Node) -> Iterator[Rotation]:
     """The rotation that ends in this sum: first of whole heads, then of only its own channels."""
     if call_of(last).name != "add" or len(last.args) != 2:
         return
-    if found := _of_terms(last, *last.args) or _of_terms(last, *last.args[::-1]):
+    found = _of_terms(last, *last.args) or _of_terms(last, *last.args[::-1])
+    if found and not is_from_double(found.input):
         rotation = _rounded(found)
         if whole := _with_other_channels(rotation):
             yield _rounded(whole)

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Node
 
 from torch_ext._match.block import Block
 from torch_ext._match.calls import call_of, only_reader, value_readers
 from torch_ext._match.graph import is_widening, value
-from torch_ext._match.layers import keeps_values, widenings
+from torch_ext._match.layers import backwards, keeps_values, widenings
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,11 @@ class RowBlock(Block):
 
     def describe(self) -> str:
         return f"{self.kind} {list(value(self.input).shape)}"
+
+
+def is_from_double(input: Node) -> bool:
+    """An fp64 model is run to be compared, so its steps in fp32 keep their own roundings."""
+    return any(value(x).dtype == torch.float64 != value(input).dtype for x in backwards(input))
 
 
 def before_casts(node: Node, nodes: set[Node]) -> tuple[Node, set[Node]]:

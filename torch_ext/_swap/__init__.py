@@ -17,7 +17,6 @@ from torch.nn import Module
 from torch_ext._layers import precision
 from torch_ext._layers.linear import Linear
 from torch_ext._swap.classes import (
-    RECIPES,
     class_named_like,
     has_foreign_forward,
     is_undecorated,
@@ -27,13 +26,11 @@ from torch_ext._swap.classes import (
 )
 from torch_ext._swap.experts_choice import PREVIOUS, remember
 from torch_ext._swap.fused_block import call_block
-from torch_ext._swap.fused_experts import gate_recipes
 from torch_ext._swap.fused_loss import (
     HEAD,
     OWN_FORWARD,
-    View,
     call_with_fused_loss,
-    distrust_of,
+    prepare_cut,
     warn_unfused,
 )
 from torch_ext._swap.structure import IS_BLOCK
@@ -101,6 +98,10 @@ def block_class(original: Any, stock_forward: Any, call: Callable[..., Any]) -> 
     forward.__code__ = forward.__code__.replace(co_name=f"{original.__name__}_forward")
     functools.update_wrapper(forward, stock_forward)
 
+    def load(self: Module, state: dict[str, Any]) -> None:
+        original.__setstate__(self, state)
+        prepare_cut(self)
+
     def assign(self: Module, name: str, value: Any) -> None:
         if name == "forward" and is_undecorated(self, value):
             value = MethodType(forward, self)
@@ -113,9 +114,7 @@ def block_class(original: Any, stock_forward: Any, call: Callable[..., Any]) -> 
     if call is call_block:
         own = made_from(original, _new_mlp) | {IS_BLOCK: True}
     else:
-        # Transformers' decorators look up the name of the class of self.
-        own = made_from(original, _new_language_model) | {"_view": class_named_like(original, View)}
-        own["_distrust"] = distrust_of(original)
+        own = made_from(original, _new_language_model) | {"_cuts": {}, "__setstate__": load}
     return class_named_like(original, original, forward=forward, __setattr__=assign, **own)
 
 
@@ -125,7 +124,6 @@ def experts_class(original: Any) -> type:
 
     def load(self: Module, state: dict[str, Any]) -> None:
         original.__setstate__(self, state)
-        vars(self)[RECIPES] = gate_recipes(self)
         remember(self, state[PREVIOUS])
 
     return class_named_like(

@@ -12,8 +12,6 @@ from torch.nn.utils import parametrize
 
 from torch_ext._swap.obstacles import Obstacle
 
-#: The attribute of converted experts with their gate, for evaluation and for training.
-RECIPES = "_torch_ext_recipes"
 # Instances keep these bound: accelerate the first, and PyTorch Geometric's explainers the second.
 _KEPT_METHODS = ("forward", "propagate")
 
@@ -22,11 +20,7 @@ def made_from(original: type, new: Callable[[type], Any]) -> dict[str, Any]:
     """For a class that pickle cannot find by its name, and so is told how to make again."""
 
     def reduce(self: Module, protocol: int) -> tuple[Any, ...]:
-        state = getattr(self, "__getstate__", self.__dict__.copy)()
-        # Recipes are found again on loading, so that their form is free to change.
-        if RECIPES in vars(self):
-            state = {name: value for name, value in state.items() if name != RECIPES}
-        return new, (original,), state
+        return new, (original,), getattr(self, "__getstate__", self.__dict__.copy)()
 
     return {"_original": original, "__reduce_ex__": reduce}
 

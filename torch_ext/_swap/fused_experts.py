@@ -1,6 +1,5 @@
 """One call of Transformers' experts: as one ``moe`` if nothing could tell, or else step by step."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from torch_ext._layers.precision import OFF_HOPPER, SPECIAL, takes_fp8, wants_fp
 from torch_ext._ops.blas import is_plain
 from torch_ext._ops.blocks import moe
 from torch_ext._ops.devices import can, product_dtype
-from torch_ext._swap.classes import RECIPES
 from torch_ext._swap.experts_choice import (
     NAME,
     PREVIOUS,
@@ -21,45 +19,23 @@ from torch_ext._swap.experts_choice import (
     previous_of,
     yields_on,
 )
-from torch_ext._swap.mlp_recipe import GateRecipe, gate_recipe_of, values_read
-from torch_ext._swap.obstacles import UNUSUAL_TENSOR, Obstacle, global_obstacle, report
+from torch_ext._swap.gate import GROUPED, Gate, gate_of
+from torch_ext._swap.obstacles import UNUSUAL_TENSOR, Obstacle, report
 from torch_ext._swap.sorted_experts import sorted_experts, weights_of
 
-_Recipes = tuple[GateRecipe | None, ...]
-# Of experts that the user chose by name. Nothing stays on them, in case that choice changes.
-_UNCONVERTED: weakref.WeakKeyDictionary[Module, _Recipes] = weakref.WeakKeyDictionary()
 _CONVERT = "tx.nn.convert(model)"
-_GROUPED = "none needed: it runs on grouped_gemm"
-_OWN_GATE = Obstacle("has a gate or an activation that moe lacks", _GROUPED)
 
 
-def gate_recipes(experts: Module) -> _Recipes:
-    """For evaluation and for training."""
-    return tuple(gate_recipe_of(experts, mode) for mode in (False, True))
-
-
-def _gate_of(experts: Any, up_shape: Sequence[int]) -> GateRecipe | Obstacle:
+def _gate_of(experts: Any, up_shape: Sequence[int], device: torch.device) -> Gate | Obstacle:
     if not experts.has_gate:
-        return Obstacle("has no gate", _GROUPED)
+        return Obstacle("has no gate", GROUPED)
     if getattr(experts, "has_post_expert_norm", False):
-        return Obstacle("has a norm after each expert", _GROUPED)
-    recipes = getattr(experts, RECIPES, None)
-    if recipes is None:
-        if torch.compiler.is_compiling():
-            return Obstacle("has a gate that cannot be examined while compiling", _CONVERT)
-        if experts not in _UNCONVERTED:
-            _UNCONVERTED[experts] = gate_recipes(experts)
-        recipes = _UNCONVERTED[experts]
-    recipe: GateRecipe | None = recipes[1 if experts.training else 0]
-    width = up_shape[2 if experts.is_transposed else 1]
-    if recipe is None or not (recipe.width is None or 2 * recipe.width == width):
-        return _OWN_GATE
-    values = values_read(experts, recipe)
-    return values if isinstance(values, Obstacle) else global_obstacle() or recipe
+        return Obstacle("has a norm after each expert", GROUPED)
+    return gate_of(experts, up_shape[2 if experts.is_transposed else 1], device)
 
 
-def runs_as_moe(experts: Module, up_shape: Sequence[int]) -> bool:
-    return not isinstance(_gate_of(experts, up_shape), Obstacle)
+def runs_as_moe(experts: Module, up_shape: Sequence[int], device: torch.device) -> bool:
+    return not isinstance(_gate_of(experts, up_shape, device), Obstacle)
 
 
 def _yields(experts: Any, device: torch.device) -> bool:
@@ -75,7 +51,7 @@ def _yields(experts: Any, device: torch.device) -> bool:
         or torch.compiler.is_compiling()
         or previous_of(experts) not in (None, "eager", "grouped_mm", "auto")
         or experts.has_bias
-        or not runs_as_moe(experts, up.shape)
+        or not runs_as_moe(experts, up.shape, device)
         or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
     )
 
@@ -103,7 +79,7 @@ def call_experts(experts: Any, input: Tensor, ids: Tensor, scores: Tensor) -> Te
     # As in Transformers, where a norm may leave fp32 beside 16-bit weights.
     if dtype != weights.up.dtype and not torch._C._is_any_autocast_enabled():
         input = input.to(weights.up.dtype)
-    gate = _gate_of(experts, weights.up.shape)
+    gate = _gate_of(experts, weights.up.shape, input.device)
     if isinstance(gate, Obstacle):
         report(experts, "experts", gate)
         _miss_fp8(experts, input, f"does not run as one moe ({gate.reason})")

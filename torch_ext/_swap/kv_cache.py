@@ -16,7 +16,7 @@ class Updates(DynamicCache):
     def __init__(self) -> None:
         self.noted: list[tuple[Any, ...]] = []
 
-    def update(  # type: ignore[override]
+    def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         self.noted.append((key_states, value_states, layer_idx))

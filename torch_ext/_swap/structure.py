@@ -1,4 +1,4 @@
-"""Which modules are worth tracing, as far as their children tell. Only a trace shows what they do."""
+"""Which modules are worth tracing, by their children. Only a trace shows what they compute."""
 
 import inspect
 import sys

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from torch_ext._swap.obstacles import LISTENERS, Obstacle, hook_obstacle, wrapper_obstacle
+from torch_ext._swap.obstacles import Obstacle, hook_obstacle, wrapper_obstacle
 
 
 def inner_modules(module: Module) -> list[Module]:
@@ -73,7 +73,4 @@ def inner_obstacle(block: Module, inner: list[Module], device: torch.device) -> 
 
 
 def _name(block: Module, module: Module) -> str:
-    """Only ``coverage`` reads it, and it is slow to find."""
-    if not LISTENERS:
-        return "a module"
-    return next(name for name, each in block.named_modules() if each is module)
+    return next(str(name) for name, each in block.named_modules() if each is module)

@@ -1,6 +1,5 @@
 """A block's rewritten graph, and what ``coverage`` learns from it."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -24,6 +23,7 @@ from torch_ext._swap.obstacles import (
 )
 from torch_ext._swap.structure import SEEN, is_block, kind_of, layers_of
 from torch_ext._swap.tracer import Capture
+from torch_ext._swap.traces import Call
 
 _AS_IT_IS = "none: it runs step by step"
 
@@ -60,19 +60,17 @@ class _InScopes(Interpreter):
 
 
 class Trace(Capture):
-    def __init__(
-        self, function: Any, inner: Sequence[Module], module: Module, args: Any, kwargs: Any
-    ) -> None:
-        self._paths = {str(id(each)): name for name, each in module.named_modules()}
-        super().__init__(function, inner, module, args, kwargs)
-        self._call = self.around(self.graph.forward)
+    def __init__(self, call: Call, inner: Sequence[Module]) -> None:
+        self._paths = {str(id(each)): name for name, each in call.module.named_modules()}
+        super().__init__(call, inner)
+        self.has_results = bool(self.graph.graph.output_node().all_input_nodes)
 
     def path_of(self, nodes: Iterable[Node]) -> str:
         """Of the innermost module that ran them all."""
         stacks = [
             [key.partition("@")[0] for key in x.meta.get("nn_module_stack", ())] for x in nodes
         ]
-        shared = os.path.commonprefix(stacks)
+        shared = [key for key in stacks[0] if all(key in stack for stack in stacks)]
         return next((self._paths[key] for key in reversed(shared) if key in self._paths), "")
 
     def prepare(self, graph: GraphModule) -> None:
@@ -105,10 +103,16 @@ class Trace(Capture):
             if obstacle and (path, kind) not in explained:
                 report(module.get_submodule(path), kind, obstacle)
 
-    def run(self, function: Any, module: Module, args: Any, kwargs: Any) -> Any:
+    def has_fused(self, kind: str) -> bool:
+        return any(each == kind and not x for _, each, x in self._verdicts)
+
+    def why_unfused(self, kind: str) -> str | None:
+        return next((x.reason for _, each, x in self._verdicts if each == kind and x), None)
+
+    def run(self, call: Call) -> Any:
         for message in self.warnings:
-            warn_once(module, message)
+            warn_once(call.module, message)
         if not LISTENERS:
-            return self._call(function, module, args, kwargs)
-        self._report(module)
-        return self.around(_InScopes(self, module).run)(function, module, args, kwargs)
+            return self._call(*call)
+        self._report(call.module)
+        return self.around(_InScopes(self, call.module).run)(*call)

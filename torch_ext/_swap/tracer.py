@@ -4,6 +4,8 @@ This takes the graph and its guards from Dynamo, and does not go through ``torch
 user's stance, limits and caches play no part, and a checkpoint can take the same graph again.
 """
 
+import builtins
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -21,24 +23,31 @@ from torch._dynamo.guards import CheckFunctionManager
 from torch._dynamo.utils import dynamo_timed, get_metrics_context
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.nn import Module, Parameter
 
 from torch_ext._layers.unmet import PREFIX
 from torch_ext._match.calls import spelling
 from torch_ext._match.effects import is_plain, tensors_of
+from torch_ext._match.graph import recorded, steps_from
 from torch_ext._match.rewriting import fuse_converted
 from torch_ext._match.steps import AUTOCAST_SWITCHES, may_change_state
+from torch_ext._swap.traces import Call
 
 # A layer with adapters has some 250. A loop over tokens would be unrolled for minutes.
 _MOST_STEPS = 800
-_SETTINGS = {
-    "assume_static_by_default": False,
-    "automatic_dynamic_shapes": False,
-    "specialize_float": True,
-    "enable_cpp_symbolic_shape_guards": False,
-    "trace_numpy": False,
-}
+_SETTINGS: list[tuple[Any, dict[str, Any]]] = [
+    # Every size is a symbol of its own from the start, and every float a constant.
+    (torch._dynamo.config, {"assume_static_by_default": False, "automatic_dynamic_shapes": False}),
+    (torch._dynamo.config, {"specialize_float": True, "trace_numpy": False}),
+    (torch._dynamo.config, {"enable_cpp_symbolic_shape_guards": False}),
+    (shape_config, {"use_duck_shape": False}),
+    # One graph serves all layers, although each names its own place in a cache.
+    (torch.compiler.config, {"dynamic_sources": r".*\blayer_idx$"}),
+]
 _IS_OURS = "torch_ext_traces"
+# Dynamo's lock lets one thread trace at a time.
+_ANSWER: list[Any] = [None]
 
 
 class UntraceableError(Exception):
@@ -80,8 +89,32 @@ def _ask_for_rewrite(context: Any) -> None:
 
 
 def rewrite_when_traced() -> None:
-    """Called under the user's ``torch.compile``, it rewrites that graph before any backend sees it."""
+    """Under the user's ``torch.compile``: rewrites that graph before any backend sees it."""
     comptime(_ask_for_rewrite)
+
+
+def _put_question(context: Any) -> None:
+    _ask_for_rewrite(context)
+    nodes = [proxy.node for proxy in context.get_local("tensors").as_proxy()]
+    # Under dynamic=True, a float of a module is an input of the graph.
+    for step in steps_from(nodes[0]):
+        for number in map(recorded, step.all_input_nodes):
+            if isinstance(number, torch.SymFloat) and number.node.hint is not None:
+                guard_scalar(number)
+    _ANSWER[:] = [context.get_local("question").as_python_constant()(*nodes)]
+
+
+def _answer() -> Any:
+    return _ANSWER[0]
+
+
+torch.compiler.assume_constant_result(_answer)
+
+
+def ask(question: Callable[..., Any], *tensors: Tensor) -> Any:
+    """In code that Dynamo traces: ``question`` of the tensors' nodes, as a constant."""
+    comptime(_put_question)
+    return _answer()
 
 
 class _Guards(CheckFunctionManager):
@@ -92,10 +125,10 @@ class _Guards(CheckFunctionManager):
         self.is_stale = True
 
 
-def _is_needed(entry: Any) -> bool:
+def _is_spare(guard: Any) -> bool:
     """Hooks and wrappers are looked for before each call, and the harmless ones come and go."""
-    keywords = getattr(entry.orig_guard.create_fn, "keywords", {})
-    return "_global_forward" not in entry.name and keywords.get("attr") != "forward"
+    keywords = getattr(guard.create_fn, "keywords", {})
+    return "_global_forward" in guard.name or keywords.get("attr") == "forward"
 
 
 def _code_of(module: Module, name: str) -> Any:
@@ -119,6 +152,17 @@ def _methods_of(
     ]
 
 
+def _functions_of_pytorch(traced: Sequence[CodeType]) -> list[tuple[dict[str, Any], str, Any]]:
+    """Those that the code may have called. Dynamo takes for granted that no tool replaces them."""
+    names = {name for code in traced for name in code.co_names}
+    return [
+        (namespace, name, namespace[name])
+        for namespace in (vars(torch), vars(torch.nn.functional))
+        for name in names
+        if inspect.isroutine(namespace.get(name))
+    ]
+
+
 @contextmanager
 def _unwrapped(modules: Sequence[Module]) -> Iterator[None]:
     """Their wrappers compute what their classes do, so other threads lose nothing meanwhile."""
@@ -133,11 +177,11 @@ def _unwrapped(modules: Sequence[Module]) -> Iterator[None]:
 @contextmanager
 def _unprofiled() -> Iterator[None]:
     """A profile would show each operator twice, since tracing calls it on fake tensors."""
-    torch.autograd._enable_record_function(False)
+    torch._C._autograd._enable_record_function(False)
     try:
         yield
     finally:
-        torch.autograd._enable_record_function(True)
+        torch._C._autograd._enable_record_function(True)
 
 
 def _place(frames: Any) -> str:
@@ -158,6 +202,11 @@ def _check_steps(graph: GraphModule) -> None:
             raise UntraceableError("has a weight or an input of a special type")
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise UntraceableError(f"calls {node.target.name()}")
+        # The graph calls it by its name, and so would run the tool's wrapper once more.
+        if inspect.isroutine(target := node.target) and target is not getattr(
+            inspect.getmodule(target), target.__name__, target
+        ):
+            raise UntraceableError(f"calls {target.__name__}, which another tool has wrapped")
         # An exception, such as the one that ends a recomputation, would leave the mode switched.
         if node.op != "output" and (node.target in AUTOCAST_SWITCHES or may_change_state(node)):
             name = spelling(node) or getattr(node.target, "__name__", node.target)
@@ -165,21 +214,17 @@ def _check_steps(graph: GraphModule) -> None:
 
 
 class Capture:
-    """The graph of ``function(module, *args, **kwargs)``, and the calls that it holds for."""
+    """The graph of a call, and the guards that tell which other calls it holds for."""
 
-    def __init__(
-        self, function: Any, inner: Sequence[Module], module: Module, args: Any, kwargs: Any
-    ) -> None:
+    def __init__(self, call: Call, inner: Sequence[Module]) -> None:
         # Dynamo leaves the graph and its helpers among the globals.
         names = ("__name__", "__builtins__", "comptime", "_start")
         self._globals = {name: globals()[name] for name in names}
         entry = FunctionType(_entry.__code__, self._globals)
         with ExitStack() as stack:
             stack.enter_context(convert_frame.compile_lock)
-            stack.enter_context(torch._dynamo.config.patch(_SETTINGS))
-            stack.enter_context(shape_config.patch(use_duck_shape=False))
-            # One graph serves all layers, although each names its own place in a cache.
-            stack.enter_context(torch.compiler.config.patch(dynamic_sources=r".*\blayer_idx$"))
+            for config, settings in _SETTINGS:
+                stack.enter_context(config.patch(settings))
             stack.enter_context(_unprofiled())
             stack.enter_context(get_metrics_context())
             stack.enter_context(dynamo_timed("fullgraph_capture"))
@@ -187,7 +232,7 @@ class Capture:
             said = stack.enter_context(warnings.catch_warnings(record=True))
             warnings.simplefilter("always")
             try:
-                self._capture(entry, inner, (function, module, args, kwargs))
+                self._capture(entry, call, inner)
             except UntraceableError:
                 raise
             except Exception as error:  # Foreign code can stop Dynamo in any way.
@@ -198,10 +243,11 @@ class Capture:
         #: What our layers would say in each call.
         self.warnings = [each.removeprefix(PREFIX) for each in messages if each.startswith(PREFIX)]
 
-    def _capture(
-        self, entry: FunctionType, inner: Sequence[Module], arguments: tuple[Any, ...]
-    ) -> None:
-        output = convert_frame.fullgraph_capture(entry, arguments)
+    def _capture(self, entry: FunctionType, call: Call, inner: Sequence[Module]) -> None:
+        _ANSWER[:] = [None]
+        output = convert_frame.fullgraph_capture(entry, tuple(call))
+        #: To the question that the code asked, if any.
+        self.answer = _ANSWER[0]
         if output.backend_input is None:
             raise UntraceableError("computes nothing")
         if not all(map(_is_usual, output.backend_input.example_inputs)):
@@ -210,24 +256,29 @@ class Capture:
         _check_steps(self.graph)
         self.prepare(self.graph)
         traced = output.graph_capture_output
-        self._guards = _Guards(
-            entry.__code__, traced.output_graph, guard_filter_fn=lambda xs: [*map(_is_needed, xs)]
-        )
-        self._methods = _methods_of([arguments[1], *inner], traced.traced_code)
+        guards = traced.output_graph.guards.inner
+        guards -= {*filter(_is_spare, guards)}
+        self._guards = _Guards(entry.__code__, traced.output_graph)
+        self._methods = _methods_of([call.module, *inner], traced.traced_code)
+        self._functions = _functions_of_pytorch(traced.traced_code)
         self._code, self._name = traced.get_runtime_env(), output.backend_input.backend_id
+        self._call = self.around(self.graph.forward)
 
     def prepare(self, graph: GraphModule) -> None:
         """May change the graph, and ask for further guards."""
 
-    def holds(
-        self, function: Any, inner: Sequence[Module], module: Module, args: Any, kwargs: Any
-    ) -> bool:
+    def holds(self, call: Call, inner: Sequence[Module]) -> bool:
+        function, module, args, kwargs = call
         given = {"function": function, "module": module, "args": args, "kwargs": kwargs}
         if self._guards.is_stale or not self._guards.guard_manager.check(given):
             return False
+        for namespace, name, known in self._functions:
+            if namespace[name] is not known:
+                return False
         modules = (module, *inner)
         return all(_code_of(modules[i], name) is code for i, name, code in self._methods)
 
     def around(self, graph: Callable[..., Any]) -> Callable[..., Any]:
         """The call: it fetches the graph's inputs, runs it, and repeats Python's side effects."""
-        return self._code.forward_callable(self._name, graph, extra_globals=self._globals)
+        names = vars(builtins) | self._globals
+        return self._code.forward_callable(self._name, graph, extra_globals=names)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from torch.nn import Module
 
-from torch_ext._swap import experts_class, reverted_class
-from torch_ext._swap.classes import RECIPES, own_class, pickles_as_usual, swap_class
+from torch_ext._swap import experts_class, reverted_class, traces
+from torch_ext._swap.classes import own_class, pickles_as_usual, swap_class
 from torch_ext._swap.converter import BlockConverter, Conversion, Run
 from torch_ext._swap.experts_choice import PREVIOUS, can_select, is_experts, select, unselect
-from torch_ext._swap.fused_experts import gate_recipes, why_not_ours
+from torch_ext._swap.fused_experts import why_not_ours
 from torch_ext._swap.obstacles import Obstacle
 
 
@@ -24,13 +24,12 @@ class ExpertsConverter(BlockConverter):
 
     def apply(self, conversion: Conversion, module: Module) -> None:
         select(conversion.model, module)
-        vars(module)[RECIPES] = gate_recipes(module)
+        traces.try_again(module)
         swap_class(module, experts_class(reverted_class(own_class(module))))
 
     def undo(self, model: Module, module: Module) -> None:
         if self.is_converted(module):
             unselect(model, module)
-            vars(module).pop(RECIPES, None)
         super().undo(model, module)
 
     def is_converted(self, module: Module) -> bool:

@@ -52,7 +52,7 @@ def _why_not_experts(experts: Module, flattened: dict[int, tuple[int, ...]]) -> 
     up_shape, down_shape = (_whole_shape(weight, flattened) for weight in (up, down))
     if len(up_shape) != 3 or len(down_shape) != 3:
         return precision.UNKNOWN_SIZE
-    if not runs_as_moe(experts, up_shape):
+    if not runs_as_moe(experts, up_shape, up.device):
         return precision.SPECIAL
     return precision.why_not_weight(up, up_shape) or precision.why_not_weight(down, down_shape)
 

@@ -5,7 +5,7 @@ from types import MethodType
 
 from torch.nn import Module
 
-from torch_ext._swap import block_class, reverted_class
+from torch_ext._swap import block_class, reverted_class, traces
 from torch_ext._swap.classes import (
     bypass_of,
     has_foreign_forward,
@@ -21,6 +21,7 @@ from torch_ext._swap.fused_loss import (
     call_with_fused_loss,
     find_head,
     language_models,
+    prepare_cut,
     warn_unfused,
 )
 from torch_ext._swap.obstacles import Obstacle
@@ -46,6 +47,8 @@ def _convert_loss(model: Module) -> Obstacle | None:
         return head
     original = reverted_class(own_class(model))
     swap_class(model, block_class(original, original.forward, call_with_fused_loss))
+    prepare_cut(model)
+    traces.try_again(model)
     if is_undecorated(model, vars(model).get("forward")):
         model.forward = MethodType(type(model).forward, model)
     return bypass_of(model)
