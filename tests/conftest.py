@@ -91,3 +91,10 @@ def fresh_compiler():
     # A cached graph would hide a change to a backward formula.
     with torch.compiler.config.patch(force_disable_caches=True):
         yield
+
+
+@pytest.fixture
+def rewrites_of_a_gpu(monkeypatch):
+    """convert makes them on the CPU too, where they gain nothing."""
+    monkeypatch.setattr("torch_ext._match.graph.is_on_gpu", lambda _: True)
+    monkeypatch.setattr("torch_ext._swap.traces._TRACES", {})

@@ -9,7 +9,6 @@ from torch import nn
 
 import torch_ext as tx
 from tests.helpers.support import assert_as_accurate
-from torch_ext._match import norms
 
 WIDTH, HEAD = 16, 8
 
@@ -205,9 +204,8 @@ def test_a_rotation_is_known_by_what_it_computes(device, name):
 
 
 @pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm])
-def test_pytorchs_own_norm_takes_in_a_sum(device, norm, monkeypatch):
-    monkeypatch.setattr(norms, "_keeps_up_with_pytorch", lambda _: True)
-
+@pytest.mark.usefixtures("rewrites_of_a_gpu")
+def test_pytorchs_own_norm_takes_in_a_sum(device, norm):
     def formula(m, x, *_):
         total = x + m.a(x)
         return norm(total, (WIDTH,), m.weight, eps=0.1) + total

@@ -53,6 +53,11 @@ def other_operand(node: Node, known: Node) -> Any:
     return None if first is second else second if first is known else first
 
 
+def is_on_gpu(node: Node) -> bool:
+    """Some rewrites gain only there, since on the CPU PyTorch's kernels have wider vectors."""
+    return value(node).is_cuda
+
+
 def steps_from(start: Node) -> set[Node]:
     """It, and all that is computed from it."""
     steps = {start}

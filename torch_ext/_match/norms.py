@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from torch_ext._library import ops
+from torch_ext._match import graph as graphs
 from torch_ext._match.calls import call_of, constant, only_reader, plus_number, value_readers
 from torch_ext._match.effects import is_exposed, written_by
 from torch_ext._match.graph import (
@@ -221,11 +222,6 @@ def _with_residual(norm: Norm) -> Norm | None:
     return replace(norm, nodes=norm.nodes | {total}, adds=True)
 
 
-def _keeps_up_with_pytorch(input: Node) -> bool:
-    """Its own norms are one kernel already, which on the CPU has wider vectors than ours."""
-    return not value(input).is_cpu
-
-
 def find_norms(node: Node) -> Iterator[Norm]:
     """The norm that divides by its deviation in this node."""
     own = _pytorchs_own(node)
@@ -245,5 +241,6 @@ def find_norms(node: Node) -> Iterator[Norm]:
         return
     with_residual = _with_residual(norm)
     saves_pass = with_residual or any(value(x).dtype != norm.dtype for x in norm.nodes)
-    if not own or (saves_pass and _keeps_up_with_pytorch(input)):
+    # PyTorch's own norms are one kernel already.
+    if not own or (saves_pass and graphs.is_on_gpu(input)):
         yield with_residual or norm

@@ -23,6 +23,7 @@ from torch_ext._match.graph import aten, is_tensor, recorded, value
 from torch_ext._match.loss import find_asked_losses, find_losses
 from torch_ext._match.mlp import Mlp, find_mlps, is_stored_anyway
 from torch_ext._match.norms import find_norms
+from torch_ext._match.projections import join_projections
 from torch_ext._match.rotation import find_rotations
 from torch_ext._match.saved import protect_saved_tensors
 from torch_ext._match.sizes import Sizes
@@ -168,6 +169,8 @@ def fuse_converted(root: GraphModule, *, is_eager: bool) -> list[Verdict]:
             (find_asked_losses, *finders),
             partial(_either, objection, _objection_of_convert),
         )
+        if is_eager and not objection:
+            join_projections(module.graph)
         protect_saved_tensors(module.graph)
         module.recompile()
     return verdicts
