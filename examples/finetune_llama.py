@@ -108,7 +108,14 @@ def load_samples(name: str | None, size: Size) -> list[dict[str, torch.Tensor]]:
     else:
         tokens = list(text.encode())
     windows = torch.tensor(tokens).unfold(0, size.context, size.context)
-    return [{"input_ids": window, "labels": window} for window in windows]
+    return [{"input_ids": window} for window in windows]
+
+
+def collate(samples: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """Cuts each batch to a length of its own, as padding to the longest sample would leave it."""
+    tokens = torch.stack([sample["input_ids"] for sample in samples])
+    length = tokens.shape[1] - int(tokens.sum()) % (tokens.shape[1] // 2)
+    return dict.fromkeys(["input_ids", "labels"], tokens[:, :length].contiguous())
 
 
 def finetune(args: argparse.Namespace, samples: Any, size: Size, converted: bool) -> Curve:
@@ -133,7 +140,7 @@ def finetune(args: argparse.Namespace, samples: Any, size: Size, converted: bool
             save_strategy="no",
             disable_tqdm=True,
         )
-        trainer = transformers.Trainer(model, arguments, train_dataset=samples, callbacks=[curve])
+        trainer = transformers.Trainer(model, arguments, collate, samples, callbacks=[curve])
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
     if args.repeat:
