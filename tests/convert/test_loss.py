@@ -108,6 +108,16 @@ def test_a_scale_in_fp16(device, scale, losses, autocast):
     assert products.losses == losses
 
 
+def test_the_routers_loss_of_a_deep_mixture(device):
+    """Its steps, some for each layer, would be more than a trace may have."""
+    options = {"num_local_experts": 2, "experts_implementation": "eager"}
+    family = models.causal("Mixtral", num_hidden_layers=48, output_router_logits=True, **options)
+    ours, stock, tokens = pair(family, device, torch.float32)
+    actual, expected = (model(tokens[:2], labels=tokens[:2]) for model in (ours, stock))
+    assert actual.logits is None
+    torch.testing.assert_close((actual.loss, actual.aux_loss), (expected.loss, expected.aux_loss))
+
+
 def test_the_arguments_of_the_loss(device):
     ours, stock, tokens = pair(models.llama, device)
     masked = tokens.masked_fill(tokens % 3 == 0, -100)

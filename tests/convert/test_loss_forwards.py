@@ -8,6 +8,7 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaForCausalLM
@@ -95,6 +96,63 @@ def test_a_forward_of_ones_own(device, habit):
     ours = tx.nn.convert(copy.deepcopy(stock), fuse_loss=True)
     assert_as_stock(ours, stock, HABITS[habit], habit=habit)
     torch.testing.assert_close(*(getattr(model, "kept", 0) for model in (ours, stock)))
+
+
+class Closure(LlamaForCausalLM):
+    def forward(self, tokens, labels):
+        def loss_of(logits):
+            return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+        logits = self.lm_head(self.model(tokens)[0])
+        labels = labels.roll(-1, 1)
+        return CausalLMOutput(loss_of(logits), logits)
+
+
+class Private(LlamaForCausalLM):
+    def __encode(self, tokens):
+        return self.model(tokens)[0]
+
+    def forward(self, tokens, labels):
+        logits = self.lm_head(self.__encode(tokens))
+        return CausalLMOutput(self.loss_function(logits, labels, logits.shape[-1]), logits)
+
+
+class WithAttribute(LlamaForCausalLM):
+    def forward(self, tokens, labels):
+        logits = self.lm_head(self.model(tokens)[0])
+        output = CausalLMOutput(self.loss_function(logits, labels, logits.shape[-1]), logits)
+        output.count = 3
+        return output
+
+
+@pytest.mark.parametrize("cls", [Closure, Private, WithAttribute])
+def test_a_forward_that_cannot_be_cut_runs_as_written(cls):
+    stock = own("cpu", cls)
+    with pytest.warns(UserWarning, match="variables cannot be handed on"):
+        assert_as_stock(tx.nn.convert(copy.deepcopy(stock), fuse_loss=True), stock)
+
+
+class ReturnsMore(LlamaForCausalLM):
+    def forward(self, tokens, labels, as_tuple):
+        hidden = self.model(tokens)[0]
+        logits = self.lm_head(hidden)
+        loss = self.loss_function(logits, labels, logits.shape[-1])
+        other = F.pad(hidden, (0, logits.shape[-1] - hidden.shape[-1]))
+        if as_tuple:
+            return loss, other
+        output = CausalLMOutput(loss, logits)
+        output["other"] = other
+        return output
+
+
+@pytest.mark.parametrize("as_tuple", [False, True])
+def test_only_the_logits_leave_the_output(as_tuple):
+    stock, tokens = own("cpu", ReturnsMore), models.tokens("cpu")
+    ours = tx.nn.convert(copy.deepcopy(stock), fuse_loss=True)
+    with count_products() as products:
+        outputs = [model(tokens, tokens, as_tuple) for model in (ours, stock)]
+    assert products.losses == 1
+    torch.testing.assert_close(*(output[1 if as_tuple else "other"] for output in outputs))
 
 
 class CallsItsParent(LlamaForCausalLM):

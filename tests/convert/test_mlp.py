@@ -77,7 +77,6 @@ MLPS = {
     "residual": lambda m, x: x + m.out(F.relu(m.a(x))),
     "by grad mode": lambda m, x: m.out((F.relu if torch.is_grad_enabled() else F.silu)(m.a(x))),
     "by a global": lambda m, x: m.out(F.relu(m.a(x)) * SCALE),
-    "logs": logs,
 }
 LOOK_ALIKES = {
     "clamp": lambda m, x: m.out(F.silu(m.a(x).clamp(max=0.1)) * m.b(x)),
@@ -100,6 +99,7 @@ LOOK_ALIKES = {
     "by shape": lambda m, x: m.out(F.relu(m.a(x)) if hasattr(x, "no") else m.a(x).tanh()),
     "by chance": lambda m, x: m.out((F.relu if random.random() < 2 else F.silu)(m.a(x))),
     "keeps its hidden state": keeps_its_hidden_state,
+    "logs": logs,
 }
 
 

@@ -64,7 +64,7 @@ CHANGES = {
     "computes gelu, tanh, mul": lambda m: setattr(m, "up", nn.Sequential(m.up, nn.Tanh())),
     "up has an adapter": with_lora,
     "up has a wrapped or replaced forward": offloaded,
-    "changes a mode or other state": lambda m: parametrizations.spectral_norm(m.down),
+    "changes _buffers": lambda m: parametrizations.spectral_norm(m.down),
     "has a weight or an input of a special type": lambda m: as_subclass(m.gate),
     "up has a weight or bias of a special type": lambda m: setattr(
         m.up, "bias", nn.Parameter(m.up.bias[None])

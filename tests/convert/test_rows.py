@@ -221,6 +221,30 @@ def test_a_rotation_keeps_the_strides_that_a_view_needs(device):
     assert fused_kinds(formula, device, torch.float32) == ["rotation"]
 
 
+def test_a_sum_that_the_caller_gets_has_the_norms_gradient_too(device):
+    class Returns(Layer):
+        def forward(self, x):
+            total = x + self.a(x)
+            return self.b(self.weight * rms(total)), total
+
+    stock, x = Returns(None).to(device), torch.randn(5, WIDTH, device=device)
+    results = [model(x) for model in (tx.nn.convert(copy.deepcopy(stock)), stock)]
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), total) for y, total in results))
+
+
+def test_an_input_without_a_gradient_may_change_or_come_from_inference(device):
+    def formula(m, x, *_):
+        y = x * 2
+        y += m.a(m.weight * rms(y))
+        return y + m.weight * rms(x)
+
+    stock = Layer(formula).to(device)
+    with torch.inference_mode():
+        x = torch.randn(5, WIDTH, device=device)
+    pair = tx.nn.convert(copy.deepcopy(stock)), stock
+    torch.testing.assert_close(*(torch.autograd.grad(m(x, 0, 0).sum(), m.weight) for m in pair))
+
+
 class ScriptsNorm(nn.Module):
     def __init__(self):
         super().__init__()

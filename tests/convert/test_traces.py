@@ -1,7 +1,10 @@
 """When a converted block is traced, what it shares, and what it must notice later."""
 
 import copy
+import functools
 import gc
+import os
+import random
 import sys
 import weakref
 from types import MethodType, ModuleType, SimpleNamespace
@@ -124,11 +127,17 @@ def test_a_change_to_one_layer_after_the_first_call_takes_effect(device, change)
     assert "2 of 2 MLPs" in tx.nn.coverage(ours, tokens).summary
 
 
+class Helper:
+    def apply(self, x):
+        return x
+
+
 class Outer(nn.Module):
     def __init__(self, step):
         super().__init__()
         self.mlp = nn.Sequential(nn.Linear(8, 12), nn.GELU(), nn.Linear(12, 8))
         self.last, self.step, self.calls, self.talks = nn.Linear(8, 8), step, 0, True
+        self.seen, self.generator, self.helper = [], random.Random(0), Helper()
 
     def forward(self, x):
         return self.last(self.step(self, self.mlp(x)))
@@ -169,26 +178,52 @@ def switches_autocast(m, x):
         return x * 2
 
 
+def catches(m, x):
+    try:
+        return x @ torch.linalg.cholesky(-x.T @ x)
+    except RuntimeError:
+        return x
+
+
+def in_a_range(m, x):
+    with torch.profiler.record_function("mine"):
+        return x * 2
+
+
+@functools.cache
+def projection(device):
+    return torch.randn(8, 8, device=device, dtype=torch.float64)
+
+
+SHARED = nn.Tanh()
 STEPS = {
-    "cannot be traced at test_traces.py": (talks, 2),
-    "cannot be traced": (lambda m, x: x if x.sum() > 0 else -x, 2),
-    "calls autograd_function_apply": (lambda m, x: Doubling.apply(x), 2),
-    "changes a mode": (switches_autocast, 2),
-    "has more than 800 steps": (loops, 2),
-    "would need more than 6 traces": (counts, 7),
+    "cannot be traced at test_traces.py": talks,
+    "cannot be traced": lambda m, x: x if x.sum() > 0 else -x,
+    "calls autograd_function_apply": lambda m, x: Doubling.apply(x),
+    "changes a mode": switches_autocast,
+    "changes a mode or other state": in_a_range,
+    "has more than 800 steps": loops,
+    "changes ": counts,
+    "changes seen": lambda m, x: m.seen.append(1) or x,
+    "catches exceptions in catches": catches,
+    "draws a random number": lambda m, x: x * m.generator.random(),
+    "calls a cached function": lambda m, x: x @ projection(x.device),
+    "calls a module that is not inside it": lambda m, x: SHARED(x),
+    "has sizes that depend on data": lambda m, x: (
+        x + (x[x[:, 0] < 99] * x[:1][x[0, :1] < 99]).sum()
+    ),
 }
 
 
 @pytest.mark.parametrize("reason", STEPS)
 def test_what_cannot_be_traced_runs_as_written_around_its_fused_blocks(device, attempts, reason):
-    step, most = STEPS[reason]
-    stock = nn.Sequential(*(Outer(step) for _ in range(3))).to(device, torch.float64)
+    stock = nn.Sequential(*(Outer(STEPS[reason]) for _ in range(3))).to(device, torch.float64)
     ours = tx.nn.convert(copy.deepcopy(stock))
     x = torch.randn(5, 8, device=device, dtype=torch.float64, requires_grad=True)
     for _ in range(9):
         results = [model(x) for model in (ours, stock)]
         torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), x)) for y in results))
-    assert len(attempts) <= most
+    assert attempts == ["Outer", "Sequential"]
     report = tx.nn.coverage(ours, x)
     assert report.summary == "Fused: 3 of 3 MLPs"
     assert [each.reason[: len(reason)] for each in report.unfused] == [reason] * 3
@@ -211,11 +246,46 @@ def test_a_wrong_call_raises_the_models_own_error_and_leaves_no_mark():
     assert tx.nn.coverage(model, torch.randn(5, 8)).unfused == ()
 
 
-def test_a_method_that_an_instance_replaces_is_followed():
-    model, x = tx.nn.convert(Outer(lambda m, x: m.scale(x))), torch.randn(5, 8)
-    model(x)
-    model.scale = torch.tanh
-    torch.testing.assert_close(model(x), model.last(model.mlp(x).tanh()))
+def reads_much(m, x):
+    x = m.helper.apply(m.scale(x)) * getattr(m.last.weight, "factor", 1)
+    return -x if os.environ.get("TEST_NEGATES") else x
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m, patch: patch.setattr(m, "scale", torch.tanh),
+        lambda m, patch: patch.setattr(Helper, "apply", lambda _, x: x.tanh()),
+        lambda m, patch: patch.setattr(m.last.weight, "factor", 3, raising=False),
+        lambda m, patch: patch.setenv("TEST_NEGATES", "1"),
+    ],
+)
+def test_what_dynamo_takes_for_granted_is_followed(change, monkeypatch):
+    model, x = tx.nn.convert(Outer(reads_much)), torch.randn(5, 8)
+    before = model(x)
+    assert tx.nn.coverage(model, x).unfused == ()
+    change(model, monkeypatch)
+    torch.testing.assert_close(model(x), Outer.forward(model, x))
+    assert not torch.allclose(model(x), before)
+
+
+@pytest.mark.parametrize(("values", "most"), [(range(40), 7), ([*map(str, range(70))], 61)])
+def test_an_attribute_that_changes_at_each_call_ends_the_tracing(attempts, values, most):
+    model, x = tx.nn.convert(Outer(lambda m, x: x * int(m.calls))), torch.randn(5, 8)
+    for model.calls in values:
+        torch.testing.assert_close(model(x), Outer.forward(model, x))
+    assert len(attempts) <= most
+    assert [each.reason for each in tx.nn.coverage(model, x).unfused] == [
+        "would need too many traces"
+    ]
+
+
+def test_sizes_that_are_cut_into_windows_are_constants(attempts):
+    model = tx.nn.convert(Outer(lambda m, x: F.pad(x, (0, 0, 0, -len(x) % 4))))
+    for rows in (5, 5, 6):
+        x = torch.randn(rows, 8)
+        torch.testing.assert_close(model(x), Outer.forward(model, x))
+    assert attempts.count("Outer") == 2
 
 
 @pytest.mark.usefixtures("fresh_compiler")

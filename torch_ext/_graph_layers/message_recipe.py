@@ -56,7 +56,8 @@ def _sent(function: Any, names: list[str], weights: Tensor | None) -> Views | No
     # Late, since it imports Dynamo.
     from torch_ext._match.calls import call_of
     from torch_ext._match.graph import other_operand
-    from torch_ext._swap.tracer import Capture, UntraceableError
+    from torch_ext._swap.refusals import UntraceableError
+    from torch_ext._swap.tracer import Capture
 
     call = traces.Call(_send, Module(), (function, names, torch.ones(1, 1), weights), {})
     try:

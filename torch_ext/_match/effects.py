@@ -77,12 +77,11 @@ def written_by(node: Node) -> list[Node]:
     return [] if only_reads else node.all_input_nodes
 
 
-def is_exposed(tensor: Node, reader: Node) -> bool:
-    """Whether a call after the reader, or the program around the graph, could change it."""
-    graph = reader.graph
+def is_outside_too(tensor: Node) -> bool:
+    """Whether the program around the graph has it, and could change it."""
+    graph = tensor.graph
     outside = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
-    written = [each for node in graph.nodes if node > reader for each in written_by(node)]
-    return may_alias([tensor], outside + written)
+    return may_alias([tensor], outside)
 
 
 def first_writer(start: Node, end: Node, tensors: Collection[Node]) -> Node | None:

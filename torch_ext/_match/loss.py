@@ -16,7 +16,7 @@ from torch.fx import Node
 from torch_ext._library import ops
 from torch_ext._match.block import ProductBlock
 from torch_ext._match.calls import call_of, constant
-from torch_ext._match.graph import insert, is_tensor, other_operand, value
+from torch_ext._match.graph import insert, is_tensor, other_operand, steps_from, value
 from torch_ext._match.layers import keeps_rows, keeps_values, layer_ending_in
 from torch_ext._match.sizes import Sizes
 from torch_ext._ops.blocks import input_takes_scale
@@ -217,11 +217,21 @@ def find_asked_losses(last: Node) -> Iterator[Loss]:
     return (loss for loss in find_losses(last) if _IS_ASKED in loss.layers[0].product.meta)
 
 
+def _loss_of(product: Node) -> Loss | None:
+    losses = (loss for node in sorted(steps_from(product)) for loss in find_losses(node))
+    return next((loss for loss in losses if loss.layers[0].product is product), None)
+
+
+def are_logits(product: Node, tensor: Node) -> bool:
+    """Whether it lies on the way from a head to its loss."""
+    loss = _loss_of(product)
+    return loss is not None and tensor in loss.nodes - {loss.last}
+
+
 def ask_for_loss(product: Node) -> str | None:
     """Marks a head's product while it is still being traced, or says why its loss cannot fuse."""
     product.meta[_IS_ASKED] = True
-    later = (node for node in product.graph.nodes if node > product)
-    loss = next((loss for node in later for loss in find_asked_losses(node)), None)
+    loss = _loss_of(product)
     reason = "takes no cross entropy of its logits" if loss is None else loss.obstacle()
     if reason:
         del product.meta[_IS_ASKED]

@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch_ext._library import ops
 from torch_ext._match import graph as graphs
 from torch_ext._match.calls import call_of, constant, only_reader, plus_number, value_readers
-from torch_ext._match.effects import is_exposed, written_by
+from torch_ext._match.effects import first_writer, is_outside_too, written_by
 from torch_ext._match.graph import (
     aten,
     insert,
@@ -57,8 +57,10 @@ class Norm(RowBlock):
     @property
     def needs_copy(self) -> bool:
         """The program may change a tensor that nothing saved, as in ``x += layer(norm(x))``."""
-        is_saved = value(self.last).requires_grad and value(self.input).dtype == self.dtype
-        return is_saved and not self.was_saved and is_exposed(self.input, self.last)
+        if not value(self.last).requires_grad or value(self.input).dtype != self.dtype:
+            return False
+        is_written = first_writer(self.last, self.last.graph.output_node(), [self.input])
+        return bool(is_written) or (not self.was_saved and is_outside_too(self.input))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -216,6 +218,9 @@ def _with_residual(norm: Norm) -> Norm | None:
         return None
     if value(total).dtype != norm.dtype or not (is_dense(total) and is_dense(norm.last)):
         return None
+    # The caller could ask for the gradient of a sum that it gets, which the norm's would bypass.
+    if is_outside_too(total):
+        return None
     is_read = any(each < norm.last and each not in norm.nodes for each in value_readers(total))
     if is_read or any(map(written_by, nodes_between(total, norm.last))):
         return None
@@ -232,8 +237,9 @@ def find_norms(node: Node) -> Iterator[Norm]:
     input, casts = before_casts(measured, norm.nodes)
     norm = _grown(replace(norm, nodes=norm.nodes | casts, input=input))
     storage = value(input).untyped_storage()
-    # A formula that subtracts the mean saves the difference.
-    is_saved = value(measured).untyped_storage() is storage and (own or not norm.centers)
+    # A formula saves the rows only for their own gradient, and if it centers, only the difference.
+    saves_rows = own or (value(measured).requires_grad and not norm.centers)
+    is_saved = saves_rows and value(measured).untyped_storage() is storage
     norm = replace(norm, was_saved=bool(is_saved))
     if is_from_double(input) or not is_widening(value(input).dtype, norm.dtype):
         return

@@ -13,13 +13,14 @@ import ast
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 _FINISH, _REST, _LOGITS = "_torch_ext_finish", "_torch_ext_rest", "_torch_ext_logits"
-# This property of Transformers may log, which no trace can, so it is read before the rest.
-_LOSS, _OWN_LOSS = "loss_function", "_torch_ext_loss_function"
+# Two things of Transformers are evaluated before the rest: a property that may log, which no trace
+# can, and the routers' loss, whose trace would have steps for every layer.
+_LOSS, _OF_ROUTERS = "loss_function", "load_balancing_loss_func"
 _SIMPLE = (ast.Assign, ast.AnnAssign, ast.Return)
 # What is inside them may run later, often, or not at all.
 _LAZY = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.GeneratorExp, ast.DictComp)
@@ -82,11 +83,18 @@ class _Cutter(ast.NodeTransformer):
         self.rests: list[ast.FunctionDef] = []
         self.live: set[str] = set()
         self.call: Any = None
+        #: The source of each value that the rest gets beside the variables.
+        self.ahead: dict[str, str] = {}
 
     def _is_call(self, node: Any) -> bool:
         if _called(node, self.owner) != self.head or node.keywords or len(node.args) != 1:
             return False
         return not isinstance(node.args[0], ast.Starred)
+
+    def _ahead(self, node: ast.expr, source: str) -> ast.expr:
+        name = f"_torch_ext_value{len(self.ahead)}"
+        self.ahead[name] = source
+        return ast.copy_location(ast.Name(name, ast.Load()), node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if node is not self.call:
@@ -96,17 +104,27 @@ class _Cutter(ast.NodeTransformer):
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         if ast.unparse(node) != f"{self.owner}.{_LOSS}" or not isinstance(node.ctx, ast.Load):
             return self.generic_visit(node)
-        return ast.copy_location(ast.Name(_OWN_LOSS, ast.Load()), node)
+        return self._ahead(node, ast.unparse(node))
+
+    def _take_routers_ahead(self, statements: list[ast.stmt]) -> None:
+        assigned = _names(statements, ast.Store)
+        for each in statements:
+            match each:
+                case ast.If(test=test, body=[ast.Assign(value=ast.Call() as call) as first, *_]):
+                    is_ready = not _names([test, call], ast.Load) & assigned
+                    if is_ready and ast.unparse(call.func) == _OF_ROUTERS:
+                        source = f"({ast.unparse(call)} if ({ast.unparse(test)}) else None)"
+                        first.value = self._ahead(call, source)
 
     def _finish(self, statements: list[ast.stmt]) -> ast.stmt:
-        first, *others = copy.deepcopy(statements)
+        statements, self.ahead = copy.deepcopy(statements), {}
+        first = statements[0]
         self.call = next(filter(self._is_call, _certain(first)))
-        body = [self.visit(each) for each in (first, *others)]
-        names = {x.id for each in body for x in ast.walk(each) if isinstance(x, ast.Name)}
-        live = sorted(names & self.variables)
+        self._take_routers_ahead(statements)
+        body = [self.visit(each) for each in statements]
+        live = sorted(_names(body, ast.expr_context) & self.variables)
         self.live.update(live)
-        loss = {_OWN_LOSS: f"{self.owner}.{_LOSS}"} if _OWN_LOSS in names else {}
-        parameters, values = ", ".join([*live, *loss]), ", ".join([*live, *loss.values()])
+        parameters, values = (", ".join([*live, *x]) for x in (self.ahead, self.ahead.values()))
         rest = f"{_REST}{len(self.rests)}"
         self.rests.append(_parsed(f"def {rest}({_LOGITS}, {parameters}): pass", first))
         self.rests[-1].body = body
@@ -123,6 +141,31 @@ class _Cutter(ast.NodeTransformer):
                 body, orelse = (self.cut(x + after) for x in (statement.body, statement.orelse))
                 return [*before, ast.copy_location(ast.If(statement.test, body, orelse), statement)]
         return statements
+
+
+def _names(nodes: Iterable[ast.AST], use: Any) -> set[str]:
+    inside = (x for node in nodes for x in ast.walk(node))
+    return {x.id for x in inside if isinstance(x, ast.Name) and isinstance(x.ctx, use)}
+
+
+def _is_entangled(before: list[ast.stmt], cutter: _Cutter) -> bool:
+    """The rest gets copies of the variables, and both parts are compiled outside their class."""
+    nodes = [node for statement in (*before, *cutter.rests) for node in ast.walk(statement)]
+    words = [x.attr for x in nodes if isinstance(x, ast.Attribute)]
+    earlier = [node for statement in before for node in ast.walk(statement)]
+    closures = [
+        x for x in earlier if isinstance(x, ast.FunctionDef | ast.Lambda | ast.GeneratorExp)
+    ]
+    later = [node for rest in cutter.rests for node in ast.walk(rest)]
+    assigned = [x for x in later if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store)]
+    return bool(
+        any(word.startswith("__") and not word.endswith("__") for word in words)
+        or any(isinstance(node, ast.Nonlocal | ast.Global) for node in nodes)
+        # The output is built anew from its keys, and would lose an attribute.
+        or _names(assigned, ast.Load) - {cutter.owner}
+        or _names(before, ast.Del) & cutter.live
+        or _names(closures, ast.Load) & _names(cutter.rests, ast.Store)
+    )
 
 
 def _around(wrapper: Any, function: FunctionType) -> Any:
@@ -154,10 +197,8 @@ def cut_at(forward: Any, head: str, finish: Callable[..., Any]) -> Cut | str:
     body = cutter.cut(definition.body)
     if not cutter.rests:
         return f"does not call {head} directly"
-    inside = [node for statement in body for node in ast.walk(statement)]
-    deleted = {x.id for x in inside if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Del)}
-    if function.__closure__ or deleted & cutter.live:
-        return "has a forward that uses super(), a closure or del"
+    if function.__closure__ or _is_entangled(body, cutter):
+        return "has a forward whose variables cannot be handed on, as with super() or a closure"
     parameters = [node for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
     # A variable that the rest assigns, or that only one branch does, is passed too.
     unset = sorted(cutter.live - {each.arg for each in parameters})

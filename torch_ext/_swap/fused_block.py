@@ -61,7 +61,7 @@ def call_block(
 ) -> Any:
     """``forward`` is the module's own."""
     if torch.compiler.is_dynamo_compiling():
-        from torch_ext._swap.tracer import rewrite_when_traced
+        from torch_ext._swap.questions import rewrite_when_traced
 
         rewrite_when_traced()
         return forward(module, *args, **kwargs)

@@ -23,7 +23,7 @@ from torch_ext._swap.obstacles import (
     unusual_operands,
 )
 from torch_ext._swap.recomputation import as_in_forward
-from torch_ext._swap.traced_loss import BY_HAND, SPARED, run_head, with_fields
+from torch_ext._swap.traced_loss import BY_HAND, run_head, without_spared
 
 #: The attribute of a model whose loss was asked for. It has the name of the head, or None.
 HEAD = "_torch_ext_head"
@@ -134,4 +134,4 @@ def call_with_fused_loss(
         _report(model, obstacle)
         return forward(model, *args, **kwargs)
     output = type(model)._cuts[name].forward(model, *args, **kwargs)  # type: ignore[attr-defined]
-    return with_fields(output, lambda _, value: None if value is SPARED else value)
+    return without_spared(output)

@@ -24,7 +24,7 @@ class Gate(NamedTuple):
 def _probe(experts: Any, probe: Tensor) -> Any:
     """Only Dynamo runs this, so its guards follow every change to the gate."""
     from torch_ext._match.gates import ask_for_gate
-    from torch_ext._swap.tracer import ask
+    from torch_ext._swap.questions import ask
 
     return ask(ask_for_gate, probe, experts._apply_gate(probe))
 

@@ -21,6 +21,7 @@ from torch_ext._swap.obstacles import (
     report,
     unusual_operands,
 )
+from torch_ext._swap.refusals import modules_around
 from torch_ext._swap.structure import SEEN, is_block, kind_of, layers_of
 from torch_ext._swap.tracer import Capture
 from torch_ext._swap.traces import Call
@@ -61,15 +62,13 @@ class _InScopes(Interpreter):
 
 class Trace(Capture):
     def __init__(self, call: Call, inner: Sequence[Module]) -> None:
-        self._paths = {str(id(each)): name for name, each in call.module.named_modules()}
+        self._paths = {id(each): name for name, each in call.module.named_modules()}
         super().__init__(call, inner)
         self.has_results = bool(self.graph.graph.output_node().all_input_nodes)
 
     def path_of(self, nodes: Iterable[Node]) -> str:
         """Of the innermost module that ran them all."""
-        stacks = [
-            [key.partition("@")[0] for key in x.meta.get("nn_module_stack", ())] for x in nodes
-        ]
+        stacks = [*map(modules_around, nodes)]
         shared = [key for key in stacks[0] if all(key in stack for stack in stacks)]
         return next((self._paths[key] for key in reversed(shared) if key in self._paths), "")
 

@@ -1,5 +1,6 @@
 """Runs a language model's head, and the rest of its ``forward``, through one rewritten graph."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -41,35 +42,50 @@ def _fields(output: Any) -> dict[Any, Any] | None:
     return dict(output.items()) if is_known else None
 
 
-def with_fields(output: Any, change: Callable[[Any, Any], Any]) -> Any:
-    """With ``change(key, value)`` in place of each value."""
-    if (fields := _fields(output)) is None:
+def with_fields(output: Any, changed: dict[Any, Any]) -> Any:
+    """With other values under those keys. A dict is changed in place."""
+    if not changed:
         return output
-    changed = {key: change(key, value) for key, value in fields.items()}
-    if isinstance(output, dict):
-        return changed if type(output) is dict else type(output)(**changed)
-    return changed["loss"] if isinstance(output, Tensor) else type(output)(changed.values())
+    if isinstance(output, Tensor):
+        return changed["loss"]
+    if not isinstance(output, dict):
+        return type(output)([changed.get(index, each) for index, each in enumerate(output)])
+    for key, value in changed.items():
+        output[key] = value
+    return output
+
+
+def without_spared(output: Any) -> Any:
+    """A ``ModelOutput`` has no key for a field that is None."""
+    spared = [key for key, value in (_fields(output) or {}).items() if value is SPARED]
+    output = with_fields(output, dict.fromkeys(spared))
+    if spared and hasattr(output, "to_tuple"):
+        OrderedDict.__delitem__(output, "logits")
+    return output
 
 
 def _head_and_rest(
     model: Module, hidden: Tensor, operands: _Operands, rest: Any, *variables: Any
 ) -> tuple[Any, str | None]:
     """Only Dynamo runs this. It gives the output, and why that still has its logits."""
-    from torch_ext._match.loss import ask_for_loss
-    from torch_ext._swap.tracer import ask
+    from torch_ext._match.loss import are_logits, ask_for_loss
+    from torch_ext._swap.questions import ask
 
-    weight, bias = operands
-    logits = plain_linear(hidden, weight, bias, None)
+    logits = plain_linear(hidden, operands[0], operands[1], None)
     output = rest(logits, *variables)
-    if _fields(output) is None:
+    if (fields := _fields(output)) is None:
         return output, _OWN_OUTPUT
+    key = "logits" if isinstance(output, dict) else 1
+    has_logits = isinstance(fields.get(key), Tensor) and ask(are_logits, logits, fields[key])
     reason = ask(ask_for_loss, logits)
-
-    def spared(key: Any, value: Any) -> Any:
-        is_logits = key in ("logits", 1) and isinstance(value, Tensor) and value.dim() > 1
-        return SPARED if is_logits and value.shape[-1] == weight.shape[0] else value
-
-    return (output if reason else with_fields(output, spared)), reason
+    if reason or not has_logits:
+        return output, reason
+    if not hasattr(output, "to_tuple"):
+        return with_fields(output, {key: SPARED}), None
+    # A new one, since Dynamo would hand the old one's constructor its arguments again.
+    given = {name: x for name, x in fields.items() if name in output.__dataclass_fields__}
+    new = type(output)(**{**given, key: SPARED})
+    return with_fields(new, {name: x for name, x in fields.items() if name not in given}), None
 
 
 @traces.never_traced
@@ -127,9 +143,9 @@ def _through_fsdp(
     results = head(_InsideUnit(hidden, run))
     if isinstance(output, traces.Refusal):
         return output, results
-    return with_fields(
-        output, lambda _, x: results.pop(0).real.to(x.dtype, copy=True) if _learns(x) else x
-    ), None
+    learning = {key: x for key, x in (_fields(output) or {}).items() if _learns(x)}
+    pairs = zip(learning.items(), results, strict=True)
+    return with_fields(output, {key: y.real.to(x.dtype, copy=True) for (key, x), y in pairs}), None
 
 
 def run_head(

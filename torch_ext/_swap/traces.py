@@ -1,6 +1,7 @@
 """Chooses the trace for a call. Blocks of one build share their traces, whose number is limited."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FunctionType
@@ -29,17 +30,19 @@ _Function = TypeVar("_Function")
 INNER_BLOCKS = "none: the blocks inside it are fused on their own"
 # For one model's blocks of one kind, in one mode. Sizes of 1 and a frozen input take some.
 _MOST_TRACES = 6
-# For all models whose blocks have the same classes.
-_MOST_KEPT = 24
-_TOO_MANY = Obstacle(
-    f"would need more than {_MOST_TRACES} traces", "keep its attributes alike, and convert again"
-)
+# The steps that may be traced after a convert, for all blocks with the same classes in one mode.
+# That takes some ten seconds: a dozen decoder layers of different widths, or sixty MLPs.
+_MOST_STEPS, _LEAST_STEPS, _STEPS_OF_FAILURE = 1500, 25, 100
+# So that no trace drives out another that is still in use.
+_MOST_KEPT = 2 * _MOST_STEPS // _LEAST_STEPS
+_TOO_MANY = Obstacle("would need too many traces", "keep its attributes alike, and convert again")
 _TRANSFORMED = Obstacle("runs under another tracer, transform or mode", "call it plainly")
 _NO_TENSOR = Obstacle("got no tensor as an argument", "pass its input directly")
 
 _TRACES: dict[Hashable, list["Trace"]] = {}
 # By fingerprint: how many traces were made, or why none can be. Thus a layer spares its siblings.
 _EFFORTS: dict[Hashable, int | Obstacle] = {}
+_STEPS: Counter[Hashable] = Counter()
 # By block and key: the last obstacle, and the calls that it has stopped.
 _REFUSED: weakref.WeakKeyDictionary[Module, dict[Hashable, tuple[Obstacle, int]]]
 _REFUSED = weakref.WeakKeyDictionary()
@@ -69,6 +72,7 @@ class Refusal(NamedTuple):
 
 def try_again(module: Module) -> None:
     _EFFORTS.clear()
+    _STEPS.clear()
     _REFUSED.pop(module, None)
 
 
@@ -110,8 +114,8 @@ def without_modes() -> AbstractContextManager[Any]:
 
 def _new_trace(call: Call, inner: Sequence[Module]) -> "Trace | Obstacle":
     # Late, since it imports Dynamo.
+    from torch_ext._swap.refusals import UntraceableError
     from torch_ext._swap.trace import Trace
-    from torch_ext._swap.tracer import UntraceableError
 
     try:
         return Trace(call, inner)
@@ -122,7 +126,7 @@ def _new_trace(call: Call, inner: Sequence[Module]) -> "Trace | Obstacle":
 def _kept_or_new(key: Hashable, call: Call, inner: list[Module]) -> "Trace | Refusal":
     kept = _TRACES.get(key, [])
     for trace in kept:
-        if trace.holds(call, inner):
+        if trace.guards.hold(call, inner):
             if trace is not kept[0]:
                 _TRACES[key] = [trace, *(each for each in kept if each is not trace)]
             return trace
@@ -131,9 +135,11 @@ def _kept_or_new(key: Hashable, call: Call, inner: list[Module]) -> "Trace | Ref
     if obstacle is None or calls.bit_count() == 1:
         fingerprint = _fingerprint(key, call, inner)
         effort = _EFFORTS.get(fingerprint, 0)
-        if isinstance(effort, int) and effort < _MOST_TRACES:
+        if isinstance(effort, int) and effort < _MOST_TRACES and _STEPS[key] < _MOST_STEPS:
             if isinstance(new := _new_trace(call, inner), Obstacle):
+                _STEPS[key] += _STEPS_OF_FAILURE
                 return Refusal(new, fingerprint)
+            _STEPS[key] += max(new.steps, _LEAST_STEPS)
             _EFFORTS[fingerprint], _TRACES[key] = effort + 1, [new, *kept][:_MOST_KEPT]
             return new
         obstacle = effort if isinstance(effort, Obstacle) else _TOO_MANY
