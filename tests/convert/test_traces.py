@@ -331,16 +331,18 @@ def test_beside_kernels_from_the_hub(device, monkeypatch):
     kernels = SimpleNamespace(get_loaded_kernels=lambda: [SimpleNamespace(module=package)])
     monkeypatch.setitem(sys.modules, "kernels", kernels)
 
-    def forward(self, x):
+    def forward(self, *args):
         calls.append(self)
-        return type(self).forward(self, x)
+        return type(self).forward(self, *args)
 
     forward.__module__ = f"{package.__name__}.layers"
     ours, stock, tokens = pair(device)
     for layer in ours.model.layers:
-        for module in (layer.input_layernorm, layer.mlp.act_fn):
+        rotations = getattr(layer.self_attn, "_kernel_funcs", {}).values()
+        for module in (layer.input_layernorm, layer.mlp.act_fn, *rotations):
             module.forward = MethodType(forward, module)
     with count_products() as products:
         assert_as_stock(ours, stock, tokens)
     assert (products.mlps, calls) == (2, [])
+    assert tx.nn.coverage(ours, tokens).summary == WHOLE
     assert ours.model.layers[0].mlp.act_fn.forward.__func__ is forward

@@ -115,7 +115,11 @@ def _rebased(cls: type, old: type, new: type) -> type:
     if cls is old:
         return new
     *mixins, base = cls.__bases__
-    return type(cls.__name__, (*mixins, _rebased(base, old, new)), dict(vars(cls)))
+    namespace = dict(vars(cls))
+    # Transformers wraps the forward of each new subclass of a layer, and will do so again.
+    if getattr(namespace.get("forward"), "__wrapped__", None) is base.forward:  # type: ignore[attr-defined]
+        del namespace["forward"]
+    return type(cls.__name__, (*mixins, _rebased(base, old, new)), namespace)
 
 
 def swap_class(module: Module, new: type) -> None:

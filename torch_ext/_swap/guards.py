@@ -26,7 +26,8 @@ class _DynamosGuards(CheckFunctionManager):
 def _is_spare(guard: Any) -> bool:
     """Hooks and wrappers are looked for before each call, and the harmless ones come and go."""
     keywords = getattr(guard.create_fn, "keywords", {})
-    return "_global_forward" in guard.name or keywords.get("attr") == "forward"
+    is_of_rotation = all(part in guard.name for part in ("_kernel_funcs", "rotary", ".forward"))
+    return is_of_rotation or "_global_forward" in guard.name or keywords.get("attr") == "forward"
 
 
 def _code_of(module: Module, name: str) -> Any:

@@ -83,6 +83,26 @@ def check_handlers(callers: Iterable[CodeType]) -> None:
         raise UntraceableError(f"catches exceptions in {code.co_name}")
 
 
+def _is_restored(variable: Any, effects: Any) -> bool:
+    """Whether its attributes end as they began, as those of a context variable do."""
+    if not isinstance(variable.mutation_type, AttributeMutationExisting):
+        return False
+    owner, stores = getattr(variable, "value", None), effects.store_attr_mutations.get(variable, {})
+    return (
+        bool(stores)
+        and not isinstance(owner, Collection)
+        and all(
+            each.is_python_constant() and each.as_python_constant() is getattr(owner, name, ...)
+            for name, each in stores.items()
+        )
+    )
+
+
+def _is_function(module: Module) -> bool:
+    """The package ``kernels`` wraps a function in a module, so that it can replace it."""
+    return getattr(type(module).forward, "__module__", "").startswith("kernels.")
+
+
 def check_python_state(output: Any, modules: Collection[Module], may_assign: bool) -> None:
     """A checkpoint runs the graph again without its guards, so that must not change Python's state.
 
@@ -95,7 +115,7 @@ def check_python_state(output: Any, modules: Collection[Module], may_assign: boo
         is_old = isinstance(
             variable.mutation_type, AttributeMutationExisting | ValueMutationExisting
         )
-        if is_old and effects.is_modified(variable):
+        if is_old and effects.is_modified(variable) and not _is_restored(variable, effects):
             name = variable.source.name if variable.source else "its state"
             if not (name.endswith(".noted") or (may_assign and address in known)):
                 raise UntraceableError(f"changes {name.rpartition('.')[2]}")
@@ -104,6 +124,7 @@ def check_python_state(output: Any, modules: Collection[Module], may_assign: boo
         if ".__wrapped__" in guard.name and not is_library:
             raise UntraceableError("calls a cached function")
     # Nothing would look for their hooks. One that the call builds has none.
-    strangers = {id(x) for x in effects.keepalive if isinstance(x, Module)} - known
+    others = (x for x in effects.keepalive if isinstance(x, Module))
+    strangers = {id(x) for x in others if not _is_function(x)} - known
     if any(strangers.intersection(modules_around(node)) for node in output.graph.nodes):
         raise UntraceableError("calls a module that is not inside it")

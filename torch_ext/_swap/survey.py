@@ -13,10 +13,13 @@ from torch_ext._swap.obstacles import Obstacle, hook_obstacle, wrapper_obstacle
 
 def inner_modules(module: Module) -> list[Module]:
     """As ``modules()`` without the module itself, in a fraction of the time."""
-    found = [module]
+    found: list[Any] = [module]
     for each in found:
         if each._modules:
             found += [x for x in each._modules.values() if x is not None and x is not module]
+        # A Hub kernel for a function sits in a module that is no child.
+        if "_kernel_funcs" in each.__dict__:
+            found += [x for name, x in each._kernel_funcs.items() if "rotary" in name]
     return found[1:]
 
 
@@ -49,7 +52,7 @@ def _is_harmless(module: Module, device: torch.device) -> bool:
         return False
     if forward.__func__ is type(module).forward:
         return True
-    # A Hub kernel for a norm or an activation gives way to ours. A larger one stays.
+    # A Hub kernel for a norm, a rotation or an activation gives way to ours. A larger one stays.
     is_small = not module._modules and all(
         x is None or x.dim() < 2 for x in module._parameters.values()
     )
@@ -73,4 +76,5 @@ def inner_obstacle(block: Module, inner: list[Module], device: torch.device) -> 
 
 
 def _name(block: Module, module: Module) -> str:
-    return next(str(name) for name, each in block.named_modules() if each is module)
+    names = (str(name) for name, each in block.named_modules() if each is module)
+    return next(names, "its rotation")

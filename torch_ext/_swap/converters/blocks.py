@@ -31,9 +31,13 @@ def _has_converted_layer(module: Module) -> bool:
 
 
 def _can_be_subclassed(module: Module) -> bool:
-    """A class that watches its subclasses may register them, or ask for arguments."""
+    """A class that watches its subclasses may register them, or ask for arguments.
+
+    Transformers only puts a subclass's ``forward`` under its checkpoint.
+    """
     original = reverted_class(own_class(module))
-    watches = any("__init_subclass__" in vars(cls) for cls in original.__mro__[:-1])
+    homes = [cls.__module__ for cls in original.__mro__[:-1] if "__init_subclass__" in vars(cls)]
+    watches = any(home not in ("transformers.modeling_layers", "typing") for home in homes)
     return pickles_as_usual(original) and (not watches or has_sides_of_mlp(module))
 
 
