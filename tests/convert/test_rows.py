@@ -91,6 +91,8 @@ NORMS = {
     "a weight for each token": lambda m, x: rms(wide(x)) * x[..., :1],
     "of heads": lambda m, x: joined(m.of_head * rms(wide(heads(m.a(x)))).to(x.dtype)),
     "after a sum": after_a_sum,
+    "beside a sum": lambda m, x: x + m.a(llama(m, x)),
+    "beside the sum of an MLP": lambda m, x: x + m.b(F.gelu(m.a(llama(m, x)))) + x.sin(),
     "changes its input": changes_its_input,
 }
 NO_NORMS = {
@@ -192,7 +194,7 @@ def fused_kinds(formula, device, dtype):
 def test_a_norm_is_known_by_what_it_computes(device, name):
     formula = (NORMS | NO_NORMS)[name]
     kinds = fused_kinds(lambda m, x, *_: formula(m, x), device, torch.bfloat16)
-    assert kinds == ["norm"] * (name in NORMS)
+    assert kinds.count("norm") == (name in NORMS)
 
 
 @pytest.mark.parametrize("name", ROTATIONS | NO_ROTATIONS)

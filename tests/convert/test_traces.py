@@ -72,6 +72,16 @@ def test_the_cache_gets_each_layers_keys_and_values(device, family):
     assert tx.nn.coverage(ours, tokens, use_cache=True).summary == WHOLE
 
 
+def test_no_pass_over_the_residual_stream_is_left(device):
+    model = tx.nn.convert(models.build(models.llama, device).bfloat16())
+    x, cos, sin = (torch.randn(2, 5, n, device=device).bfloat16() for n in (32, 8, 8))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model.model.layers[0](x.requires_grad_(), position_embeddings=(cos, sin))
+    names = [event.name for event in profile.events() if event.cpu_parent is None]
+    assert (names.count("torch_ext::rms_norm"), names.count("torch_ext::rotary")) == (2, 2)
+    assert not {"aten::add", "aten::mul", "aten::clone"} & set(names)
+
+
 def test_generate_does_not_trace_for_each_token(device, attempts):
     ours, stock, tokens = pair(device)
     for count in (3, 12):

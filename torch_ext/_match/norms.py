@@ -45,6 +45,9 @@ class Norm(RowBlock):
     adds: bool = False
     #: The steps that it replaces save the input itself for the backward pass, and not a copy.
     was_saved: bool = False
+    #: Later residual sums of the input. They read the operator's copy of it, so that their
+    #: gradient is added in its backward kernel.
+    skips: tuple[Node, ...] = ()
 
     @property
     def operands(self) -> list[Node]:
@@ -68,17 +71,24 @@ class Norm(RowBlock):
 
     def features(self) -> dict[str, Any]:
         given = {"weight": self.weight, "offset": self.offset, "bias": self.bias}
-        return {"mean": self.centers, **given, "residual": self.adds}
+        return {"mean": self.centers, **given, "residual": self.adds, "skip": self.skips}
+
+    def _insert_plus_zero(self) -> list[Node]:
+        width = int(value(self.input).shape[-1])
+        return [self.input, insert(aten.new_zeros.default, self.input, [width])]
 
     def insert(self, sizes: Sizes) -> Node:
         op = ops.layer_norm if self.centers else ops.rms_norm
         vectors = (self.weight, self.bias) if self.centers else (self.weight,)
         options = {"eps": self.eps, "offset": self.offset}
-        if self.adds:
-            first, second = self.input.all_input_nodes
+        if self.adds or self.skips:
+            first, second = self.input.all_input_nodes if self.adds else self._insert_plus_zero()
             pair = insert(op.residual, first, *vectors, **options, residual=second)
             result, total = (insert(operator.getitem, pair, index) for index in range(2))
-            hand_over(self.input, total)
+            if self.adds:
+                hand_over(self.input, total)
+            for reader in self.skips:
+                reader.replace_input_with(self.input, total)
             return result
         # Rows in the order of memory are not copied, and keep the strides that a later view needs.
         order = _order_of_rows(self.last)
@@ -227,6 +237,21 @@ def _with_residual(norm: Norm) -> Norm | None:
     return replace(norm, nodes=norm.nodes | {total}, adds=True)
 
 
+def _with_skips(norm: Norm) -> Norm:
+    x, last = norm.input, norm.last
+    fits = (
+        value(x).requires_grad and value(x).dtype == norm.dtype and is_dense(x) and is_dense(last)
+    )
+    if not fits or constant(value(x).shape[-1]) is None:
+        return norm
+    if first_writer(last, last.graph.output_node(), [x]):
+        return norm
+    later = [reader for reader in value_readers(x) if reader > last]
+    sums = [each for each in later if call_of(each).name == "add" and not call_of(each).in_place]
+    mlps = [each for each in later if each.target is ops.mlp.default and x not in each.args]
+    return replace(norm, skips=(*sums, *(each for each in mlps if each.kwargs["residual"] is x)))
+
+
 def find_norms(node: Node) -> Iterator[Norm]:
     """The norm that divides by its deviation in this node."""
     own = _pytorchs_own(node)
@@ -249,4 +274,4 @@ def find_norms(node: Node) -> Iterator[Norm]:
     saves_pass = with_residual or any(value(x).dtype != norm.dtype for x in norm.nodes)
     # PyTorch's own norms are one kernel already.
     if not own or (saves_pass and graphs.is_on_gpu(input)):
-        yield with_residual or norm
+        yield with_residual or _with_skips(norm)
