@@ -25,7 +25,10 @@ class RowCursor {
   }
 
   void advance() {
-    for (size_t dim = sizes_.size(); dim-- > 0 && ++index_[dim] == sizes_[dim];) index_[dim] = 0;
+    for (size_t dim = sizes_.size(); dim-- > 0;) {
+      if (++index_[dim] < sizes_[dim]) return;
+      index_[dim] = 0;
+    }
   }
 
   template <class Real>
