@@ -27,7 +27,7 @@ CUDA_HOST_SOURCES = re.compile(
 UNITS = {
     "base": ("ops", "common", "splitk", "quantize", "rows"),
     "reductions": ("reduce", "edges"),
-    "blocks": ("blocks", "mlp", "loss", "moe"),
+    "blocks": ("blocks", "mlp", "projections", "loss", "moe"),
 }
 
 

@@ -15,7 +15,7 @@ LEVELS = {
         "edges quantize",
         "products",
         "blocks",
-        "mlp moe loss",
+        "mlp moe loss projections",
     ],
     "torch_ext": [
         "_library",

@@ -305,6 +305,19 @@ def row_kernels() -> None:
             tx.rotary(x, table, table, interleaved=interleaved).sum().backward()
 
 
+def heads() -> None:
+    # Whole chunks, wide tables, and an odd size. The first has several turns for a block.
+    cases = [(x, x, 64, 64, 3000) for x in FLOATS[:2]] + [(x, x, 80, 32, 9) for x in FLOATS]
+    for dtype, wide, size, rotated, rows in [*cases, (FLOATS[0], FLOATS[2], 21, 10, 9)]:
+        shapes = [(2, rows, 24), *((count * size, 24) for count in (3, 1, 1)), (size,), (size,)]
+        x, *weights = (values(*shape, dtype=dtype).requires_grad_() for shape in shapes)
+        tables = [values(rows, rotated, dtype=wide)] * 2
+        for norms in (weights[3:], [None, None]):
+            layers = (x, *weights[:3], None, None, None)
+            results = ops._projections(*layers, *norms, *tables, size, 1e-6, joins=True)
+            torch.autograd.backward(results, list(map(torch.ones_like, results)))
+
+
 def operators_for(dtype: torch.dtype) -> list[Any]:
     names = ["sum", "min", "max", "prod", "argmin", "argmax"]
     return [*names, "mean", "logsumexp"] if dtype.is_floating_point else names
@@ -421,6 +434,7 @@ def launch_all() -> None:
     # Elsewhere they have no kernel of their own, and one other rounding moves a value by 6%.
     if can(torch.device("cuda", 0), "multiply"):
         fp8_blocks()
+    heads()
     torch.use_deterministic_algorithms(False)
     row_kernels()
     dense_reductions()

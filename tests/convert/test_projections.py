@@ -1,89 +1,25 @@
-"""Layers that share an input become one autograd node, whose input's gradient is one product."""
+"""What convert joins around the layers that share an input, and what it must leave."""
 
 import copy
 
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ext as tx
-from tests.helpers import models
+from tests.helpers import lowering, models
 from tests.helpers.models import PRECISIONS
-from tests.helpers.support import FLOATS, assert_as_accurate
+from tests.helpers.support import assert_as_accurate
 
 pytestmark = pytest.mark.usefixtures("rewrites_of_a_gpu")
-projections = torch.ops.torch_ext._projections
 
 
-def joins(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        function()
-    return sum(event.name == "torch_ext::_projections" for event in profile.events())
-
-
-def separately(x, *operands):
-    pairs = zip(operands[:3], operands[3:], strict=True)
-    return [nn.functional.linear(x, weight, bias) for weight, bias in pairs if weight is not None]
-
-
-def leaves(widths, device, dtype=torch.float64, rows=(3, 50)):
-    shapes = [
-        (*rows, 40),
-        *(n and (n, 40) for n in widths),
-        None,
-        *(n and (n,) for n in widths[1:]),
-    ]
-    return [shape and torch.randn(shape, device=device).to(dtype) for shape in shapes]
-
-
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("widths", [(136, 24, 24), (64, 64, None), (17, 8, 3)], ids=str)
-@pytest.mark.parametrize("frozen", [(), (0,), (1, 2, 3)], ids=str)
-def test_against_fp64(gemm_device, dtype, widths, frozen):
-    tensors = leaves(widths, gemm_device, dtype)
-    # One is transposed, as attention leaves it, and one starts off a vector's boundary.
-    upstream = [
-        torch.randn(n, 50, 3, device=gemm_device).to(dtype).permute(2, 1, 0) for n in widths if n
-    ]
-    upstream[1] = torch.cat([tensors[0][0, 0, :1], upstream[1].flatten()])[1:].view_as(upstream[1])
-
-    def outcome(function, wide):
-        given = [x if x is None else x.detach().to(wide) for x in tensors]
-        wanted = [
-            x.requires_grad_() for i, x in enumerate(given) if x is not None and i not in frozen
-        ]
-        results = function(*given)
-        pairs = [(y, g.to(wide)) for y, g in zip(results, upstream, strict=True) if y.requires_grad]
-        outputs, grads = zip(*pairs, strict=True)
-        return [*results, *torch.autograd.grad(outputs, wanted, grads)]
-
-    exact = outcome(separately, torch.float64)
-    if dtype == torch.float64:
-        torch.testing.assert_close(outcome(projections, dtype), exact, rtol=1e-12, atol=1e-12)
-    else:
-        assert_as_accurate(outcome(projections, dtype), outcome(separately, dtype), exact, dtype)
-
-
-@pytest.mark.parametrize("rows", [(2, 2), (0, 2)], ids=str)
-def test_unused_results_and_higher_derivatives(device, rows):
-    tensors = [x if x is None else x.requires_grad_() for x in leaves((2, 2, 4), device, rows=rows)]
-    options = {"check_forward_ad": True, "check_batched_grad": True, "fast_mode": True}
-    assert torch.autograd.gradcheck(lambda *x: tuple(projections(*x)), tensors, **options)
-    assert torch.autograd.gradgradcheck(lambda *x: tuple(projections(*x)), tensors, fast_mode=True)
-    projections(*tensors)[1].sum().backward()
-    assert [x.grad is not None for x in tensors[:4]] == [True, False, True, False]
-
-
-def test_its_flops_are_counted(device):
-    counts = []
-    for function in (projections, separately):
-        tensors = [x if x is None else x.requires_grad_() for x in leaves((16, 8, 8), device)]
-        with FlopCounterMode(display=False) as counter:
-            sum(y.sum() for y in function(*tensors)).backward()
-        counts.append(counter.get_total_flops())
-    assert counts[0] == counts[1]
+@pytest.fixture
+def joined():
+    with lowering.projections() as entries:
+        yield lambda: set(entries)
 
 
 def adapted():
@@ -91,9 +27,23 @@ def adapted():
     return peft.get_peft_model(models.llama(), peft.LoraConfig(r=4, **options))
 
 
+ROTATED = "[norm, one launch, rotation]"
+NORMALISED = "[norm, one launch, norm of heads, rotation]"
+FAMILIES = [
+    (models.causal("Qwen2"), ROTATED),
+    (models.causal("Qwen3", head_dim=16), NORMALISED),
+    (models.causal("Glm4", head_dim=16), ROTATED),
+    (models.causal("Cohere"), "[one launch, rotation]"),
+    (models.causal("Olmo2"), "[one launch]"),
+    (models.phi3, "[norm]"),
+    (models.bert, "[one launch]"),
+    (adapted, "[]"),
+]
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("family", [models.causal("Qwen2"), models.bert, adapted])
-def test_in_a_model(device, family, precision):
+@pytest.mark.parametrize(("family", "features"), FAMILIES)
+def test_in_a_model(device, family, features, precision, joined):
     stored, computed = PRECISIONS[precision]
     stock, tokens = models.build(family, device).to(stored), models.tokens(device)
     ours, exact = tx.nn.convert(copy.deepcopy(stock)), copy.deepcopy(stock).double()
@@ -106,7 +56,93 @@ def test_in_a_model(device, family, precision):
         return {"loss": loss.detach(), **grads}
 
     assert_as_accurate(step(ours), step(stock), step(exact, False), computed)
-    assert joins(lambda: step(ours)) >= 2
+    assert features in joined()
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_padding_and_the_cache_under_autocast(device, attention, joined):
+    stock, tokens = models.build(FAMILIES[1][0], device), models.tokens(device)
+    stock.set_attn_implementation(attention)
+    ours, exact = tx.nn.convert(copy.deepcopy(stock)), copy.deepcopy(stock).double()
+    mask = torch.ones_like(tokens)
+    mask[0, -3:] = 0
+
+    def forward(model):
+        with torch.autocast(device, torch.bfloat16, enabled=model is not exact):
+            output = model(tokens, attention_mask=mask, use_cache=True)
+        return [output.logits, *(x for layer in output.past_key_values for x in layer[:2])]
+
+    assert_as_accurate(forward(ours), forward(stock), forward(exact), torch.bfloat16)
+    assert joined() == {NORMALISED}
+
+
+class Attention(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(16, 16) for _ in range(3))
+        self.weight, self.formula = nn.Parameter(torch.randn(8)), formula
+
+    def forward(self, x, cos, sin):
+        q, k, v = (layer(x).view(*x.shape[:2], 2, 8) for layer in (self.q, self.k, self.v))
+        return self.formula(self, q, k, v, cos, sin)
+
+
+def turn(x, cos, sin):
+    return x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin
+
+
+def rms(m, x, eps=1e-6):
+    return m.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps))
+
+
+def attend(q, k, v):
+    return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).contiguous()
+
+
+def usual(m, q, k, v, cos, sin):
+    return attend(turn(rms(m, q), cos, sin), turn(rms(m, k), cos, sin), v)
+
+
+def writes_to_v(m, q, k, v, cos, sin):
+    return usual(m, q, k, v.mul_(2), cos, sin)
+
+
+def writes_to_a_table(m, q, k, v, cos, sin):
+    cos = cos * 1.5
+    q = turn(q, cos.detach(), sin).detach()
+    return attend(q, turn(k, cos.mul_(2), sin), v)
+
+
+ALL, CUT, APART = "[one launch, norm of heads, rotation]", "[one launch]", "[]"
+ATTENTIONS = {
+    "usual": (usual, ALL),
+    "v is the query": (lambda m, q, k, v, *x: usual(m, v, k, q, *x), ALL),
+    "only q turns": (lambda m, q, k, v, *x: attend(turn(q, *x), k, v), CUT),
+    "v turns too": (lambda m, q, k, v, *x: attend(*(turn(y, *x) for y in (q, k, v))), CUT),
+    "other tables": (lambda m, q, k, v, c, s: attend(turn(q, c, s), turn(k, s, c), v), CUT),
+    "another eps": (lambda m, q, k, v, *_: attend(rms(m, q), rms(m, k, 0.5), v), CUT),
+    "tables that learn": (lambda m, q, k, v, c, s: usual(m, q, k, v, c * m.weight, s), CUT),
+    "a view of all rows": (lambda m, q, k, v, *x: usual(m, q, k, v.view(-1).view_as(v), *x), APART),
+    "v is returned": (lambda m, q, k, v, *x: (usual(m, q, k, v, *x), v), APART),
+    "writes to v": (writes_to_v, APART),
+    "writes to a table": (writes_to_a_table, APART),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_an_attention_of_a_script(device, name, joined):
+    formula, features = ATTENTIONS[name]
+    stock = Attention(formula).to(device, torch.float64)
+    x = torch.randn(3, 5, 16, device=device).double().requires_grad_()
+    tables = [torch.randn(5, 1, 8, device=device).double() for _ in range(2)]
+
+    def step(model):
+        results = torch.utils._pytree.tree_leaves(model(x, *tables))
+        loss = sum(y.view(-1).sin().sum() for y in results)
+        return results, torch.autograd.grad(loss, [x, *model.parameters()], allow_unused=True)
+
+    torch.testing.assert_close(step(tx.nn.convert(copy.deepcopy(stock))), step(stock))
+    assert joined() == {features}
 
 
 class Heads(nn.Module):
@@ -133,10 +169,10 @@ def changes_between(m, x):
         (lambda m, x: (changes_between(m, x),), 0),
     ],
 )
-def test_only_layers_whose_results_meet(device, formula, count):
+def test_only_layers_whose_results_meet(device, formula, count, joined):
     stock = Heads(formula).to(device, torch.float64).requires_grad_(False)
     ours, x = tx.nn.convert(copy.deepcopy(stock)), torch.randn(5, 8, device=device).double()
     x.requires_grad_()
     results = [[(y, torch.autograd.grad(y.sum(), x)) for y in model(x)] for model in (ours, stock)]
     torch.testing.assert_close(*results)
-    assert joins(lambda: ours(x)) == count
+    assert len(joined()) == count

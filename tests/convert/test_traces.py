@@ -72,13 +72,14 @@ def test_the_cache_gets_each_layers_keys_and_values(device, family):
     assert tx.nn.coverage(ours, tokens, use_cache=True).summary == WHOLE
 
 
-def test_no_pass_over_the_residual_stream_is_left(device):
+def test_a_layer_is_a_few_operators(device, rewrites_of_a_gpu):
     model = tx.nn.convert(models.build(models.llama, device).bfloat16())
     x, cos, sin = (torch.randn(2, 5, n, device=device).bfloat16() for n in (32, 8, 8))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model.model.layers[0](x.requires_grad_(), position_embeddings=(cos, sin))
     names = [event.name for event in profile.events() if event.cpu_parent is None]
-    assert (names.count("torch_ext::rms_norm"), names.count("torch_ext::rotary")) == (2, 2)
+    ours = [name.removeprefix("torch_ext::") for name in names if name.startswith("torch_ext::")]
+    assert ours == ["_projections", "_linear", "_norm", "mlp"]
     assert not {"aten::add", "aten::mul", "aten::clone"} & set(names)
 
 

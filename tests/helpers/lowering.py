@@ -68,6 +68,11 @@ def blocks():
     )
 
 
+def projections():
+    """From the log, "[...]" for each group of layers that was joined."""
+    return _logged({"joined": _features})
+
+
 def masks():
     """From the log, "[...]" for a causal mask that was dropped, and the reason for another."""
     return _logged(

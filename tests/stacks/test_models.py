@@ -55,10 +55,10 @@ def test_outputs_and_every_gradient(device, family, mlps, precision, checkpointi
     # A product and its two gradients for each layer, and more if some are recomputed.
     once = 3 * models.count_layers_outside_mlps(stock, mlps)
     if checkpointing:
-        assert products.count > once
+        assert products.count > once - products.joined
     else:
         # The backward pass of an MLP may call the same operator, twice for each of three layers.
-        assert once <= products.count <= once + 6 * mlps
+        assert once - 2 * products.joined <= products.count <= once + 6 * mlps
     expected = training_step(stock, *batch, precision == "autocast")
     assert_as_accurate(actual, expected, training_step(exact, *batch, False), computed)
 

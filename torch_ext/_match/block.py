@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch_ext._match.calls import call_of
 from torch_ext._match.effects import first_writer, is_plain, may_alias, tensors_of
 from torch_ext._match.graph import insert, insert_cast, is_tensor, value
-from torch_ext._match.layers import Layer
+from torch_ext._match.layers import PRODUCT_DTYPE, Layer
 from torch_ext._match.sizes import Sizes
 from torch_ext._match.steps import AUTOCAST_SWITCHES, Steps
 from torch_ext._ops.blas import is_supported
@@ -135,6 +135,7 @@ class ProductBlock(Block):
         region = graph.call_function(_enter_autocast, (*autocast, None)) if has_changed else None
         with torch.autocast(*autocast, cache_enabled=False):
             result = insert(self.op, *args, **kwargs)
+        result.meta[PRODUCT_DTYPE] = dtype
         if region:
             graph.call_function(_exit_autocast, (region,))
         return insert_cast(result, value(self.last).dtype)

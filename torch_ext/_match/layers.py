@@ -17,6 +17,8 @@ from torch_ext._match.graph import (
     value,
 )
 
+#: In the meta of the call of a block.
+PRODUCT_DTYPE = "torch_ext_product_dtype"
 _OURS = ("_linear", "_fp8_linear", "_gemm_autocast")
 # What those take when they are a plain layer. beta counts only beside c.
 _NOT_OF_A_LAYER = ("c", "alpha_tensor", "out_dtype", "split_k", "activation")
@@ -91,6 +93,14 @@ def layer_at(product: Node) -> Layer | None:
         return None
     layer = Layer(product, product, call.input, matrix, "weight" in given, bias)
     return _with_late_bias(layer) if bias is None or _is_bias(bias, layer) else None
+
+
+def product_dtype_of(reader: Node, input: Node) -> torch.dtype | None:
+    """The type in which one of our layers or blocks multiplies the node, if it does only that."""
+    if reader.args[:1] != (input,) or input in (*reader.args[1:], *reader.kwargs.values()):
+        return None
+    layer = layer_at(reader)
+    return layer.dtype if layer and layer.is_ours else reader.meta.get(PRODUCT_DTYPE)
 
 
 def layer_ending_in(last: Node) -> Layer | None:

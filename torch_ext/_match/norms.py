@@ -14,7 +14,6 @@ from torch_ext._match import graph as graphs
 from torch_ext._match.calls import call_of, constant, only_reader, plus_number, value_readers
 from torch_ext._match.effects import first_writer, is_outside_too, written_by
 from torch_ext._match.graph import (
-    aten,
     insert,
     insert_cast,
     insert_permuted,
@@ -26,7 +25,7 @@ from torch_ext._match.graph import (
     same_shape,
     value,
 )
-from torch_ext._match.layers import widenings
+from torch_ext._match.layers import product_dtype_of, widenings
 from torch_ext._match.rows import RowBlock, before_casts, is_from_double, next_cast
 from torch_ext._match.sizes import Sizes
 from torch_ext._match.steps import hand_over, nodes_between
@@ -60,7 +59,7 @@ class Norm(RowBlock):
     @property
     def needs_copy(self) -> bool:
         """The program may change a tensor that nothing saved, as in ``x += layer(norm(x))``."""
-        if not value(self.last).requires_grad or value(self.input).dtype != self.dtype:
+        if not value(self.last).requires_grad:
             return False
         is_written = first_writer(self.last, self.last.graph.output_node(), [self.input])
         return bool(is_written) or (not self.was_saved and is_outside_too(self.input))
@@ -73,28 +72,32 @@ class Norm(RowBlock):
         given = {"weight": self.weight, "offset": self.offset, "bias": self.bias}
         return {"mean": self.centers, **given, "residual": self.adds, "skip": self.skips}
 
-    def _insert_plus_zero(self) -> list[Node]:
-        width = int(value(self.input).shape[-1])
-        return [self.input, insert(aten.new_zeros.default, self.input, [width])]
+    @property
+    def result_dtype(self) -> torch.dtype:
+        """Under autocast, the layers that read it would round it at once."""
+        dtypes = {product_dtype_of(reader, self.last) for reader in value_readers(self.last)}
+        return (dtypes.pop() if len(dtypes) == 1 else None) or self.dtype
 
     def insert(self, sizes: Sizes) -> Node:
-        op = ops.layer_norm if self.centers else ops.rms_norm
-        vectors = (self.weight, self.bias) if self.centers else (self.weight,)
-        options = {"eps": self.eps, "offset": self.offset}
+        # Rows in the order of memory are not copied, and keep the strides that a later view needs.
+        order = _order_of_rows(self.last)
+        if self.adds:
+            rows, residual = self.input.all_input_nodes
+        else:
+            rows, residual = insert_permuted(self.input, order), None
+            # Only there does the result's type decide the arithmetic.
+            rows = insert_cast(rows, self.dtype) if self.dtype == torch.float64 else rows
+        copies = not self.adds and bool(self.skips or self.needs_copy)
+        options = (self.eps, self.offset, self.centers, copies, self.result_dtype)
+        outputs = insert(ops._norm.default, rows, self.weight, self.bias, residual, *options)
+        result = insert(operator.getitem, outputs, 0)
         if self.adds or self.skips:
-            first, second = self.input.all_input_nodes if self.adds else self._insert_plus_zero()
-            pair = insert(op.residual, first, *vectors, **options, residual=second)
-            result, total = (insert(operator.getitem, pair, index) for index in range(2))
+            total = insert(operator.getitem, outputs, 1)
             if self.adds:
                 hand_over(self.input, total)
             for reader in self.skips:
                 reader.replace_input_with(self.input, total)
-            return result
-        # Rows in the order of memory are not copied, and keep the strides that a later view needs.
-        order = _order_of_rows(self.last)
-        rows = insert_cast(insert_permuted(self.input, order), self.dtype)
-        rows = insert(aten.clone.default, rows) if self.needs_copy else rows
-        return insert_permuted(insert(op.default, rows, *vectors, **options), order, back=True)
+        return insert_permuted(result, order, back=True)
 
 
 def _order_of_rows(node: Node) -> list[int]:
@@ -242,9 +245,7 @@ def _with_skips(norm: Norm) -> Norm:
     fits = (
         value(x).requires_grad and value(x).dtype == norm.dtype and is_dense(x) and is_dense(last)
     )
-    if not fits or constant(value(x).shape[-1]) is None:
-        return norm
-    if first_writer(last, last.graph.output_node(), [x]):
+    if not fits or first_writer(last, last.graph.output_node(), [x]):
         return norm
     later = [reader for reader in value_readers(x) if reader > last]
     sums = [each for each in later if call_of(each).name == "add" and not call_of(each).in_place]
@@ -271,7 +272,7 @@ def find_norms(node: Node) -> Iterator[Norm]:
     if constant(value(norm.last).stride(-1)) != 1:
         return
     with_residual = _with_residual(norm)
-    saves_pass = with_residual or any(value(x).dtype != norm.dtype for x in norm.nodes)
+    saves_pass = with_residual or any(value(x).dtype != norm.result_dtype for x in norm.nodes)
     # PyTorch's own norms are one kernel already.
     if not own or (saves_pass and graphs.is_on_gpu(input)):
         yield with_residual or _with_skips(norm)

@@ -1,56 +1,181 @@
-"""Joins converted layers that share their input, as q, k and v do."""
+"""Joins converted layers that share their input, as q, k and v do, with the norm before them and
+the work on their heads.
+"""
 
 import logging
 import operator
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from torch_ext._library import ops
 from torch_ext._match import graph as graphs
-from torch_ext._match.calls import call_of
-from torch_ext._match.effects import first_writer
-from torch_ext._match.graph import insert, steps_from, value
+from torch_ext._match.calls import call_of, constant, value_readers
+from torch_ext._match.effects import first_writer, is_plain, tensors_of
+from torch_ext._match.graph import insert, insert_permuted, recorded, steps_from, value
+from torch_ext._match.heads import Branch, branches_from
 from torch_ext._match.layers import layer_at
-from torch_ext._match.steps import change_of_state, hand_over, in_place_of
+from torch_ext._match.layouts import hand_on_narrowed
+from torch_ext._match.sizes import Sizes
+from torch_ext._match.steps import (
+    change_of_state,
+    detach_metadata_readers,
+    hand_over,
+    in_place_of,
+)
 
 logger = logging.getLogger("torch_ext")
 _MOST = 3
+_AS_ATTENTION = (0, 1, 2, 3)
 
 
-def _operands(products: list[Node], name: str) -> list[Node | None]:
-    found = [call_of(product).arguments[name] for product in products]
-    return found + [None] * (_MOST - len(found))
+@dataclass(frozen=True)
+class Projections:
+    #: q and k come first, if their heads are changed.
+    branches: list[Branch]
+    #: The results are views of one tensor.
+    joins: bool
+    #: The call of the norm before the layers.
+    norm: Node | None
+
+    @property
+    def results(self) -> list[Node]:
+        """After the layers', the norm's copy of its input."""
+        copies = [x for x in self.norm.users if x.args[1] == 1] if self.norm else []
+        return [*(each.end for each in self.branches), *copies]
+
+    @property
+    def nodes(self) -> set[Node]:
+        of_norm = [self.norm, *self.norm.users] if self.norm else []
+        return {*of_norm, *(node for each in self.branches for node in each.nodes)}
+
+    @property
+    def place(self) -> Node:
+        """The operator runs before this node."""
+        readers = [reader for each in self.results for reader in value_readers(each)]
+        return min([*readers, max(self.nodes).next])
+
+    def _operands(self, name: str) -> list[Node | None]:
+        found = [call_of(each.product).arguments[name] for each in self.branches]
+        return found + [None] * (_MOST - len(found))
+
+    def is_safe(self) -> bool:
+        nodes, place = self.nodes, self.place
+        first, last = min(nodes), max(*nodes, place)
+        inputs = {each for node in nodes for each in node.all_input_nodes} - nodes
+        operands = [each for each in inputs if graphs.is_tensor(each)]
+        sizes = Sizes(first)
+        return (
+            all(each < place for each in operands)
+            and all(map(is_plain, tensors_of(operands)))
+            and all(sizes.knows(tensor.shape) for tensor in tensors_of(nodes))
+            and len({value(each.end).requires_grad for each in self.branches}) == 1
+            and not change_of_state([*nodes, place.prev])
+            and not first_writer(first, last, operands)
+        )
+
+    def _insert_heads(self) -> list[Any]:
+        """The operator's arguments for them."""
+        q, k = self.branches[0], self.branches[:2][-1]
+        *tables, interleaved, order = q.rotation or (None, None, False, _AS_ATTENTION)
+        if order != _AS_ATTENTION:
+            whole = (insert(operator.getitem, x, (None,) * (4 - value(x).dim())) for x in tables)
+            tables = [insert_permuted(each, order, back=True) for each in whole]
+        eps, offset = q.norm or (0.0, 0.0)
+        return [q.norm_weight, k.norm_weight, *tables, q.head_size, eps, offset, interleaved]
+
+    def replace(self) -> None:
+        nodes, results, graph = self.nodes, self.results, self.place.graph
+        detach_metadata_readers(nodes, Sizes(min(nodes)))
+        input, of_norm = call_of(self.branches[0].product).input, []
+        if self.norm:
+            input, weight, bias, _, *options, _ = self.norm.args
+            of_norm = [weight, bias, *options]
+        layers = (input, *self._operands("weight"), *self._operands("bias"))
+        with in_place_of(self.branches[0].product, before=self.place):
+            arguments = (*layers, *self._insert_heads(), self.joins, *of_norm)
+            joined = graph.call_function(ops._projections.default, arguments)
+            joined.meta["example_value"] = [*map(recorded, results)]
+            for index, old in enumerate(results):
+                new = graph.call_function(operator.getitem, (joined, index))
+                branch = self.branches[index] if index < len(self.branches) else None
+                if branch and branch.head_size and branch.order != _AS_ATTENTION:
+                    new = graph.call_function(torch.permute, (new, branch.order))
+                hand_over(old, new)
+                if branch and value(old).dtype != value(branch.product).dtype:
+                    hand_on_narrowed(new, value(old).dtype)
+        for node in sorted(nodes, reverse=True):
+            graph.erase_node(node)
 
 
-def _can_join(products: list[Node]) -> bool:
+def _norm_before(products: list[Node]) -> Node | None:
+    """Its call, if it serves only them. The operator keeps its input, and not its result."""
+    result = call_of(products[0]).input
+    norm = result.all_input_nodes[0] if result.target is operator.getitem else None
+    if norm is None or norm.target is not ops._norm.default or result.args[1] != 0:
+        return None
+    is_kept = value(result).requires_grad or not any(value(x).requires_grad for x in products)
+    is_own = norm.args[3] is None and set(value_readers(result)) == set(products)
+    return norm if is_kept and is_own else None
+
+
+def _with_heads(all_branches: list[list[Branch]]) -> Iterator[list[Branch]]:
+    """With all work on the heads, then only cut into them, and then as they are."""
+    longest = sorted((each[-1] for each in all_branches), key=lambda each: not each.changes)
+    q, k = longest[0], longest[:2][-1]
+    is_alike = q is not k and q.changes and (q.norm, q.rotation) == (k.norm, k.rotation)
+    learns = q.rotation and any(value(table).requires_grad for table in q.rotation[:2])
+    if is_alike and not learns and not any(each.changes for each in longest[2:]):
+        yield longest
+    yield [[x for x in each if not x.changes][-1] for each in all_branches]
+    yield [each[0] for each in all_branches]
+
+
+def _candidates(products: list[Node]) -> Iterator[Projections]:
+    """The most fused comes first."""
+    norms = dict.fromkeys([_norm_before(products), None])
+    all_branches = [list(branches_from(product)) for product in products]
+    is_fixed = all(constant(value(each).shape[-1]) for each in products)
+    for branches in _with_heads(all_branches) if is_fixed and len(products) > 1 else ():
+        is_cut_alike = len({each.head_size for each in branches}) == 1
+        if is_cut_alike and all(each.may_be_view() for each in branches):
+            yield from (Projections(branches, True, norm) for norm in norms)
+    if is_fixed and value(call_of(products[0]).input).requires_grad:
+        alone = [each[0] for each in all_branches]
+        yield from (Projections(alone, False, x) for x in norms if x or len(products) > 1)
+
+
+def _results_meet(products: list[Node]) -> bool:
     """They become one autograd node, which heads with separate backward passes could not share."""
-    first, *_, last = products
-    operands = [each for product in products for each in product.all_input_nodes]
-    meet = set.intersection(*map(steps_from, products)) - {first.graph.output_node()}
-    is_disturbed = change_of_state(products) or first_writer(first, last, operands)
-    return bool(meet) and not is_disturbed and all(each < first for each in operands)
+    return bool(set.intersection(*map(steps_from, products)) - {products[0].graph.output_node()})
 
 
 def _join(products: list[Node]) -> None:
-    input, weights = call_of(products[0]).input, _operands(products, "weight")
-    with in_place_of(products[0]):
-        joined = insert(ops._projections.default, input, *weights, *_operands(products, "bias"))
-        results = [insert(operator.getitem, joined, index) for index in range(len(products))]
-    for product, result in zip(products, results, strict=True):
-        hand_over(product, result)
-        product.graph.erase_node(product)
-    logger.info("joined %d projections of %s", len(products), list(value(input).shape))
+    if _results_meet(products) and (
+        found := next(filter(Projections.is_safe, _candidates(products)), None)
+    ):
+        q = found.branches[0]
+        features = {
+            "norm": found.norm,
+            "one launch": found.joins,
+            "norm of heads": q.norm,
+            "rotation": q.rotation,
+        }
+        named = ", ".join(name for name, present in features.items() if present)
+        logger.info("joined %d projections with [%s]", len(products), named)
+        found.replace()
 
 
 def join_projections(graph: Graph) -> None:
     groups = defaultdict(list)
     for node in graph.nodes:
         if call_of(node).name == "_linear" and (layer := layer_at(node)):
-            x = value(layer.input)
-            if x.requires_grad and x.dim() > 1 and graphs.is_on_gpu(layer.input):
+            if value(layer.input).dim() > 1 and graphs.is_on_gpu(layer.input):
                 groups[layer.input, value(layer.matrix).dtype, layer.dtype].append(node)
     for group in groups.values():
-        for products in (group[start : start + _MOST] for start in range(0, len(group), _MOST)):
-            if len(products) > 1 and _can_join(products):
-                _join(products)
+        for start in range(0, len(group), _MOST):
+            _join(group[start : start + _MOST])

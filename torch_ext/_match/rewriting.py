@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch._inductor import config
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_arg
 
 from torch_ext._match.aggregation import fuse_aggregations
 from torch_ext._match.attention import drop_causal_masks
 from torch_ext._match.block import Block, ProductBlock
-from torch_ext._match.calls import call_of, constant, reads_metadata, spelling
+from torch_ext._match.calls import call_of, constant, spelling
 from torch_ext._match.effects import subgraph_of
 from torch_ext._match.gates import IS_PROBE
 from torch_ext._match.graph import aten, is_tensor, recorded, value
@@ -27,7 +26,7 @@ from torch_ext._match.projections import join_projections
 from torch_ext._match.rotation import find_rotations
 from torch_ext._match.saved import protect_saved_tensors
 from torch_ext._match.sizes import Sizes
-from torch_ext._match.steps import hand_over, in_place_of
+from torch_ext._match.steps import detach_metadata_readers, hand_over, in_place_of, substitute
 from torch_ext._ops.devices import can
 
 logger = logging.getLogger("torch_ext")
@@ -52,25 +51,10 @@ def _follow_in_place_calls(graph: Graph) -> None:
                 reader.replace_input_with(call.input, node)
 
 
-def _substitute(old: Node, new: Node | int) -> None:
-    for user in list(old.users):
-        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: new if x is old else x)
-
-
-def _detach_metadata_readers(block: Block, sizes: Sizes) -> None:
-    """They would keep the replaced nodes alive."""
-    for node in sorted(block.nodes)[:-1]:
-        for reader in list(filter(reads_metadata, node.users)):
-            if reader.users:
-                with node.graph.inserting_before(reader):
-                    _substitute(reader, sizes.insert(recorded(reader)))
-            node.graph.erase_node(reader)
-
-
 def _replace(block: Block) -> None:
     last, sizes = block.last, Sizes(block.first)
     steps = sorted(block.nodes, reverse=True)
-    _detach_metadata_readers(block, sizes)
+    detach_metadata_readers(steps[1:], sizes)
     with in_place_of(last):
         result = block.insert(sizes)
     hand_over(last, result)
@@ -187,7 +171,7 @@ def drop_unused_sizes(module: GraphModule) -> None:
     for node in reversed(module.graph.nodes):
         if node.op.startswith("call_") and isinstance(recorded(node), torch.SymInt | torch.Size):
             if (number := constant(node)) is not None:
-                _substitute(node, int(number))
+                substitute(node, int(number))
             if not node.users:
                 module.graph.erase_node(node)
     module.recompile()

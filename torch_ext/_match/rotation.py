@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from torch_ext._library import ops
-from torch_ext._match.calls import call_of, constant, only_reader, value_readers
+from torch_ext._match.calls import call_of, constant, only_reader
 from torch_ext._match.channels import Halves, channels_of, halves_of
 from torch_ext._match.graph import (
     aten,
@@ -22,6 +22,7 @@ from torch_ext._match.graph import (
     value,
 )
 from torch_ext._match.layers import widenings
+from torch_ext._match.layouts import hand_on_narrowed, is_rounded_later, takes_any_layout
 from torch_ext._match.rows import RowBlock, before_casts, is_from_double, next_cast
 from torch_ext._match.sizes import Sizes
 
@@ -41,11 +42,8 @@ class Rotation(RowBlock):
     @property
     def dtype(self) -> torch.dtype:
         """Under autocast, attention would round a wider result at once."""
-        narrow, readers = value(self.input).dtype, value_readers(self.last)
-        is_rounded = all(
-            call_of(x).name == "attention" and value(x).dtype == narrow for x in readers
-        )
-        return narrow if is_rounded else value(self.last).dtype
+        narrow = value(self.input).dtype
+        return narrow if is_rounded_later(self.last, narrow) else value(self.last).dtype
 
     def features(self) -> dict[str, Any]:
         is_partial = not same_shape(value(self.cos).shape[-1:], value(self.input).shape[-1:])
@@ -54,7 +52,10 @@ class Rotation(RowBlock):
     def insert(self, sizes: Sizes) -> Node:
         x = insert_cast(self.input, self.dtype)
         result = insert(ops.rotary.default, x, self.cos, self.sin, interleaved=self.is_interleaved)
-        if same_shape(value(result).stride(), value(self.last).stride()):
+        if self.dtype != value(self.last).dtype:
+            hand_on_narrowed(self.last, value(self.last).dtype)
+        is_alike = same_shape(value(result).stride(), value(self.last).stride())
+        if is_alike or takes_any_layout(self.last, reorders=True):
             return result
         # A later view may need the strides that the steps gave.
         order = memory_order(self.last)

@@ -2,15 +2,17 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Node
+from torch.fx.node import map_arg
 
-from torch_ext._match.calls import value_readers
+from torch_ext._match.calls import reads_metadata, value_readers
 from torch_ext._match.graph import aten, recorded, value
+from torch_ext._match.sizes import Sizes
 
 AUTOCAST_SWITCHES = (_enter_autocast, _exit_autocast)
 # The last comes from a module that is built on the spot, as in CrossEntropyLoss()(logits, targets).
@@ -82,12 +84,13 @@ class Steps(ABC):
 
 
 @contextmanager
-def in_place_of(last: Node) -> Iterator[None]:
-    """New nodes come before it, and take its annotations."""
-    node = last.prev
-    with last.graph.inserting_before(last), torch.no_grad():
+def in_place_of(last: Node, *, before: Node | None = None) -> Iterator[None]:
+    """New nodes come before it or before another, and take its annotations."""
+    before = before or last
+    node = before.prev
+    with last.graph.inserting_before(before), torch.no_grad():
         yield
-    while (node := node.next) is not last:
+    while (node := node.next) is not before:
         node.meta = {k: v for k, v in last.meta.items() if k != "example_value"} | node.meta
         node.meta[NEEDS_GRADIENT] = value(last).requires_grad
 
@@ -96,3 +99,18 @@ def hand_over(old: Node, new: Node) -> None:
     """The recorded tensor goes along, since its storage tells which later nodes are its views."""
     old.replace_all_uses_with(new)
     new.meta["example_value"] = recorded(old)
+
+
+def substitute(old: Node, new: Node | int) -> None:
+    for user in list(old.users):
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: new if x is old else x)
+
+
+def detach_metadata_readers(nodes: Iterable[Node], sizes: Sizes) -> None:
+    """They would keep the replaced nodes alive."""
+    for node in sorted(nodes):
+        for reader in list(filter(reads_metadata, node.users)):
+            if reader.users:
+                with node.graph.inserting_before(reader):
+                    substitute(reader, sizes.insert(recorded(reader)))
+            node.graph.erase_node(reader)

@@ -53,6 +53,10 @@ def _mlp(input: Shape, up: Shape, down: Shape, gate: Shape | None = None, **_: A
     return sum(_linear(input, weight) for weight in (up, down, gate) if weight is not None)
 
 
+def _projections(input: Shape, weight0: Shape, weight1: Shape, weight2: Shape, **_: Any) -> int:
+    return sum(_linear(input, x) for x in (weight0, weight1, weight2) if x is not None)
+
+
 def _mlp_hidden_backward(grad: Shape, down: Shape, **_: Any) -> int:
     return _linear(grad, down)
 
@@ -109,6 +113,7 @@ OPERATORS = (
     *_forms("grouped_gemm", _grouped_gemm),
     *_forms("scaled_gemm", _scaled_gemm),
     Operator(ops._fp8_linear.default, "fp8_linear", _linear, is_composite=True),
+    Operator(ops._joined_projections.default, "projections", _projections),
     Operator(ops.mlp.default, "mlp", _mlp),
     Operator(ops._mlp_forward.default, "mlp", _mlp),
     Operator(ops._mlp_hidden_backward.default, "mlp", _mlp_hidden_backward, is_backward=True),
@@ -134,4 +139,4 @@ GEMM_OPS = _functional("gemm")
 GROUPED_OPS = _functional("grouped_gemm")
 SCALED_OPS = _functional("scaled_gemm")
 #: What a selective checkpointing policy sees in place of ``aten.mm`` and ``aten.addmm``.
-MATMUL_OPS = (*GEMM_OPS, *GROUPED_OPS, *SCALED_OPS, *_functional("mlp", "moe"))
+MATMUL_OPS = (*GEMM_OPS, *GROUPED_OPS, *SCALED_OPS, *_functional("projections", "mlp", "moe"))

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import Module
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from torch_ext._match.layouts import IN_ANY_LAYOUT
+
 
 class Updates(DynamicCache):
     def __init__(self) -> None:
@@ -19,7 +21,7 @@ class Updates(DynamicCache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        self.noted.append((key_states, value_states, layer_idx))
+        self.noted.append((IN_ANY_LAYOUT(key_states), IN_ANY_LAYOUT(value_states), layer_idx))
         return key_states, value_states
 
     @property

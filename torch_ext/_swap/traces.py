@@ -77,12 +77,12 @@ def try_again(module: Module) -> None:
 
 
 def _fingerprint(key: Hashable, call: Call, inner: Sequence[Module]) -> Hashable:
-    """It leaves out numbers, which differ between the layers of one model."""
+    """Numbers differ between the layers of one model, so it only tells which rates are 0."""
     modules, values = (call.module, *inner), [*call.args, *call.kwargs.values()]
     shapes = [x.shape for each in modules for x in each._parameters.values() if x is not None]
     for each in modules:
         values += [x for name, x in vars(each).items() if name[0] != "_" and name != "forward"]
-    options = [x for x in values if type(x) in (bool, str)]
+    options = [x if type(x) is str else bool(x) for x in values if type(x) in (bool, str, float)]
     return key, *shapes, *options, *(id(x.__code__) for x in values if type(x) is FunctionType)
 
 

@@ -2,7 +2,7 @@
 // converting are two steps, so that a thread can have all of its loads on their way at once.
 #pragma once
 
-#include <initializer_list>
+#include <span>
 
 #include "kernels/core/stream.cuh"
 
@@ -18,8 +18,8 @@ constexpr bool is_narrow(Access access) { return access <= Access::Half; }
 constexpr bool is_whole(Access access) { return access <= Access::UpToFloat; }
 
 // The first matrix is present.
-inline Access access_for(std::initializer_list<MatrixView> matrices, bool has_whole_chunks) {
-  const DType first = matrices.begin()->dtype;
+inline Access access_for(std::span<const MatrixView> matrices, bool has_whole_chunks) {
+  const DType first = matrices[0].dtype;
   bool is_alike = size_of(first) == 2;
   for (const MatrixView& matrix : matrices) {
     if (!matrix) continue;
@@ -112,10 +112,14 @@ class Chunk {
     }
   }
 
+  TX_DEVICE static void prefetch(const MatrixView& matrix, int col) {
+    prefetch_to_l2(address(matrix, col));
+  }
+
   // The sectors of this chunk and of the next.
   TX_DEVICE static void prefetch_pair(const MatrixView& matrix, int col, bool has_both) {
-    prefetch_to_l2(address(matrix, col));
-    if (is_float(matrix) && has_both) prefetch_to_l2(address(matrix, col + kChunk));
+    prefetch(matrix, col);
+    if (is_float(matrix) && has_both) prefetch(matrix, col + kChunk);
   }
 
  private:

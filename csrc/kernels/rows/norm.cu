@@ -216,7 +216,7 @@ void visit_kernel(Access access, bool is_plain, Visit visit) {
 }  // namespace
 
 void norm_forward(const NormForward& job, const Context& context) {
-  const Access access = access_for({job.input, job.residual, job.result}, may_hold(job));
+  const Access access = access_for(std::array{job.input, job.residual, job.result}, may_hold(job));
   visit_kernel(access, !job.centers && !job.bias, [&](auto constant, auto plain) {
     const Teams teams(job.rows, job.cols, forward_threads_per_sm(plain), context);
     launch(norm_forward_kernel<constant(), plain()>, {teams.blocks, teams.threads()}, {job, teams},
@@ -225,8 +225,9 @@ void norm_forward(const NormForward& job, const Context& context) {
 }
 
 void norm_backward(const NormBackward& job, Context& context) {
-  const Access access = access_for(
-      {job.input, job.grad, job.sum_grad, job.input_grad, job.residual_grad}, may_hold(job));
+  const Access access =
+      access_for(std::array{job.input, job.grad, job.sum_grad, job.input_grad, job.residual_grad},
+                 may_hold(job));
   Params<NormBackward> params{job, {job.rows, job.cols, kMaxTeam, context}};
   const Teams& teams = params.teams;
   const int64_t count =

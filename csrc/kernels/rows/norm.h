@@ -15,7 +15,7 @@ struct Norm {
   bool centers;
 };
 
-// With a residual it normalises the sum, as that is stored.
+// With a residual it normalises the sum, as that is stored. Without, a sum is the input's copy.
 struct NormForward : Norm {
   MatrixView bias, residual;
   MatrixView result, sum;

@@ -104,10 +104,11 @@ inline bool needs_formula(const Tensor& grad) {
          grad.key_set().has(c10::DispatchKey::Batched);
 }
 
-// The gradients of formula(saved), where `saved` holds the leading inputs of a function.
+// The gradients of formula(saved), where `saved` holds the leading inputs of a function. It gives
+// a result for each of `upstream`, where those that are undefined do not count.
 template <class Formula>
 variable_list gradients_by_formula(variable_list saved, const SavedInputs& inputs,
-                                   const Tensor& grad, Formula formula) {
+                                   const variable_list& upstream, Formula formula) {
   const bool creates_graph = c10::GradMode::is_enabled();
   const c10::AutoGradMode enabled(true);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -120,13 +121,27 @@ variable_list gradients_by_formula(variable_list saved, const SavedInputs& input
   }
   variable_list grads(saved.size());
   if (wanted.empty()) return grads;
-  const Tensor result = formula(saved);
-  const variable_list found = torch::autograd::grad(
-      {result}, wanted, {grad.to(result.scalar_type())}, creates_graph, creates_graph);
+  const variable_list all = formula(saved);
+  variable_list results, given;
+  for (size_t i = 0; i < upstream.size(); ++i) {
+    if (!upstream[i].defined() || !all[i].requires_grad()) continue;
+    results.push_back(all[i]);
+    given.push_back(upstream[i].to(all[i].scalar_type()));
+  }
+  if (results.empty()) return grads;
+  const variable_list found = torch::autograd::grad(results, wanted, given, creates_graph,
+                                                    creates_graph, /*allow_unused=*/true);
   for (size_t i = 0, next = 0; i < saved.size(); ++i) {
     if (inputs.needs_grad(i)) grads[i] = found[next++];
   }
   return grads;
+}
+
+template <class Formula>
+variable_list gradients_by_formula(variable_list saved, const SavedInputs& inputs,
+                                   const Tensor& grad, Formula formula) {
+  return gradients_by_formula(std::move(saved), inputs, variable_list{grad},
+                              [&](const variable_list& x) { return variable_list{formula(x)}; });
 }
 
 }  // namespace torch_ext::ops

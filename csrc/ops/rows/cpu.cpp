@@ -128,6 +128,8 @@ void norm_rows(const Norm& args, const variable_list& outputs) {
         // The sum is normalised as it was rounded.
         row.store(outputs[1], x);
         row.load(outputs[1], x);
+      } else if (args.copies) {
+        row.store(outputs[1], x);
       }
       normalise(x, args.options);
       for (int64_t i = 0; i < cols; ++i) x[i] = x[i] * weight[i] + bias[i];
@@ -210,7 +212,8 @@ bool is_double(const Tensor& x) { return x.scalar_type() == at::kDouble; }
 }  // namespace
 
 void norm_cpu(const Norm& args, const variable_list& outputs) {
-  (is_double(outputs[0]) ? norm_rows<double> : norm_rows<float>)(args, outputs);
+  (is_double(args.input) || is_double(outputs.back()) ? norm_rows<double>
+                                                      : norm_rows<float>)(args, outputs);
 }
 
 void norm_backward_cpu(const NormBackward& args, const variable_list& grads) {

@@ -1,9 +1,10 @@
-// The norms and rotary on CUDA: describes the tensors to the kernels.
+// The norms, rotary and the pass over heads on CUDA: describes the tensors to the kernels.
 #include <numeric>
 
 #include "kernels/rows/norm.h"
 #include "kernels/rows/rotary.h"
 #include "ops/common/matrix_cuda.h"
+#include "ops/rows/heads.h"
 #include "ops/rows/norm.h"
 #include "ops/rows/rotary.h"
 
@@ -69,13 +70,43 @@ void rotary_cuda(const Rotary& args, const Tensor& result) {
   JointLayout<4> layout;
   for (const int64_t dim : dims) layout.push(result.size(dim), strides_along(dim));
   const auto row = layout.pop();
-  const CudaContext context(result);
+  CudaContext context(result);
   layout.for_each_batch(tensors, row, {result.size(-1), strides_along(-1)},
                         [&](const Coord& size, const auto& views) {
-                          rows::rotary({size, args.cos.size(-1), views[0], views[1], views[2],
-                                        views[3], args.interleaved, args.transposed},
-                                       context);
+                          const std::array parts{rows::RotatedPart{
+                              size, args.cos.size(-1), views[0], views[1], views[2], views[3]}};
+                          rows::rotary({parts, args.interleaved, args.transposed}, context);
                         });
+}
+
+void heads_cuda(const HeadsPass& pass) {
+  // A token's heads are neighbours.
+  const auto view = [](const Tensor& x) {
+    MatrixView found = matrix_view(x);
+    found.stride = {broadcast_stride(x, -4), found.stride.row, broadcast_stride(x, -3),
+                    found.stride.col};
+    return found;
+  };
+  const Heads& heads = pass.heads;
+  c10::SmallVector<rows::RotatedPart, rows::kMaxRotatedParts> parts;
+  for (size_t i = 0; i < pass.inputs.size(); ++i) {
+    const Tensor& x = pass.inputs[i];
+    rows::RotatedPart& part =
+        parts.emplace_back(rows::RotatedPart{.size = {x.size(0), x.size(2), x.size(1), x.size(3)},
+                                             .input = view(x),
+                                             .result = view(pass.results[i])});
+    if (i >= Heads::kChanged) continue;
+    part.rotated = heads.cos.defined() ? heads.cos.size(-1) : 0;
+    part.cos = view(heads.cos);
+    part.sin = view(heads.sin);
+    part.weight = view(heads.weights.at(i));
+    if (pass.is_backward) part.norm_input = view(pass.norm_inputs[i]);
+  }
+  CudaContext context(pass.results[0]);
+  const Tensor& sums = pass.weight_grads;
+  rows::rotary({parts, heads.interleaved, pass.is_backward, heads.eps, heads.offset,
+                matrix_view(sums.defined() ? sums.view(-1) : sums)},
+               context);
 }
 
 }  // namespace torch_ext::ops

@@ -37,7 +37,7 @@ variable_list contiguous(variable_list tensors) {
 struct NormNode {
   static variable_list forward(AutogradContext* context, const Norm& args, const Norm& /*to*/) {
     variable_list outputs = call(args);
-    context->save_for_backward({args.residual.defined() ? outputs[1] : args.input, args.weight});
+    context->save_for_backward({args.gives_pair() ? outputs[1] : args.input, args.weight});
     context->saved_data["eps"] = args.options.eps;
     context->saved_data["offset"] = args.options.offset;
     context->saved_data["centers"] = args.options.centers;
@@ -133,25 +133,26 @@ ResultSpec Norm::check() const {
               options.offset);
   TORCH_CHECK(weight.defined() || options.offset == 0, op, ": expected a weight beside offset ",
               options.offset, ", got None");
-  const at::ScalarType dtype = input.scalar_type();
+  if (dtype) check_floating(op, "dtype", *dtype);
+  const at::ScalarType own = input.scalar_type();
   return {c10::SymDimVector(input.sym_sizes()),
-          residual.defined() ? c10::promoteTypes(dtype, residual.scalar_type()) : dtype};
+          residual.defined() ? c10::promoteTypes(own, residual.scalar_type()) : own};
 }
 
 variable_list Norm::unfused() const {
   const Tensor sum = residual.defined() ? input + residual : input;
   Tensor result = weighted(Normalised(sum, options).values, weight, options);
   if (bias.defined()) result = result + bias.to(result.scalar_type());
-  variable_list outputs{result.to(sum.scalar_type())};
-  if (residual.defined()) outputs.push_back(sum);
+  variable_list outputs{result.to(dtype.value_or(sum.scalar_type()))};
+  if (gives_pair()) outputs.push_back(residual.defined() ? sum : sum.clone());
   return contiguous(outputs);
 }
 
 variable_list Norm::run() const {
-  const auto [shape, dtype] = check();
+  const auto [shape, of_sum] = check();
   if (!input.is_meta() && !runs_kernel(input)) return unfused();
-  variable_list outputs(residual.defined() ? 2 : 1);
-  for (Tensor& x : outputs) x = at::empty_symint(shape, input.options().dtype(dtype));
+  variable_list outputs{at::empty_symint(shape, input.options().dtype(dtype.value_or(of_sum)))};
+  if (gives_pair()) outputs.push_back(at::empty_symint(shape, input.options().dtype(of_sum)));
   if (input.is_cpu()) norm_cpu(*this, outputs);
   if constexpr (kHasCuda) {
     if (input.is_cuda()) norm_cuda(*this, outputs);
@@ -203,7 +204,8 @@ variable_list NormBackward::run() const {
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string options = "float eps, float offset, bool centers";
   define_operator(library, "_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, " +
-                               options + ") -> Tensor[]");
+                               options +
+                               ", bool copies=False, ScalarType? dtype=None) -> Tensor[]");
   implement_with_formula<Norm>(library);
   define_step<NormBackward>(
       library, "(Tensor grad, Tensor input, Tensor? weight, Tensor? sum_grad, " + options +

@@ -11,18 +11,24 @@ struct NormOptions {
   bool centers = false;
 };
 
-// Gives the result and, with a residual, the sum.
+// Gives the result and, with a residual, the sum. Otherwise it may give a copy of the input.
 struct Norm {
   static constexpr const char* kName = "_norm";
   Tensor input;
   TensorOrNone weight, bias, residual;
   NormOptions options;
+  // The copy is what is saved, and its gradient is added in the backward kernel.
+  bool copies = false;
+  // Of the result, if it is not that of what is normalised.
+  OptionalDtype dtype;
 
   static auto fields(auto& x) {
     return std::tie(x.input, x.weight, x.bias, x.residual, x.options.eps, x.options.offset,
-                    x.options.centers);
+                    x.options.centers, x.copies, x.dtype);
   }
 
+  bool gives_pair() const { return copies || residual.defined(); }
+  // Of what is normalised.
   ResultSpec check() const;
   variable_list run() const;
   variable_list unfused() const;

@@ -1,0 +1,261 @@
+// The autograd node of _projections. The input's gradient is one product, with a segment of K for
+// each layer. The norm's result is not kept, since one pass makes it again.
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/zeros.h>
+
+#include "ops/common/layer_checks.h"
+#include "ops/products/gemm_operator.h"
+#include "ops/products/segments.h"
+#include "ops/projections/projections.h"
+#include "ops/splitk/operator.h"
+
+namespace torch_ext::ops {
+namespace {
+
+// The sum of grads[i] @ weights[i].
+Tensor sum_of_layers(variable_list grads, variable_list weights, at::ScalarType dtype) {
+  const auto is_whole = [](const Tensor& x, int64_t count) {
+    return count * x.element_size() % kVectorBytes == 0;
+  };
+  const auto is_apart = [&](const Tensor& x) {
+    return at::isTensorSubclassLike(x) || x.is_meta() || !is_whole(x, x.size(1));
+  };
+  Tensor sum;
+  if (grads.size() == 1 || std::ranges::any_of(grads, is_apart)) {
+    for (size_t i = 0; i < grads.size(); ++i) {
+      sum = run_gemm(
+          {.a = grads[i], .b = weights[i], .scaling = {.c = as_optional(sum)}, .out_dtype = dtype});
+    }
+    return sum;
+  }
+  sum = at::empty({grads[0].size(0), weights[0].size(1)}, grads[0].options().dtype(dtype));
+  for (Tensor& x : grads) {
+    const bool has_rows = x.stride(1) == 1 && x.stride(0) >= x.size(1);
+    if (!has_rows || !is_whole(x, x.stride(0)) || !is_whole(x, x.storage_offset())) {
+      x = x.clone(at::MemoryFormat::Contiguous);
+    }
+  }
+  for (Tensor& x : weights) x = x.t();
+  multiply_segments({grads, weights}, sum);
+  return sum;
+}
+
+// The gradients of the layers' products, as matrices. That of an unused result is undefined.
+struct LayerGradients {
+  variable_list each;
+  // If they lie side by side.
+  Tensor joined;
+
+  // Calls find(a gradient of products, type) for each wanted one of the inputs from `first` on, or
+  // once for all of them. Its result has a row for each column of those products.
+  void for_parameters(size_t first, const SavedInputs& inputs, variable_list& grads,
+                      const auto& find) const {
+    const auto dtype = [&](size_t i) {
+      return each[i].defined() ? inputs.dtype_if_wanted(first + i) : std::nullopt;
+    };
+    bool is_alike = joined.defined() && dtype(0);
+    for (size_t i = 1; i < each.size(); ++i) is_alike &= dtype(i) == dtype(0);
+    const Tensor all = is_alike ? find(joined, inputs.dtype(first)) : Tensor();
+    int64_t start = 0;
+    for (size_t i = 0; i < each.size(); ++i) {
+      if (!dtype(i)) continue;
+      const int64_t width = each[i].size(1);
+      grads[first + i] = is_alike ? all.narrow(0, std::exchange(start, start + width), width)
+                                  : find(each[i], inputs.dtype(first + i));
+    }
+  }
+};
+
+struct ProjectionsNode {
+  // The tensors of the operator, and one more that is saved.
+  static constexpr size_t kInput = 0, kWeights = 1, kBiases = 4, kHeadWeights = 7, kNormWeight = 11,
+                          kNormBias = 12, kJoined = 13;
+
+  static variable_list forward(AutogradContext* context, const Projections& args,
+                               const Projections& to) {
+    const Projections::Forward pass = args.forward();
+    const auto learns = [](const Tensor& x) { return requires_grad(x); };
+    const bool passes_on =
+        learns(to.layers.input) || learns(to.norm_weight) || learns(to.norm_bias);
+    variable_list saved = tensors_of(args);
+    saved.push_back(pass.joined);
+    if (args.copies) saved[kInput] = pass.results.back();
+    if (!args.eps && std::ranges::none_of(to.layers.weights, learns)) saved[kInput].reset();
+    for (size_t i = 0; i < kMostProjections; ++i) {
+      if (!passes_on) saved[kWeights + i].reset();
+      saved[kBiases + i].reset();
+    }
+    SavedInputs::save_tensors(context, std::move(saved), {kWeights, kWeights + 1, kWeights + 2});
+    const Heads& heads = args.layers.heads;
+    // One entry, since each costs the host. Compiled autograd takes the numbers as constants.
+    context->saved_data["options"] = c10::ivalue::Tuple::create(
+        {heads.size, heads.eps, heads.offset, heads.interleaved, args.eps, args.offset,
+         args.centers, args.layers.weights[0].scalar_type()});
+    context->set_materialize_grads(false);
+    return pass.results;
+  }
+
+  static variable_list backward(AutogradContext* context, const SavedInputs& inputs,
+                                const variable_list& upstream) {
+    variable_list saved = inputs.tensors();
+    const auto given = std::ranges::find_if(upstream, &Tensor::defined);
+    if (given == upstream.end()) return {};
+    const auto& options = context->saved_data["options"].toTupleRef().elements();
+    const auto number = [&](size_t i) {
+      return options[i].toSymFloat().guard_float(__FILE__, __LINE__);
+    };
+    Projections args = with_tensors(Projections{}, saved);
+    Heads& heads = args.layers.heads;
+    heads.size = options[0].toSymInt().guard_int(__FILE__, __LINE__);
+    std::tie(heads.eps, heads.offset) = std::pair(number(1), number(2));
+    heads.interleaved = options[3].toBool();
+    if (!options[4].isNone()) args.eps = number(4);
+    args.offset = number(5);
+    args.centers = options[6].toBool();
+    const auto dtype =
+        static_cast<at::ScalarType>(options[7].toSymInt().guard_int(__FILE__, __LINE__));
+
+    const Backward pass{args, inputs, upstream, saved[kJoined], given->options().dtype(dtype)};
+    const auto is_tracked = [](const Tensor& x) { return x.defined() && needs_formula(x); };
+    if (std::ranges::any_of(upstream, is_tracked)) return pass.by_formula();
+    const BackwardGuard guard(*given);
+    return pass.run();
+  }
+
+ private:
+  struct Backward {
+    // With the tensors that were saved.
+    const Projections& args;
+    const SavedInputs& inputs;
+    const variable_list& upstream;
+    const Tensor& joined;
+    // Of the products.
+    at::TensorOptions options;
+
+    Columns columns(bool is_padded) const {
+      Columns found;
+      const int64_t line = padded_to_lines(1, options.dtype().toScalarType()).expect_int();
+      for (size_t i = 0; i < kMostProjections && inputs.is_given(kWeights + i); ++i) {
+        found.add(inputs.shape(kWeights + i)[0].guard_int(__FILE__, __LINE__),
+                  is_padded ? line : 1);
+      }
+      return found;
+    }
+
+    variable_list run() const {
+      variable_list grads(inputs.count());
+      const LayerGradients layers = through_heads(grads);
+      const Tensor of_copy = upstream.size() > layers.each.size() ? upstream.back() : Tensor();
+      variable_list rows, weights;
+      for (size_t i = 0; i < layers.each.size(); ++i) {
+        if (!layers.each[i].defined()) continue;
+        rows.push_back(layers.each[i]);
+        weights.push_back(args.layers.weights.at(i));
+      }
+      if (rows.empty()) return {inputs.needs_grad(kInput) ? of_copy : Tensor()};
+
+      layers.for_parameters(kBiases, inputs, grads, [](const Tensor& grad, at::ScalarType dtype) {
+        return scaled_sum_to(grad, {}, {grad.sym_size(1)}, dtype);
+      });
+      Tensor input;
+      layers.for_parameters(kWeights, inputs, grads, [&](const Tensor& grad, at::ScalarType dtype) {
+        if (!input.defined()) input = as_rows(args.eps ? normalised() : args.layers.input);
+        return run_gemm({.a = grad.t(), .b = input, .out_dtype = dtype});
+      });
+      input.reset();
+
+      const std::array wanted{kInput, kNormWeight, kNormBias};
+      if (std::ranges::none_of(wanted, [&](size_t i) { return inputs.needs_grad(i); }))
+        return grads;
+      const auto dtype = args.eps ? options.dtype().toScalarType() : inputs.dtype(kInput);
+      grads[kInput] = sum_of_layers(rows, weights, dtype).view_symint(inputs.shape(kInput));
+      if (!args.eps) return grads;
+      NormBackward norm{std::exchange(grads[kInput], {}), args.layers.input, args.norm_weight,
+                        of_copy};
+      norm.options = {*args.eps, args.offset, args.centers};
+      for (size_t i = 0; i < wanted.size(); ++i) {
+        norm.dtypes.at(i) = inputs.dtype_if_wanted(wanted.at(i));
+      }
+      const variable_list found = call(norm);
+      for (size_t i = 0, next = 0; i < wanted.size(); ++i) {
+        if (norm.dtypes.at(i)) grads[wanted.at(i)] = found[next++];
+      }
+      return grads;
+    }
+
+    Tensor normalised() const { return call(args.norm(options.dtype().toScalarType()))[0]; }
+
+    // It also sets the gradients of the heads' weights.
+    LayerGradients through_heads(variable_list& grads) const {
+      const Heads& heads = args.layers.heads;
+      const Columns dense = columns(/*is_padded=*/false);
+      LayerGradients layers{{upstream.begin(), upstream.begin() + std::ssize(dense.widths)}};
+      if (!heads.changes()) {
+        for (Tensor& x : layers.each) {
+          if (x.defined()) x = as_rows(heads.size > 0 ? x.transpose(1, 2).flatten(2) : x);
+        }
+        return layers;
+      }
+      const auto grad = [&](size_t i) {
+        if (i >= dense.count()) return Tensor();
+        if (upstream[i].defined()) return upstream[i];
+        const c10::SymIntArrayRef shape = inputs.shape(kInput);
+        return at::zeros_symint({shape[0], dense.widths[i] / heads.size, shape[1], heads.size},
+                                options);
+      };
+      HeadsBackward step{grad(0), grad(1), grad(2), {}, {}, {}, heads};
+      if (heads.normalises()) {
+        const Columns padded = columns(/*is_padded=*/true);
+        step.q_input = padded.part_of(joined, 0, heads.size);
+        step.k_input = padded.part_of(joined, 1, heads.size);
+        if (inputs.needs_grad(kHeadWeights) || inputs.needs_grad(kHeadWeights + 1)) {
+          step.weight_dtype =
+              c10::promoteTypes(inputs.dtype(kHeadWeights), inputs.dtype(kHeadWeights + 1));
+        }
+      }
+      const variable_list found = call(step);
+      layers.joined = as_rows(found[0]);
+      for (size_t i = 0; i < dense.count(); ++i) {
+        if (!upstream[i].defined()) continue;
+        layers.each[i] = dense.part_of(layers.joined, i, 0);
+        if (i < Heads::kChanged && inputs.needs_grad(kHeadWeights + i)) {
+          grads[kHeadWeights + i] = found[1][static_cast<int64_t>(i)];
+        }
+      }
+      return layers;
+    }
+
+    // What was not saved comes as zeros. The layers then give only the derivatives, and the values
+    // before a norm of the heads are those that were kept.
+    variable_list by_formula() const {
+      variable_list leading = tensors_of(args);
+      for (size_t i = kInput; i < kHeadWeights; ++i) {
+        if (leading[i].defined() || !inputs.is_given(i)) continue;
+        leading[i] = inputs.zeros_for(i, options.dtype(inputs.dtype(i)));
+        if (i < kBiases) leading[i] = leading[i].to(options);
+      }
+      const Columns padded = columns(/*is_padded=*/true);
+      return gradients_by_formula(leading, inputs, upstream, [&](const variable_list& tensors) {
+        const Projections linked = with_tensors(args, tensors);
+        const Tensor& input = linked.layers.input;
+        const Tensor x = args.eps ? call(linked.norm(options.dtype().toScalarType()))[0] : input;
+        variable_list results;
+        for (size_t i = 0; i < padded.count(); ++i) {
+          Tensor y = linked.layers.layer(x, i);
+          if (joined.defined()) y = y.sub(y.detach()).add(padded.part_of(joined, i, 0));
+          results.push_back(linked.layers.cut_into_heads(y, i));
+        }
+        results.push_back(input);
+        return results;
+      });
+    }
+  };
+};
+
+}  // namespace
+
+variable_list Projections::differentiate(const Projections& to) const {
+  return OperatorFunction<ProjectionsNode>::record(*this, to);
+}
+
+}  // namespace torch_ext::ops
