@@ -1,7 +1,8 @@
 """Writes figures into docs/benchmarks.md and its charts, and a few jobs into the README.
 
 The jobs, and each family of blocks, graphs or FP8, have a table of their own, which stays as it is
-unless they were run. The other families share one, and need a full run.
+unless they were run. Each of the other families has a row in a shared one. Their chart needs all
+that it shows.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from typing import Any
 from benchmarks.harness.timing import OURS, REFERENCE
 from benchmarks.report import job_tables as tables
 from benchmarks.report.charts import ratio_chart, step_chart
-from benchmarks.report.pages import fill, table
+from benchmarks.report.pages import fill, replace_rows, section_of, table
 from benchmarks.steps.jobs.catalog import JOBS
 from benchmarks.steps.jobs.standings import Runs, standing_of
 
@@ -98,29 +99,31 @@ def peers(family: Family) -> str:
     return ", ".join(sorted(names - {OURS, REFERENCE}))
 
 
-def full_tables(families: dict[str, Family]) -> str:
+def write_rows(page: Path, families: dict[str, Family], setting: str) -> None:
+    shared = {name: families[name] for name in DESCRIPTIONS if name in families}
     raced = [
         [f"`{name}`", DESCRIPTIONS[name], peers(family), *ratios(family)]
-        for name, family in families.items()
-        if family["worst"] and name in DESCRIPTIONS
+        for name, family in shared.items()
+        if family["worst"]
     ]
     steps = [
         [case["name"], *(f"{case['microseconds'][side] / 1000:.1f}" for side in ("stock", "ours"))]
         + [f"{case[key]:.2f}" for key in ("ratio", "memory_ratio")]
-        for case in families["models-converted"]["cases"]
+        for case in shared.get("models-converted", {"cases": []})["cases"]
     ]
     streams = [
         [f"`{name}`", DESCRIPTIONS[name], f"{family['lowest_terabytes_per_second']:.2f}"]
-        for name, family in families.items()
+        for name, family in shared.items()
         if name.startswith("segment")
     ]
-    return "\n\n".join(
-        [
-            table(["Family", "Cases", "Peers", "Geometric mean", "Worst"], raced, 3),
-            table(["Training step", "Stock, ms", "Ours, ms", "Ratio", "Peak memory"], steps, 1),
-            table(["Family", "Cases", "Lowest TB/s"], streams, 2),
-        ]
-    )
+    caption = f"Measured on {setting}."
+    if shared.keys() != DESCRIPTIONS.keys() and caption not in section_of(page, "setting"):
+        raise SystemExit(
+            f"expected all families beside figures from another setting than {setting}"
+        )
+    fill(page, caption, "setting")
+    for name, rows in {"families": raced, "models": steps, "bandwidth": streams}.items():
+        replace_rows(page, rows, name)
 
 
 def block_table(family: Family) -> str:
@@ -162,7 +165,6 @@ def merged_runs(reports: list[dict[str, Any]]) -> Runs:
 def write_jobs(runs: Runs, setting: str) -> None:
     standings = {name: standing_of(name, JOBS, runs) for name in JOBS}
     fill(ROOT / "docs/benchmarks.md", tables.full_table(standings, setting), "jobs")
-    fill(ROOT / "docs/benchmarks.md", tables.score_table(standings), "score")
     fill(ROOT / "README.md", tables.headline_table(standings, setting), "jobs")
     (ROOT / "docs/steps.svg").write_text(step_chart(tables.chart_rows(standings), setting))
 
@@ -176,10 +178,8 @@ def main() -> None:
         parser.error(f"expected runs in one setting, got {setting} and {others[0]}")
     families = {name: family for report in reports for name, family in report["families"].items()}
     blocks = [name for name in OWN_TABLES if families.get(name, {}).get("cases")]
-    missing = DESCRIPTIONS.keys() - families.keys()
+    in_rows = [name for name in DESCRIPTIONS if name in families]
     runs = merged_runs(reports)
-    if missing and not blocks and not runs:
-        parser.error(f"expected jobs, blocks or all of {', '.join(sorted(missing))}")
 
     page = ROOT / "docs/benchmarks.md"
     for name in blocks:
@@ -189,13 +189,12 @@ def main() -> None:
         fill(page, f"{caption}\n\n{block_table(family)}", name)
     if runs:
         write_jobs(runs, setting)
-    if not missing:
-        (ROOT / "docs/benchmarks.svg").write_text(
-            ratio_chart({label: families[name] for name, label in CHARTED.items()})
-        )
-        fill(page, f"Measured on {setting}.\n\n{full_tables(families)}")
-    written = blocks if missing else [name for name in families if name != "jobs"]
-    print("Wrote the figures of", ", ".join([*written, *runs]))
+    if in_rows:
+        write_rows(page, families, setting)
+    if CHARTED.keys() <= families.keys():
+        chart = ratio_chart({label: families[name] for name, label in CHARTED.items()})
+        (ROOT / "docs/benchmarks.svg").write_text(chart)
+    print("Wrote the figures of", ", ".join([*blocks, *in_rows, *runs]) or "nothing")
 
 
 if __name__ == "__main__":

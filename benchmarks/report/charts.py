@@ -52,7 +52,7 @@ def ratio_chart(families: dict[str, Any]) -> str:
 
 
 def step_chart(jobs: dict[str, tuple[str, list[float | None]]], setting: str) -> str:
-    """For each job: its fastest peer, and the speed over it of PyTorch, one line and our best."""
+    """For each job: its fastest peer, and the speed over it of PyTorch and the one line."""
     top = TOP + PITCH
     bottom = top + PITCH * len(jobs)
 
@@ -62,7 +62,7 @@ def step_chart(jobs: dict[str, tuple[str, list[float | None]]], setting: str) ->
     def dot(centre: int, y: int, colour: str) -> str:
         return f'<circle cx="{centre}" cy="{y}" r="5" fill="{colour}" stroke="#234"/>'
 
-    series = {"stock PyTorch": GREY, "our one line": ORANGE, "ours at best": BLUE}
+    series = {"stock PyTorch": GREY, "our one line": BLUE}
     shapes = [*grid(x, (0.25, 0.5, 0.75, 1, 1.5, 2), top, bottom), text(600, 40, "Fastest peer")]
     for i, (name, colour) in enumerate(series.items()):
         shapes += [dot(166 + 130 * i, 40, colour), text(176 + 130 * i, 40, name)]
@@ -71,6 +71,6 @@ def step_chart(jobs: dict[str, tuple[str, list[float | None]]], setting: str) ->
         shapes += [text(8, y, job), text(600, y, peer)]
         shapes.append(f'<path d="M{x(0.25)} {y}H{x(2)}" stroke="#eee"/>')
         # Staggered, so that equal ratios do not hide each other.
-        for shift, colour, ratio in zip((-3, 0, 3), series.values(), ratios, strict=True):
+        for shift, colour, ratio in zip((-2, 2), series.values(), ratios, strict=True):
             shapes += [dot(x(ratio), y + shift, colour)] if ratio else []
     return picture(f"A training step's speed over the fastest peer: {setting}", shapes, bottom + 20)

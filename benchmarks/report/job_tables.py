@@ -8,9 +8,11 @@ from benchmarks.steps.jobs.contenders import CONTENDERS, ONE_LINE, PYTORCH, RECI
 from benchmarks.steps.jobs.standings import Standing
 
 Standings = dict[str, Standing]
-# The README's jobs, as it names them. It adds the one on which our best is furthest behind.
+# The README's jobs, as it names them. It adds the one on which we do worst.
 HEADLINES = {
     "llama-1b": "Llama 1B",
+    "qwen3-0.6b": "Qwen3 0.6B",
+    "short": "Qwen3 0.6B on 512 tokens",
     "lora-1b": "Llama 1B with LoRA",
     "llama-1b-fp8": "Llama 1B in FP8",
     "qwen3-moe": "Qwen3-MoE, 4 layers",
@@ -61,19 +63,16 @@ def full_table(standings: Standings, setting: str) -> str:
     rows = [
         [f"`{job}`", f"`{peer}`" if (peer := standing.fastest(ours=False)) else "-"]
         + [cell(standing, name) for name in names]
-        + [shown_ratio(standing, ours) for ours in (ONE_LINE, standing.fastest(ours=True))]
+        + [shown_ratio(standing, ONE_LINE)]
         for job, standing in standings.items()
     ]
-    header = ["Job", "Fastest peer", *names, "Ratio, one line", "Ratio, at best"]
+    header = ["Job", "Fastest peer", *names, "Ratio"]
     parts = [f"`jobs`, measured on {setting}.", table(header, rows, 2)]
     return "\n\n".join(filter(None, [*parts, "\n".join(remarks(standings))]))
 
 
 def weakest_job(standings: Standings) -> str:
-    def best_ratio(job: str) -> float:
-        return ratio(standings[job], standings[job].fastest(ours=True)) or math.inf
-
-    return min(standings, key=best_ratio)
+    return min(standings, key=lambda job: ratio(standings[job], ONE_LINE) or math.inf)
 
 
 def headline_table(standings: Standings, setting: str) -> str:
@@ -82,11 +81,10 @@ def headline_table(standings: Standings, setting: str) -> str:
     rows = []
     for job, title in titles.items():
         standing = standings[job]
-        peer, best = standing.fastest(ours=False), standing.fastest(ours=True)
+        peer = standing.fastest(ours=False)
         row = [title, cell(standing, PYTORCH), cell(standing, ONE_LINE)]
-        row += [f"{cell(standing, name)}, {label(name)}" for name in (best, peer)]
-        rows.append(row)
-    header = ["Training step", "Stock PyTorch", "The one line", "Ours at best", "Fastest peer"]
+        rows.append([*row, f"{cell(standing, peer)}, {label(peer)}"])
+    header = ["Training step", "Stock PyTorch", "The one line", "Fastest peer"]
     text = f"Milliseconds / peak GiB on {setting}.\n\n{table(header, rows, 1)}"
     absent = [
         f"{label(name)} on {count}"
@@ -98,36 +96,12 @@ def headline_table(standings: Standings, setting: str) -> str:
     return text + missing if absent else text
 
 
-def score_table(standings: Standings) -> str:
-    """For each peer, on how many of the jobs that both ran we are the faster."""
-
-    def score(peer: str, ours: list[str | None]) -> str:
-        wins = [
-            standing.time(name) < standing.time(peer)
-            for standing, name in zip(standings.values(), ours, strict=True)
-            if name in standing.counted and peer in standing.counted
-        ]
-        return f"{sum(wins)} of {len(wins)}"
-
-    peers = [
-        name
-        for name in CONTENDERS
-        if any(name in standing.side(ours=False) for standing in standings.values())
-    ]
-    sides: dict[str, list[str | None]] = {
-        "The one line": [ONE_LINE] * len(standings),
-        "Ours at best": [standing.fastest(ours=True) for standing in standings.values()],
-    }
-    rows = [[side, *(score(peer, ours) for peer in peers)] for side, ours in sides.items()]
-    return table(["Jobs on which it is faster than", *map(label, peers)], rows, 1)
-
-
 def chart_rows(standings: Standings) -> dict[str, tuple[str, list[float | None]]]:
-    """For each job, its fastest peer and the ratios of PyTorch, the one line and our best."""
+    """For each job, its fastest peer and the ratios of PyTorch and the one line."""
     return {
         job: (
             label(standing.fastest(ours=False)),
-            [ratio(standing, name) for name in (PYTORCH, ONE_LINE, standing.fastest(ours=True))],
+            [ratio(standing, name) for name in (PYTORCH, ONE_LINE)],
         )
         for job, standing in standings.items()
     }

@@ -95,6 +95,10 @@ def rms(m, x, eps=1e-6):
     return m.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps))
 
 
+def own(m, x):
+    return F.rms_norm(x, (8,), m.weight, 1e-6)
+
+
 def attend(q, k, v):
     return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).contiguous()
 
@@ -113,9 +117,18 @@ def writes_to_a_table(m, q, k, v, cos, sin):
     return attend(q, turn(k, cos.mul_(2), sin), v)
 
 
+def drops(m, q, k, v, cos, sin):
+    """The joined halves come first, and give the sum their order in memory."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    q, k = (torch.cat([-x[..., 4:], x[..., :4]], -1) * sin[:, 0] + x * cos[:, 0] for x in (q, k))
+    return F.dropout(F.scaled_dot_product_attention(q, k, v), 0.3).contiguous()
+
+
 ALL, CUT, APART = "[one launch, norm of heads, rotation]", "[one launch]", "[]"
+NORM_ALONE = "[one launch, norm of heads]"
 ATTENTIONS = {
     "usual": (usual, ALL),
+    "PyTorch's norm": (lambda m, q, k, v, *_: attend(own(m, q), own(m, k), v), NORM_ALONE),
     "v is the query": (lambda m, q, k, v, *x: usual(m, v, k, q, *x), ALL),
     "only q turns": (lambda m, q, k, v, *x: attend(turn(q, *x), k, v), CUT),
     "v turns too": (lambda m, q, k, v, *x: attend(*(turn(y, *x) for y in (q, k, v))), CUT),
@@ -124,6 +137,7 @@ ATTENTIONS = {
     "tables that learn": (lambda m, q, k, v, c, s: usual(m, q, k, v, c * m.weight, s), CUT),
     "a view of all rows": (lambda m, q, k, v, *x: usual(m, q, k, v.view(-1).view_as(v), *x), APART),
     "v is returned": (lambda m, q, k, v, *x: (usual(m, q, k, v, *x), v), APART),
+    "a dropout after another order": (drops, CUT),
     "writes to v": (writes_to_v, APART),
     "writes to a table": (writes_to_a_table, APART),
 }
@@ -137,12 +151,40 @@ def test_an_attention_of_a_script(device, name, joined):
     tables = [torch.randn(5, 1, 8, device=device).double() for _ in range(2)]
 
     def step(model):
+        torch.manual_seed(1)
         results = torch.utils._pytree.tree_leaves(model(x, *tables))
         loss = sum(y.view(-1).sin().sum() for y in results)
         return results, torch.autograd.grad(loss, [x, *model.parameters()], allow_unused=True)
 
     torch.testing.assert_close(step(tx.nn.convert(copy.deepcopy(stock))), step(stock))
     assert joined() == {features}
+
+
+class Pruning(Attention):
+    def forward(self, x, kept):
+        return super().forward(x[:, kept], None, None)
+
+
+def test_a_length_that_depends_on_data(device, joined):
+    stock = Pruning(lambda m, q, k, v, *_: rms(m, q) @ rms(m, k).mT @ v).to(device).double()
+    x, kept = torch.randn(3, 5, 16, device=device).double(), torch.arange(5, device=device) != 1
+    torch.testing.assert_close(tx.nn.convert(copy.deepcopy(stock))(x, kept), stock(x, kept))
+    assert joined() == {NORM_ALONE}
+
+
+def test_the_caller_changes_what_autocast_copied(cuda):
+    stock = Heads(lambda m, x: m.a(y := F.layer_norm(x, (8,))) * m.b(y)).to(cuda)
+    x = torch.randn(5, 8, device=cuda).bfloat16().requires_grad_()
+
+    def gradient(model, x):
+        stream = x.clone()
+        with torch.autocast(cuda, torch.bfloat16):
+            stream += model(stream)
+        return torch.autograd.grad(stream.sum(), x)
+
+    ours, exact = tx.nn.convert(copy.deepcopy(stock)), copy.deepcopy(stock).double()
+    found = gradient(ours, x), gradient(stock, x), gradient(exact, x.double())
+    assert_as_accurate(*found, torch.bfloat16)
 
 
 class Heads(nn.Module):

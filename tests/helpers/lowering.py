@@ -73,6 +73,11 @@ def projections():
     return _logged({"joined": _features})
 
 
+def residuals():
+    """From the log, an entry for each sum that moved into a product."""
+    return _logged({"added a residual": str})
+
+
 def masks():
     """From the log, "[...]" for a causal mask that was dropped, and the reason for another."""
     return _logged(

@@ -19,7 +19,7 @@ projections = torch.ops.torch_ext._projections
 WIDTH = 40
 ROTATED = {"head_size": 16, "rotated": 16}
 NORMALISED = {**ROTATED, "head_norm": True}
-WHOLE = {**NORMALISED, "eps": 1e-5, "copies": True}
+WHOLE = {**NORMALISED, "eps": 1e-5, "skips": True}
 FORMS = {
     "apart": {"joins": False},
     "apart, of odd widths": {"joins": False, "widths": (17, 8, 3)},
@@ -92,7 +92,7 @@ def formula(input, head_size=0, offset=0.0, head_offset=0.0, **given):
         if "cos" in given and name != "v":
             y = rotate(y, given["cos"], given["sin"], "interleaved" in given)
         results.append(y.to(product.dtype))
-    return results + [input.clone()] * ("copies" in given)
+    return results + [input.clone()] * ("copies" in given or "skips" in given)
 
 
 def upstream_for(results):
@@ -209,14 +209,25 @@ def test_its_flops_are_counted(device, form):
     assert counts[0] == counts[1]
 
 
-def test_it_keeps_neither_norms_result(device):
+def test_it_does_not_keep_the_normalised_input(cuda):
+    tensors, options = arguments(cuda, torch.bfloat16, (4, 2048), **FORMS["wide heads"], eps=0.1)
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    q, k, v = projections(**{name: x.requires_grad_() for name, x in tensors.items()}, **options)
+    # q and k are there before and after their norm.
+    held = torch.cuda.memory_stats()["requested_bytes.all.current"] - before
+    assert 0 <= held - 2 * (q.nbytes + k.nbytes) - v.nbytes < tensors["input"].nbytes
+
+
+def test_the_input_may_change_only_if_it_is_copied(device):
     tensors, options = arguments(device, **WHOLE)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        *_, copy = projections(**{k: x.requires_grad_() for k, x in tensors.items()}, **options)
-    of_tokens = [x for x in saved if x.shape[:2] == copy.shape[:2]]
-    assert len(of_tokens) == 2
-    assert of_tokens[0].data_ptr() == copy.data_ptr()
+    x = tensors.pop("input").requires_grad_()
+    (expected,) = torch.autograd.grad(projections(x, **tensors, **options)[0].sum(), x)
+    changed = x.clone()
+    kept, copied = (projections(changed, **tensors, **options, copies=c)[0] for c in (False, True))
+    changed.mul_(2)
+    torch.testing.assert_close(torch.autograd.grad(copied.sum(), x)[0], expected)
+    with pytest.raises(RuntimeError, match="inplace"):
+        kept.sum().backward()
 
 
 def test_a_checkpoint_and_compiled_autograd_give_the_same(device, fresh_compiler):

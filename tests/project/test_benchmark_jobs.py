@@ -99,11 +99,12 @@ def test_fp8_is_held_to_its_recipe():
     runs = {
         "recipe": {"losses": [12.0, 11.2, 10.2]},
         "one-line": outcome(1, [12.0, 11.25, 10.4]),
-        "ours-liger": outcome(1),
     }
     both = {"llama-1b": {"pytorch": outcome(9)}, "llama-1b-fp8": runs}
     assert list(standing_of("llama-1b-fp8", JOBS, both).counted) == ["pytorch", "one-line"]
-    del runs["recipe"]
+    runs["one-line"] = outcome(1)
+    assert list(standing_of("llama-1b-fp8", JOBS, both).counted) == ["pytorch"]
+    runs["one-line"] = outcome(1, runs.pop("recipe")["losses"])
     assert list(standing_of("llama-1b-fp8", JOBS, both).counted) == ["pytorch"]
 
 
@@ -126,16 +127,15 @@ def write_report(tmp_path, monkeypatch):
 
 def test_the_report_names_the_fastest_peer_and_leaves_other_tables(write_report, tmp_path):
     first = {"pytorch": outcome(200), "expert": {"error": "gone"}, "one-line": outcome(160)}
-    second = {"expert": outcome(80), "ours-compiled": outcome(64), "liger": {"error": "no room"}}
+    second = {"expert": outcome(80), "liger": {"error": "no room"}}
     readme, page = write_report({"runs": {"short": first}}, {"runs": {"short": second}})
-    ours, peer = "160 / 1.0 | 64 / 1.0, our backend", "80 / 1.0, compiled layers"
-    assert f"| Our worst job, `short` | 200 / 1.0 | {ours} | {peer} |" in readme
-    assert "| 64 / 1.0 | 0.50 | 1.25 |" in page
-    assert "| The one line | 1 of 1 | 0 of 1 |" in page
+    ours, peer = "160 / 1.0", "80 / 1.0, compiled layers"
+    assert f"| Qwen3 0.6B on 512 tokens | 200 / 1.0 | {ours} | {peer} |" in readme
+    assert "| 160 / 1.0 | 0.50 |" in page
     assert "- `liger` does not count for `short`: no room." in page
     chart = ElementTree.parse(tmp_path / "docs/steps.svg")
     assert "compiled layers" in chart.getroot().itertext()
-    generated = re.compile(r"<!-- generated (jobs|score) -->.*?<!-- end -->", re.DOTALL)
+    generated = re.compile(r"<!-- generated jobs -->.*?<!-- end -->", re.DOTALL)
     for name, text in [("README.md", readme), ("docs/benchmarks.md", page)]:
         assert generated.sub("", text) == generated.sub("", (ROOT / name).read_text())
 
@@ -152,3 +152,16 @@ def test_the_report_of_one_family_changes_only_its_table(write_report):
     assert readme == (ROOT / "README.md").read_text()
     generated = re.compile(r"<!-- generated gather -->.*?<!-- end -->", re.DOTALL)
     assert generated.sub("", page) == generated.sub("", (ROOT / "docs/benchmarks.md").read_text())
+
+
+def test_a_family_of_products_changes_only_its_row(write_report):
+    cases = [{"microseconds": {"ours": 1, "cublas": 2}}]
+    families = {"deep": {"cases": cases, "geometric_mean": 7, "worst": 5}}
+    with pytest.raises(SystemExit, match="another setting"):
+        write_report({"families": families})
+    before = (ROOT / "docs/benchmarks.md").read_text()
+    gpu, torch = re.search(r"Measured on (.+), PyTorch (.+)\.", before).groups()
+    _, page = write_report({"families": families, "gpu": gpu, "torch": torch})
+    (changed,) = set(page.splitlines()) - set(before.splitlines())
+    assert changed == "| `deep` | bf16; a small result or a long K | cublas | 7.00 | 5.00 |"
+    assert len(page.splitlines()) == len(before.splitlines())

@@ -84,9 +84,17 @@ def is_widening(before: torch.dtype, after: torch.dtype) -> bool:
     return before.is_floating_point and torch.promote_types(before, after) == after
 
 
+def _hint(size: Any) -> int:
+    """A size that depends on data has none, and counts as 2."""
+    if isinstance(size, int):
+        return size
+    expression, hint = size.node.expr, size.node.hint
+    return int(expression.subs(dict.fromkeys(expression.free_symbols, 2)) if hint is None else hint)
+
+
 def memory_order(node: Node) -> list[int]:
     """Its dimensions by falling stride, as they were traced. This adds no guard."""
-    strides = [x if isinstance(x, int) else x.node.hint for x in value(node).stride()]
+    strides = [*map(_hint, value(node).stride())]
     return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
 

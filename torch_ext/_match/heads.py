@@ -76,8 +76,8 @@ def _cut(branch: Branch, step: Node) -> Branch | None:
 
 def _normalised(branch: Branch, step: Node) -> Branch | None:
     weight: Any
-    _, weight, bias, residual, eps, offset, centers, copies, _ = step.args
-    if branch.changes or not weight or bias or residual or centers or copies:
+    _, weight, bias, residual, eps, offset, centers, skips, copies, _ = step.args
+    if branch.changes or not weight or bias or residual or centers or skips or copies:
         return None
     (result,) = value_readers(step)
     assert result.target is operator.getitem and isinstance(eps, float | int)

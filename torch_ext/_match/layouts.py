@@ -7,12 +7,13 @@ from torch_ext._library import ops
 from torch_ext._match.calls import call_of, spelling, value_readers
 from torch_ext._match.effects import first_writer
 from torch_ext._match.graph import aten, insert, is_dense, is_tensor, same_shape, value
+from torch_ext._match.layers import keeps_values
 
 #: Marks a result of the graph whose reader takes any strides.
 IN_ANY_LAYOUT = aten.alias.default
 _TAKERS = (IN_ANY_LAYOUT, ops._norm.default)
 _PRODUCTS = ("attention", "matmul", "linear", "_linear")
-_MOVES = ("permute", "getitem", "expand", "cast", "repeat_interleave", "dropout")
+_MOVES = ("permute", "getitem", "expand", "cast", "repeat_interleave")
 # Unlike a view, they copy if they must.
 _RESHAPES = ("reshape", "flatten", "unflatten", "unsqueeze")
 
@@ -27,7 +28,9 @@ def _hands_on(node: Node) -> bool:
     if name == "reshape":
         is_same_type = value(node).dtype == value(call_of(node).input).dtype
         return is_same_type and (spelling(node) in _RESHAPES or _splits_rows(node))
-    return is_tensor(node) and (name in _MOVES or node.target is ops.rotary.default)
+    # An active dropout draws its mask in the order of memory.
+    is_move = name in _MOVES or (name == "dropout" and keeps_values(node))
+    return is_tensor(node) and (is_move or node.target is ops.rotary.default)
 
 
 def _final_readers(node: Node, reorders: bool) -> list[Node] | None:

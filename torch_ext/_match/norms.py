@@ -44,7 +44,7 @@ class Norm(RowBlock):
     adds: bool = False
     #: The steps that it replaces save the input itself for the backward pass, and not a copy.
     was_saved: bool = False
-    #: Later residual sums of the input. They read the operator's copy of it, so that their
+    #: Later residual sums of the input. They read it from the operator, so that their
     #: gradient is added in its backward kernel.
     skips: tuple[Node, ...] = ()
 
@@ -87,8 +87,8 @@ class Norm(RowBlock):
             rows, residual = insert_permuted(self.input, order), None
             # Only there does the result's type decide the arithmetic.
             rows = insert_cast(rows, self.dtype) if self.dtype == torch.float64 else rows
-        copies = not self.adds and bool(self.skips or self.needs_copy)
-        options = (self.eps, self.offset, self.centers, copies, self.result_dtype)
+        second = bool(self.skips), not self.adds and self.needs_copy
+        options = (self.eps, self.offset, self.centers, *second, self.result_dtype)
         outputs = insert(ops._norm.default, rows, self.weight, self.bias, residual, *options)
         result = insert(operator.getitem, outputs, 0)
         if self.adds or self.skips:
@@ -264,7 +264,10 @@ def find_norms(node: Node) -> Iterator[Norm]:
     norm = _grown(replace(norm, nodes=norm.nodes | casts, input=input))
     storage = value(input).untyped_storage()
     # A formula saves the rows only for their own gradient, and if it centers, only the difference.
-    saves_rows = own or (value(measured).requires_grad and not norm.centers)
+    saves_rows = value(measured).requires_grad and not norm.centers
+    if own:
+        # Autocast may have given it a wider copy.
+        saves_rows = value(measured).dtype == value(node).dtype
     is_saved = saves_rows and value(measured).untyped_storage() is storage
     norm = replace(norm, was_saved=bool(is_saved))
     if is_from_double(input) or not is_widening(value(input).dtype, norm.dtype):
@@ -273,6 +276,6 @@ def find_norms(node: Node) -> Iterator[Norm]:
         return
     with_residual = _with_residual(norm)
     saves_pass = with_residual or any(value(x).dtype != norm.result_dtype for x in norm.nodes)
-    # PyTorch's own norms are one kernel already.
-    if not own or (saves_pass and graphs.is_on_gpu(input)):
+    # PyTorch's own norms are one kernel already. Its RMSNorm may yet join the pass over heads.
+    if not own or ((saves_pass or not norm.centers) and graphs.is_on_gpu(input)):
         yield with_residual or _with_skips(norm)

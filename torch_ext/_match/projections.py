@@ -44,9 +44,9 @@ class Projections:
 
     @property
     def results(self) -> list[Node]:
-        """After the layers', the norm's copy of its input."""
-        copies = [x for x in self.norm.users if x.args[1] == 1] if self.norm else []
-        return [*(each.end for each in self.branches), *copies]
+        """After the layers', the norm's second result."""
+        seconds = [x for x in self.norm.users if x.args[1] == 1] if self.norm else []
+        return [*(each.end for each in self.branches), *seconds]
 
     @property
     def nodes(self) -> set[Node]:
@@ -64,6 +64,7 @@ class Projections:
         return found + [None] * (_MOST - len(found))
 
     def is_safe(self) -> bool:
+        """Autocast stands alike for all steps, since the tracer refuses a switch of it."""
         nodes, place = self.nodes, self.place
         first, last = min(nodes), max(*nodes, place)
         inputs = {each for node in nodes for each in node.all_input_nodes} - nodes

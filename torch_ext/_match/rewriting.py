@@ -23,6 +23,7 @@ from torch_ext._match.loss import find_asked_losses, find_losses
 from torch_ext._match.mlp import Mlp, find_mlps, is_stored_anyway
 from torch_ext._match.norms import find_norms
 from torch_ext._match.projections import join_projections
+from torch_ext._match.residuals import fold_residuals
 from torch_ext._match.rotation import find_rotations
 from torch_ext._match.saved import protect_saved_tensors
 from torch_ext._match.sizes import Sizes
@@ -155,6 +156,7 @@ def fuse_converted(root: GraphModule, *, is_eager: bool) -> list[Verdict]:
         )
         if is_eager and not objection:
             join_projections(module.graph)
+            fold_residuals(module.graph)
         protect_saved_tensors(module.graph)
         module.recompile()
     return verdicts

@@ -3,7 +3,6 @@
 import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -25,10 +24,10 @@ def language_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "peft_config") else model
 
 
-def apply_liger(model: Any, job: Job, **parts: bool) -> None:
+def apply_liger(model: Any, job: Job) -> None:
     patches = importlib.import_module(LIGER)
     apply = getattr(patches, f"apply_liger_kernel_to_{job.config['model_type']}")
-    apply(model=language_model(model), **parts)
+    apply(model=language_model(model))
 
 
 def apply_torchao(model: Any, job: Job) -> None:
@@ -37,10 +36,10 @@ def apply_torchao(model: Any, job: Job) -> None:
     )
 
 
-def compile_layers(model: Any, job: Job, backend: str = "inductor") -> None:
+def compile_layers(model: Any, job: Job) -> None:
     """Traced as a whole, the model would build a causal mask and lose the causal kernel."""
     for layer in language_model(model).model.layers:
-        layer.compile(backend=backend, dynamic=False)
+        layer.compile(dynamic=False)
 
 
 def convert(model: Any, job: Job) -> None:
@@ -87,7 +86,6 @@ class Contender:
         return training_step(loss, optimized, autocast=job.lora, rate=job.rate)
 
 
-liger_norms = partial(apply_liger, swiglu=False, fused_linear_cross_entropy=False)
 CONTENDERS = {
     PYTORCH: Contender("PyTorch"),
     "liger": Contender("Liger", [apply_liger], LIGER),
@@ -105,13 +103,6 @@ CONTENDERS = {
     ),
     RECIPE: Contender("our recipe", [lambda model, _: emulate_fp8(model)], joins=lambda j: j.fp8),
     ONE_LINE: Contender("one line", [convert], is_ours=True),
-    "ours-liger": Contender("Liger's norms", [liger_norms, convert], LIGER, is_ours=True),
-    "ours-compiled": Contender(
-        "our backend",
-        [convert, partial(compile_layers, backend="torch_ext")],
-        is_ours=True,
-        compiles=True,
-    ),
 }
 
 

@@ -1,5 +1,6 @@
 // The autograd node of _projections. The input's gradient is one product, with a segment of K for
 // each layer. The norm's result is not kept, since one pass makes it again.
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/zeros.h>
 
@@ -67,9 +68,9 @@ struct LayerGradients {
 };
 
 struct ProjectionsNode {
-  // The tensors of the operator, and one more that is saved.
+  // The tensors of the operator, and two more that are saved.
   static constexpr size_t kInput = 0, kWeights = 1, kBiases = 4, kHeadWeights = 7, kNormWeight = 11,
-                          kNormBias = 12, kJoined = 13;
+                          kNormBias = 12, kJoined = 13, kNormalised = 14;
 
   static variable_list forward(AutogradContext* context, const Projections& args,
                                const Projections& to) {
@@ -79,8 +80,12 @@ struct ProjectionsNode {
         learns(to.layers.input) || learns(to.norm_weight) || learns(to.norm_bias);
     variable_list saved = tensors_of(args);
     saved.push_back(pass.joined);
-    if (args.copies) saved[kInput] = pass.results.back();
-    if (!args.eps && std::ranges::none_of(to.layers.weights, learns)) saved[kInput].reset();
+    if (args.second.copies) saved[kInput] = pass.results.back();
+    const bool weights_learn = std::ranges::any_of(to.layers.weights, learns);
+    if (!args.eps && !weights_learn) saved[kInput].reset();
+    // A checkpoint has just made it again, and holds it only for one layer.
+    const bool keeps = args.eps && weights_learn && at::SavedTensorDefaultHooks::get_hooks();
+    saved.push_back(keeps ? pass.input : Tensor());
     for (size_t i = 0; i < kMostProjections; ++i) {
       if (!passes_on) saved[kWeights + i].reset();
       saved[kBiases + i].reset();
@@ -100,7 +105,7 @@ struct ProjectionsNode {
     variable_list saved = inputs.tensors();
     const auto given = std::ranges::find_if(upstream, &Tensor::defined);
     if (given == upstream.end()) return {};
-    const auto& options = context->saved_data["options"].toTupleRef().elements();
+    const std::vector options = context->saved_data["options"].toTupleRef().elements().vec();
     const auto number = [&](size_t i) {
       return options[i].toSymFloat().guard_float(__FILE__, __LINE__);
     };
@@ -115,7 +120,8 @@ struct ProjectionsNode {
     const auto dtype =
         static_cast<at::ScalarType>(options[7].toSymInt().guard_int(__FILE__, __LINE__));
 
-    const Backward pass{args, inputs, upstream, saved[kJoined], given->options().dtype(dtype)};
+    const Backward pass{
+        args, inputs, upstream, saved[kJoined], saved[kNormalised], given->options().dtype(dtype)};
     const auto is_tracked = [](const Tensor& x) { return x.defined() && needs_formula(x); };
     if (std::ranges::any_of(upstream, is_tracked)) return pass.by_formula();
     const BackwardGuard guard(*given);
@@ -128,7 +134,7 @@ struct ProjectionsNode {
     const Projections& args;
     const SavedInputs& inputs;
     const variable_list& upstream;
-    const Tensor& joined;
+    const Tensor &joined, &normalised;
     // Of the products.
     at::TensorOptions options;
 
@@ -145,21 +151,21 @@ struct ProjectionsNode {
     variable_list run() const {
       variable_list grads(inputs.count());
       const LayerGradients layers = through_heads(grads);
-      const Tensor of_copy = upstream.size() > layers.each.size() ? upstream.back() : Tensor();
+      const Tensor of_skip = upstream.size() > layers.each.size() ? upstream.back() : Tensor();
       variable_list rows, weights;
       for (size_t i = 0; i < layers.each.size(); ++i) {
         if (!layers.each[i].defined()) continue;
         rows.push_back(layers.each[i]);
         weights.push_back(args.layers.weights.at(i));
       }
-      if (rows.empty()) return {inputs.needs_grad(kInput) ? of_copy : Tensor()};
+      if (rows.empty()) return {inputs.needs_grad(kInput) ? of_skip : Tensor()};
 
       layers.for_parameters(kBiases, inputs, grads, [](const Tensor& grad, at::ScalarType dtype) {
         return scaled_sum_to(grad, {}, {grad.sym_size(1)}, dtype);
       });
       Tensor input;
       layers.for_parameters(kWeights, inputs, grads, [&](const Tensor& grad, at::ScalarType dtype) {
-        if (!input.defined()) input = as_rows(args.eps ? normalised() : args.layers.input);
+        if (!input.defined()) input = as_rows(input_of_layers());
         return run_gemm({.a = grad.t(), .b = input, .out_dtype = dtype});
       });
       input.reset();
@@ -171,7 +177,7 @@ struct ProjectionsNode {
       grads[kInput] = sum_of_layers(rows, weights, dtype).view_symint(inputs.shape(kInput));
       if (!args.eps) return grads;
       NormBackward norm{std::exchange(grads[kInput], {}), args.layers.input, args.norm_weight,
-                        of_copy};
+                        of_skip};
       norm.options = {*args.eps, args.offset, args.centers};
       for (size_t i = 0; i < wanted.size(); ++i) {
         norm.dtypes.at(i) = inputs.dtype_if_wanted(wanted.at(i));
@@ -183,7 +189,10 @@ struct ProjectionsNode {
       return grads;
     }
 
-    Tensor normalised() const { return call(args.norm(options.dtype().toScalarType()))[0]; }
+    Tensor input_of_layers() const {
+      if (normalised.defined()) return normalised;
+      return args.eps ? call(args.norm(options.dtype().toScalarType()))[0] : args.layers.input;
+    }
 
     // It also sets the gradients of the heads' weights.
     LayerGradients through_heads(variable_list& grads) const {

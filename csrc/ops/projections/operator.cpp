@@ -57,14 +57,15 @@ Columns changed_columns(const Columns& columns) {
 
 variable_list through_norm(const Projections& args) {
   if (!args.eps) return {args.layers.input};
-  return call(args.norm(args.layers.weights[0].scalar_type()));
+  return args.norm(args.layers.weights[0].scalar_type()).call_without_needless_copy();
 }
 
 variable_list project_to(const Projections& args, const Projections& to) {
   TORCH_CHECK(args.joins || (args.layers.heads.size == 0 && !args.layers.heads.changes()),
               "_projections: expected joins beside heads");
   TORCH_CHECK(args.layers.count() > 0, "_projections: expected a weight0, got None");
-  TORCH_CHECK(args.eps || !args.copies, "_projections: expected a norm beside copies");
+  TORCH_CHECK(args.eps || !args.second.is_given(),
+              "_projections: expected a norm beside skips or copies");
   const Heads& heads = args.layers.heads;
   if (has_tangent(args) || tracks_gradient(heads.cos) || tracks_gradient(heads.sin)) {
     return args.unfused();
@@ -190,21 +191,22 @@ variable_list HeadsBackward::run() const {
 
 Norm Projections::norm(at::ScalarType dtype) const {
   return {layers.input, norm_weight, norm_bias, {}, {eps.value_or(0), offset, centers},
-          copies,       dtype};
+          second,       dtype};
 }
 
 Projections::Forward Projections::forward() const {
   JoinedProjections step = layers;
   const variable_list normalised = through_norm(*this);
   step.input = normalised[0];
-  Forward pass;
+  Forward pass{.input = step.input};
   if (joins) {
     const variable_list joined = call(step);
-    pass = {step.results_in(joined), step.heads.normalises() ? joined[0] : Tensor()};
+    pass.results = step.results_in(joined);
+    if (step.heads.normalises()) pass.joined = joined[0];
   } else {
     for (size_t i = 0; i < step.count(); ++i) pass.results.push_back(step.layer(step.input, i));
   }
-  if (copies) pass.results.push_back(normalised[1]);
+  if (second.is_given()) pass.results.push_back(normalised[1]);
   return pass;
 }
 
@@ -214,7 +216,7 @@ variable_list Projections::unfused() const {
   for (size_t i = 0; i < layers.count(); ++i) {
     results.push_back(layers.cut_into_heads(layers.layer(normalised[0], i), i));
   }
-  if (copies) results.push_back(normalised[1]);
+  if (second.is_given()) results.push_back(normalised[1]);
   return results;
 }
 
@@ -231,7 +233,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
                         kHeadsSchema, ") -> Tensor[]"));
   library.def(c10::str("_projections(", layers,
                        ", bool joins=False, Tensor? norm_weight=None, Tensor? norm_bias=None, "
-                       "float? eps=None, float offset=0., bool centers=False, bool copies=False) "
+                       "float? eps=None, float offset=0., bool centers=False, bool skips=False, "
+                       "bool copies=False) "
                        "-> Tensor[]")
                   .c_str());
   implement_packed<Projections, project>(library, CompositeImplicitAutograd);

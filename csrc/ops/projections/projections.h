@@ -64,7 +64,7 @@ struct HeadsBackward {
   variable_list run() const;
 };
 
-// It gives each layer's result, and then the copy of the input if that is asked for.
+// It gives each layer's result, and then the norm's second result, if it has one.
 struct Projections {
   static constexpr const char* kName = "_projections";
   JoinedProjections layers;
@@ -74,12 +74,13 @@ struct Projections {
   TensorOrNone norm_weight, norm_bias;
   std::optional<double> eps;
   double offset = 0;
-  bool centers = false, copies = false;
+  bool centers = false;
+  Second second;
 
   static auto fields(auto& x) {
-    return std::tuple_cat(
-        JoinedProjections::fields(x.layers),
-        std::tie(x.joins, x.norm_weight, x.norm_bias, x.eps, x.offset, x.centers, x.copies));
+    return std::tuple_cat(JoinedProjections::fields(x.layers),
+                          std::tie(x.joins, x.norm_weight, x.norm_bias, x.eps, x.offset, x.centers,
+                                   x.second.skips, x.second.copies));
   }
 
   // It rounds to the type of the products.
@@ -87,6 +88,8 @@ struct Projections {
 
   struct Forward {
     variable_list results;
+    // What the layers read.
+    Tensor input;
     // With a norm of the heads: all products before it.
     Tensor joined;
   };

@@ -128,7 +128,7 @@ void norm_rows(const Norm& args, const variable_list& outputs) {
         // The sum is normalised as it was rounded.
         row.store(outputs[1], x);
         row.load(outputs[1], x);
-      } else if (args.copies) {
+      } else if (args.second.is_given()) {
         row.store(outputs[1], x);
       }
       normalise(x, args.options);

@@ -36,8 +36,9 @@ variable_list contiguous(variable_list tensors) {
 
 struct NormNode {
   static variable_list forward(AutogradContext* context, const Norm& args, const Norm& /*to*/) {
-    variable_list outputs = call(args);
-    context->save_for_backward({args.gives_pair() ? outputs[1] : args.input, args.weight});
+    variable_list outputs = args.call_without_needless_copy();
+    const bool is_new = args.residual.defined() || args.second.copies;
+    context->save_for_backward({is_new ? outputs[1] : args.input, args.weight});
     context->saved_data["eps"] = args.options.eps;
     context->saved_data["offset"] = args.options.offset;
     context->saved_data["centers"] = args.options.centers;
@@ -160,6 +161,13 @@ variable_list Norm::run() const {
   return outputs;
 }
 
+variable_list Norm::call_without_needless_copy() const {
+  if (!second.skips || second.copies || residual.defined()) return call(*this);
+  Norm alone = *this;
+  alone.second = {};
+  return {call(alone)[0], input};
+}
+
 variable_list Norm::differentiate(const Norm& to) const {
   return OperatorFunction<NormNode>::record(*this, to);
 }
@@ -203,9 +211,9 @@ variable_list NormBackward::run() const {
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string options = "float eps, float offset, bool centers";
-  define_operator(library, "_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, " +
-                               options +
-                               ", bool copies=False, ScalarType? dtype=None) -> Tensor[]");
+  define_operator(library,
+                  "_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, " + options +
+                      ", bool skips=False, bool copies=False, ScalarType? dtype=None) -> Tensor[]");
   implement_with_formula<Norm>(library);
   define_step<NormBackward>(
       library, "(Tensor grad, Tensor input, Tensor? weight, Tensor? sum_grad, " + options +

@@ -11,28 +11,39 @@ struct NormOptions {
   bool centers = false;
 };
 
-// Gives the result and, with a residual, the sum. Otherwise it may give a copy of the input.
+// Why a norm without a residual gives its input's values as a second result. That is what it saves.
+struct Second {
+  // A residual sum reads it, whose gradient the backward kernel then adds. It may be a view.
+  bool skips = false;
+  // The program may change the input.
+  bool copies = false;
+
+  bool is_given() const { return skips || copies; }
+};
+
+// Gives the result and, with a residual, the sum.
 struct Norm {
   static constexpr const char* kName = "_norm";
   Tensor input;
   TensorOrNone weight, bias, residual;
   NormOptions options;
-  // The copy is what is saved, and its gradient is added in the backward kernel.
-  bool copies = false;
+  Second second;
   // Of the result, if it is not that of what is normalised.
   OptionalDtype dtype;
 
   static auto fields(auto& x) {
     return std::tie(x.input, x.weight, x.bias, x.residual, x.options.eps, x.options.offset,
-                    x.options.centers, x.copies, x.dtype);
+                    x.options.centers, x.second.skips, x.second.copies, x.dtype);
   }
 
-  bool gives_pair() const { return copies || residual.defined(); }
+  bool gives_pair() const { return second.is_given() || residual.defined(); }
   // Of what is normalised.
   ResultSpec check() const;
   variable_list run() const;
   variable_list unfused() const;
   variable_list differentiate(const Norm& to) const;
+  // For a caller that may give an input as its result, which the operator may not.
+  variable_list call_without_needless_copy() const;
 };
 
 // Gives the gradients that have a type, in their order. The input is the sum, if there was one.
