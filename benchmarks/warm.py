@@ -6,12 +6,14 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from benchmarks.blocks import loss_and_mlp, moe, norm
+from benchmarks.blocks import logprobs, loss_and_mlp, moe, norm
 from benchmarks.reductions import gather
+
+BLOCKS = loss_and_mlp.FAMILIES | logprobs.FAMILIES | moe.FAMILIES | norm.FAMILIES
 
 
 def compile_cases(family: str) -> None:
-    for case in (loss_and_mlp.FAMILIES | moe.FAMILIES | norm.FAMILIES)[family]():
+    for case in BLOCKS[family]():
         case.candidates["compile"]()
 
 
@@ -22,7 +24,7 @@ def compile_gather(size: gather.Size) -> None:
 
 
 WORK: dict[str, list[Callable[[], None]]] = {
-    **{x: [partial(compile_cases, x)] for x in ("loss", "mlp", "moe", "norm", "rotary")},
+    **{x: [partial(compile_cases, x)] for x in BLOCKS},
     "gather": [partial(compile_gather, size) for size in gather.SIZES],
 }
 

@@ -177,12 +177,18 @@ def blocks() -> None:
         both_passes(mlp, dtype, *shapes[:-1])
 
     target = torch.randint(-1, 291, (150,)).cuda()
+    few = target.where(target % 4 == 0, -1)
 
     def losses(dtype: torch.dtype, **options: Any) -> None:
         def loss(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
             return tx.linear_cross_entropy(x, weight, target, bias, ignore_index=-1, **options)
 
-        both_passes(loss, dtype, (150, 72), (291, 72), (291,))
+        def logprobs(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+            shared = {"softcap": options.get("softcap"), "ignore_index": -1, "statistics": True}
+            return tx.linear_logprobs(x, weight, few, bias, temperature=0.7, **shared).logprobs
+
+        for function in (loss, logprobs):
+            both_passes(function, dtype, (150, 72), (291, 72), (291,))
 
     for dtype, (rows, cols) in itertools.product(FLOATS[:2], ops._block_consumer_shapes()):
         with forced(Plan(rows, cols, pingpong=True, cluster_cols=2)):

@@ -2,7 +2,7 @@
 
 from torch_ext import _integrations, compat, nn  # noqa: F401
 from torch_ext._ops.blas import addmm, baddbmm, matmul
-from torch_ext._ops.blocks import linear_cross_entropy, mlp, moe
+from torch_ext._ops.blocks import linear_cross_entropy, linear_logprobs, mlp, moe
 from torch_ext._ops.catalogue import MATMUL_OPS
 from torch_ext._ops.edges import empty_cache
 from torch_ext._ops.override import override_matmul
@@ -25,6 +25,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "linear_logprobs",
     "matmul",
     "mlp",
     "moe",

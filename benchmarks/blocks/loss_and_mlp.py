@@ -34,15 +34,18 @@ MLPS = [
 ]
 
 
-def loss_case(size: tuple[int, int, int]) -> Case:
+def loss_case(size: tuple[int, int, int], ignored: float = 0) -> Case:
+    """The formula gets the labelled rows' numbers for free, as from a data loader."""
     tokens, hidden, classes = size
     padded = random(classes + -classes % 128, hidden, scale=2 * hidden**-0.5)
     x, _ = tensors = random(tokens, hidden), padded[:classes].clone()
     target = torch.randint(classes, (tokens,), device=x.device)
+    target[torch.randperm(tokens)[: round(ignored * tokens)]] = -100
+    rows = (target >= 0).nonzero().flatten() if ignored else slice(None)
 
     def formula(x: Tensor, weight: Tensor) -> Tensor:
-        logits = F.linear(x, weight)
-        return F.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)), target)
+        logits = F.linear(x[rows], weight).to(torch.promote_types(x.dtype, torch.float32))
+        return F.cross_entropy(logits, target[rows])
 
     def products() -> Sequence[Tensor]:
         logits = x @ padded.T
@@ -101,4 +104,8 @@ def mlp_case(size: tuple[int, int, int, str]) -> Case:
     return block_case(name, formula, ours, (x, up, down, gate_or_bias), upstream, others, flops)
 
 
-FAMILIES: Families = {"loss": partial(map, loss_case, LOSSES), "mlp": partial(map, mlp_case, MLPS)}
+FAMILIES: Families = {
+    "loss": partial(map, loss_case, LOSSES),
+    "ignored": partial(map, partial(loss_case, ignored=0.7), LOSSES),
+    "mlp": partial(map, mlp_case, MLPS),
+}

@@ -35,12 +35,15 @@ def random(*shape: int, scale: float = 1) -> Tensor:
 
 
 def both_passes(
-    forward: Callable[..., Any], tensors: Inputs, upstream: Upstream
+    forward: Callable[..., Any], tensors: Inputs, upstream: Upstream, trains: bool = True
 ) -> Sequence[Tensor]:
-    leaves = [x.detach().requires_grad_() for x in tensors]
+    """`upstream` is for those results that have a gradient."""
+    leaves = [x.detach().requires_grad_(trains) for x in tensors]
     results = forward(*leaves)
     results = results if isinstance(results, tuple) else (results,)
-    return *(x.detach() for x in results), *torch.autograd.grad(results, leaves, upstream)
+    tracked = [x for x in results if x.requires_grad]
+    grads = torch.autograd.grad(tracked, leaves, upstream) if trains else ()
+    return *(x.detach() for x in results), *grads
 
 
 def optional_peers(**makers: tuple[str, Callable[[], Passes]]) -> dict[str, Passes]:
@@ -65,18 +68,19 @@ def block_case(
     upstream: Upstream,
     others: dict[str, Passes],
     flops: int,
+    trains: bool = True,
 ) -> Case:
     """Races `ours` against `formula`, eager and compiled, and against the others."""
     forwards = {OURS: ours, "eager": formula, "compile": torch.compile(formula, dynamic=False)}
     candidates: dict[str, Passes] = {
-        name: partial(both_passes, f, tensors, upstream) for name, f in forwards.items()
+        name: partial(both_passes, f, tensors, upstream, trains) for name, f in forwards.items()
     }
     candidates |= others
 
     @cache
     def exact() -> Sequence[Tensor]:
         wide_upstream = tree_map_only(Tensor, Tensor.double, upstream)
-        return both_passes(formula, [x.double() for x in tensors], wide_upstream)
+        return both_passes(formula, [x.double() for x in tensors], wide_upstream, trains)
 
     def error_of(outcome: Sequence[Tensor], _: Inputs) -> float:
         errors = [relative_error(x, y) for x, y in zip(outcome, exact(), strict=True)]

@@ -62,8 +62,13 @@ DESCRIPTIONS = {
 }
 OWN_TABLES = ["loss", "mlp", "grouped", "moe", "gather", "graphs", "fp8", "fp8_layer"]
 OWN_TABLES += ["loss-elsewhere", "mlp-elsewhere", "moe-elsewhere", "norm", "rotary"]
+OWN_TABLES += ["logprobs", "ignored"]
 # Families that have a mean for each last word of their cases' names.
-PARTS = {"gather": ["forward", "training"], "grouped": ["forward", "dgrad", "wgrad"]}
+PARTS = {
+    "logprobs": ["training", "forward"],
+    "gather": ["forward", "training"],
+    "grouped": ["forward", "dgrad", "wgrad"],
+}
 CHARTED = {
     "train": "bf16, training shapes",
     "crowded": "bf16, with 16 SMs held as by NCCL",

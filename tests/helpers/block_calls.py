@@ -1,4 +1,4 @@
-"""Calls of mlp and linear_cross_entropy, and their comparison with fp64.
+"""Calls of mlp, linear_cross_entropy and linear_logprobs, and their comparison with fp64.
 
 Independent roundings add up as the root of their sum of squares, so that is what bounds an element.
 A worst-case bound would be wider than a 16-bit result itself.
@@ -217,10 +217,10 @@ class Loss(Call):
         )
 
     @staticmethod
-    def logits(input, weight, bias=None, softcap=None):
+    def logits(input, weight, bias=None, softcap=None, temperature=1):
         logits = F.linear(input, weight, bias).reshape(math.prod(input.shape[:-1]), len(weight))
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return softcap * torch.tanh(logits / softcap) if softcap else logits
+        return (softcap * torch.tanh(logits / softcap) if softcap else logits) / temperature
 
     @classmethod
     def stock(cls, input, weight, target, bias=None, softcap=None, **options):
@@ -238,16 +238,22 @@ class Loss(Call):
             share /= counted.sum().clamp(min=1)
 
         # What fp32 leaves uncertain of a row's logits, and so of its loss and its probabilities.
+        temperature = self.options.get("temperature", 1)
         sizes = self.logits(**{name: x.abs().nan_to_num(0, 0) for name, x in given.items()})
+        sizes /= temperature
         uncertain = 8 * compute.eps * (F.pad(sizes, (0, 1)).amax(1, keepdim=True) + 1)
         of_loss = uncertain * share
         of_loss = of_loss.view_as(self.upstream) if self.upstream.dim() else of_loss.sum()
 
-        probability = self.logits(**given, softcap=self.options.get("softcap")).softmax(1)
+        logits = self.logits(**given, softcap=self.options.get("softcap"), temperature=temperature)
+        probability = logits.softmax(1)
         one_hot = (target == torch.arange(len(weight), device=target.device)).double()
         smoothing = self.options.get("label_smoothing", 0) * (one_hot + 1 / (len(weight) or 1))
         terms = (probability - one_hot).abs() + smoothing + stored.tiny
-        factor = self.upstream.double().abs().reshape(-1, 1) * share
+        if bonus := self.options.get("bonus"):
+            entropy = torch.special.entr(probability)
+            terms += bonus * (entropy + probability * (entropy.sum(1, keepdim=True) + 1))
+        factor = self.upstream.double().abs().reshape(-1, 1) * share / temperature
         of_logits = factor * ((stored.eps + uncertain) * terms + compute.eps * one_hot)
         # The square of a bound for fp64 may underflow.
         squares = (of_logits + stored.eps * stored.tiny).square() + torch.finfo(torch.double).tiny
@@ -258,3 +264,31 @@ class Loss(Call):
             "weight": 4 * (squares.T @ rows.square()).sqrt(),
             "bias": 4 * squares.sum(0).sqrt(),
         }
+
+
+class Logprobs(Loss):
+    """Its result is the log-probabilities, plus `bonus` times the entropy."""
+
+    function = staticmethod(tx.linear_logprobs)
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options, reduction="none")
+
+    @staticmethod
+    def ours(reduction, bonus=0, **arguments):
+        found = tx.linear_logprobs(**{"statistics": bool(bonus)} | arguments)
+        return found.logprobs + bonus * found.entropy if bonus else found.logprobs
+
+    @classmethod
+    def all_of_stock(cls, target, ignore_index=IGNORED, **arguments):
+        logits, classes = cls.logits(**arguments), target.flatten().long()
+        logprobs = logits.log_softmax(1)
+        own = F.nll_loss(logprobs, classes, reduction="none", ignore_index=ignore_index)
+        entropy = (logprobs.exp() * logprobs.masked_fill(logprobs.isneginf(), 0)).sum(1)
+        results = -own, -entropy, logits.argmax(1) == classes, logits.detach().mean(1)
+        return [x.masked_fill(classes == ignore_index, 0).view(target.shape) for x in results]
+
+    @classmethod
+    def stock(cls, reduction, bonus=0, statistics=False, **arguments):
+        logprobs, entropy, *_ = cls.all_of_stock(**arguments)
+        return logprobs + bonus * entropy if bonus else logprobs

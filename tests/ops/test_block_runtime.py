@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import torch_ext as tx
-from tests.helpers.block_calls import BIASES, Loss, Mlp, assert_same_bits, logits_limited
+from tests.helpers.block_calls import BIASES, Logprobs, Loss, Mlp, assert_same_bits, logits_limited
 from tests.helpers.moe_calls import EXPERT_BIASES, Moe
 from tests.helpers.row_calls import Norm, Rotary
 from tests.helpers.support import HALVES, capture, no_synchronisation
@@ -20,6 +20,9 @@ MAKERS = {
     "none": partial(Loss, (140, 48, 203), reduction="none", softcap=5.0),
     "chunked-sum": partial(Loss, (140, 48, 1003), reduction="sum", label_smoothing=0.1),
     "chunked-none": partial(Loss, (140, 48, 1003), reduction="none"),
+    "logprobs": partial(Logprobs, (2, 70, 64, 203), temperature=0.7, statistics=True),
+    "chunked-logprobs": partial(Logprobs, (140, 64, 1003), temperature=1.5, softcap=5.0),
+    "chunked-entropy": partial(Logprobs, (140, 48, 1003), bonus=0.5),
     "moe": lambda *where: Moe((2, 70, 3, 5, 48, 64), *where, EXPERT_BIASES).with_foreign_slots(),
     "moe-odd": partial(Moe, (140, 2, 5, 27, 75)),
     "moe-one-token": partial(Moe, (1, 4, 9, 48, 64)),

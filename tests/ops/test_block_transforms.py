@@ -7,7 +7,7 @@ import torch
 from torch import func
 from torch.autograd import gradcheck, gradgradcheck
 
-from tests.helpers.block_calls import BIASES, Loss, Mlp, logits_limited
+from tests.helpers.block_calls import BIASES, Logprobs, Loss, Mlp, logits_limited
 from tests.helpers.moe_calls import EXPERT_BIASES, Moe
 from tests.helpers.row_calls import Norm, Rotary
 
@@ -17,6 +17,8 @@ MAKERS = {
     "mean": lambda n, *where: Loss((2, n, 3, 7), *where, bias=False),
     "sum": lambda n, *where: Loss((n, 3, 7), *where, reduction="sum", label_smoothing=0.1),
     "none": lambda n, *where: Loss((n, 3, 7), *where, reduction="none", softcap=2.0),
+    "logprobs": lambda n, *where: Logprobs((n, 3, 7), *where, temperature=0.7),
+    "entropy": lambda n, *where: Logprobs((2, n, 3, 7), *where, softcap=2.0, bonus=0.5),
     "moe": lambda n, *where: Moe((n, 2, 4, 3, 7), *where, EXPERT_BIASES).with_foreign_slots(),
     "clamped": lambda n, *where: Mlp((n, 3, 7, 4), *where).clamped(up_offset=1.0),
     "clamped-moe": lambda n, *where: Moe((n, 2, 4, 3, 7), *where).clamped(interleaved=True),

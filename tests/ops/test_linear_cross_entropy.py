@@ -189,7 +189,11 @@ def test_many_chunks_are_as_accurate_as_one(gemm_device, dtype, reduction):
 def test_more_than_2_to_the_31_logits(roomy_cuda, cublas, reduction):
     tokens, hidden, classes, kept = 16_500, 64, 131_075, 100
     call = Loss((tokens, hidden, classes), torch.bfloat16, roomy_cuda, reduction=reduction)
-    call.tensors["target"][:-kept] = IGNORED
+    # Ignored tokens would be left out. These have no gradient.
+    if reduction == "none":
+        call.upstream[:-kept] = 0
+    else:
+        call.tensors["target"][:-kept] = IGNORED
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with forced(cublas=cublas):

@@ -107,3 +107,18 @@ def test_finetune_llama_tracks_the_stock_layers(device, options, capsys, monkeyp
     stock, ours = ([float(loss) for loss in curve] for curve in zip(*rows, strict=True))
     assert ours[-1] < 0.75 * ours[0]
     assert ours == pytest.approx(stock, rel=0.02)
+
+
+def test_post_training_tracks_trl(device, capsys):
+    pytest.importorskip("trl")
+    from examples.post_train import main
+
+    main(["--device", device, "--steps", "3"])
+    output = capsys.readouterr().out
+    rows = [line.split() for line in output.splitlines() if re.match(r" +\d+ ", line)]
+    assert len(rows) == 6
+    assert [float(row[2]) for row in rows] == pytest.approx(
+        [float(row[1]) for row in rows], rel=0.02
+    )
+    assert float(rows[3][2]) == pytest.approx(0.6931, abs=1e-4)
+    assert len(re.findall(r"stock: [\d,]+ tokens/s, converted: [\d,]+ tokens/s", output)) == 2

@@ -76,3 +76,48 @@ def test_a_fused_loss_under_gradient_accumulation(device, dtype, tmp_path):
     ours.register_forward_hook(lambda _, __, output: logits.append(output.logits))
     assert_as_accurate(train(ours, samples, tmp_path / "ours", bf16), stock, exact, dtype)
     assert logits == [None] * 8
+
+
+class ReadsLogits(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        output = model(**inputs)
+        return output.loss + output.logits.square().mean()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "is_fused"),
+    [
+        (transformers.Trainer, {}, True),
+        (transformers.Trainer, {"label_smoothing_factor": 0.1}, False),
+        (ReadsLogits, {}, False),
+    ],
+)
+@pytest.mark.parametrize("builds_anew", [False, True])
+def test_convert_trainer(device, kind, options, is_fused, builds_anew, tmp_path):
+    initial = models.build(models.llama, device)
+    samples = [{"input_ids": row, "labels": row} for row in models.tokens("cpu", rows=16)]
+    options |= {"max_steps": 2, "logging_steps": 1, "learning_rate": 1e-2, "adam_epsilon": 1e-3}
+    options |= {"use_cpu": device == "cpu", "disable_tqdm": True, "save_strategy": "no"}
+
+    def run(change):
+        make = {"model_init": lambda: copy.deepcopy(initial)}
+        trainer = kind(
+            args=transformers.TrainingArguments(tmp_path, **options),
+            train_dataset=samples,
+            **(make if builds_anew else {"model": copy.deepcopy(initial)}),
+        )
+        change(trainer).train()
+        losses = [row["loss"] for row in trainer.state.log_history if "loss" in row]
+        return torch.tensor(losses), trainer.model.state_dict()
+
+    with count_products() as products:
+        ours = run(tx.nn.convert_trainer)
+    torch.testing.assert_close(ours, run(lambda trainer: trainer), rtol=1e-3, atol=1e-5)
+    assert (products.losses, products.mlps) == (2 * is_fused, 4)
+
+
+def test_convert_trainer_takes_only_a_trainer():
+    with pytest.raises(
+        TypeError, match="expected trainer to be a transformers.Trainer, got Linear"
+    ):
+        tx.nn.convert_trainer(torch.nn.Linear(2, 2))

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
+from torch_ext._swap.classes import with_globals
+
 Function = Callable[..., Any]
 
 
@@ -48,11 +50,7 @@ class Rebinding:
         if ours == called:
             return function
         self.sources += [(module, name, value) for name, value in called.items()]
-        # torch.compile keeps what it has compiled in the code object, whatever the globals.
-        code = function.__code__.replace()
-        copy = FunctionType(code, names | ours, None, function.__defaults__, function.__closure__)
-        copy.__kwdefaults__, copy.__module__ = function.__kwdefaults__, function.__module__
-        return copy
+        return with_globals(function, names | ours)
 
     def method(self, cls: type, name: str, ours: Function) -> Function:
         """Calls ``ours``, until another tool patches the class or one of the sources."""

@@ -19,6 +19,9 @@ from torch_ext._match.graph import (
 
 #: In the meta of the call of a block.
 PRODUCT_DTYPE = "torch_ext_product_dtype"
+#: In the meta of a product under an adapter. A fusion would round otherwise while that is disabled,
+#: and DPO compares the two passes.
+IS_ADAPTED = "torch_ext_is_adapted"
 _OURS = ("_linear", "_fp8_linear", "_gemm_autocast")
 # What those take when they are a plain layer. beta counts only beside c.
 _NOT_OF_A_LAYER = ("c", "alpha_tensor", "out_dtype", "split_k", "activation")
@@ -47,6 +50,10 @@ class Layer:
     @property
     def is_ours(self) -> bool:
         return call_of(self.product).name in _OURS
+
+    @property
+    def is_adapted(self) -> bool:
+        return IS_ADAPTED in self.product.meta
 
     @property
     def precision(self) -> str | None:

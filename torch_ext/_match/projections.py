@@ -18,7 +18,7 @@ from torch_ext._match.calls import call_of, constant, value_readers
 from torch_ext._match.effects import first_writer, is_plain, tensors_of
 from torch_ext._match.graph import insert, insert_permuted, recorded, steps_from, value
 from torch_ext._match.heads import Branch, branches_from
-from torch_ext._match.layers import layer_at
+from torch_ext._match.layers import IS_ADAPTED, layer_at
 from torch_ext._match.layouts import hand_on_narrowed
 from torch_ext._match.sizes import Sizes
 from torch_ext._match.steps import (
@@ -141,7 +141,8 @@ def _candidates(products: list[Node]) -> Iterator[Projections]:
     norms = dict.fromkeys([_norm_before(products), None])
     all_branches = [list(branches_from(product)) for product in products]
     is_fixed = all(constant(value(each).shape[-1]) for each in products)
-    for branches in _with_heads(all_branches) if is_fixed and len(products) > 1 else ():
+    may_join = is_fixed and len(products) > 1 and not any(IS_ADAPTED in x.meta for x in products)
+    for branches in _with_heads(all_branches) if may_join else ():
         is_cut_alike = len({each.head_size for each in branches}) == 1
         if is_cut_alike and all(each.may_be_view() for each in branches):
             yield from (Projections(branches, True, norm) for norm in norms)

@@ -124,8 +124,10 @@ def _objection_of_backend(block: Block) -> str | None:
 
 
 def _objection_of_convert(block: Block) -> str | None:
-    is_ours = not isinstance(block, ProductBlock) or all(each.is_ours for each in block.layers)
-    return None if is_ours else "one of its layers is not converted"
+    layers = block.layers if isinstance(block, ProductBlock) else []
+    if not all(each.is_ours for each in layers):
+        return "one of its layers is not converted"
+    return "one of its layers has an adapter" if any(each.is_adapted for each in layers) else None
 
 
 def fuse_blocks(root: GraphModule) -> None:

@@ -1,6 +1,6 @@
 """Whole blocks of a model: the output layer with its loss, the MLP, and the mixture of experts."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,6 +54,49 @@ def linear_cross_entropy(
         softcap=softcap,
     )
     return loss
+
+
+class Logprobs(NamedTuple):
+    """What :func:`linear_logprobs` gives. Each tensor has the target's shape."""
+
+    logprobs: Tensor
+    entropy: Tensor | None = None
+    is_top1: Tensor | None = None
+    mean_logit: Tensor | None = None
+
+
+def linear_logprobs(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+    statistics: bool = False,
+) -> Logprobs:
+    """The log-probability of each target under ``softmax(F.linear(input, weight, bias))``.
+
+    The other arguments and the types are those of :func:`linear_cross_entropy`. An ignored token
+    gives 0 or False, and its row of ``input`` may hold anything.
+
+    Args:
+        temperature: divides the logits, after their cap.
+        statistics: also gives the entropy, whether the target is the ``argmax``, and the mean of
+            the logits. Of those, only the entropy is differentiable.
+    """
+    results = ops.linear_logprobs.default(
+        input,
+        weight,
+        target,
+        bias,
+        temperature=temperature,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        statistics=statistics,
+    )
+    return Logprobs(*results)
 
 
 def mlp(

@@ -125,6 +125,9 @@ OPERATORS = (
     Operator(ops.linear_cross_entropy.default, "loss", _linear),
     Operator(ops._linear_cross_entropy_forward.default, "loss", _loss_forward),
     Operator(ops._linear_cross_entropy_backward.default, "loss", _loss_backward, is_backward=True),
+    Operator(ops.linear_logprobs.default, "loss", _linear),
+    Operator(ops._linear_logprobs_forward.default, "loss", _loss_forward),
+    Operator(ops._linear_logprobs_backward.default, "loss", _loss_backward, is_backward=True),
 )
 #: By the names that the profiler records.
 FORWARD_OPERATORS = {each.op.name(): each for each in OPERATORS if not each.is_backward}

@@ -43,6 +43,16 @@ def wrapped_by(function: Any) -> Iterator[Any]:
         function = getattr(function, "__wrapped__", None)
 
 
+def with_globals(function: FunctionType, names: dict[str, Any]) -> FunctionType:
+    """A copy that looks its global names up there."""
+    # torch.compile keeps what it has compiled in the code object, whatever the globals.
+    code = function.__code__.replace()
+    copy = FunctionType(code, names, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__, copy.__module__ = function.__kwdefaults__, function.__module__
+    vars(copy).update(vars(function))
+    return copy
+
+
 def _cells(function: Any, seen: set[int]) -> Iterator[tuple[CellType, Any]]:
     """Those of its closure with their contents, and those of the functions in them."""
     if type(function) is FunctionType and id(function) not in seen:
@@ -71,6 +81,20 @@ def _holders(module: Module, method: str) -> list[Callable[[MethodType], None]]:
         for owner, name, value in places
         if type(value) is MethodType and value == own
     ]
+
+
+def replace_forward(module: Module, old: Any, new: Any) -> None:
+    """Of a function that is the instance's ``forward``, also inside the wrappers around it."""
+    wrappers = [*wrapped_by(vars(module).get("forward"))]
+    places: list[tuple[Any, str, Any]] = [(module, *each) for each in vars(module).items()]
+    for wrapper in wrappers[: wrappers.index(old)]:
+        places += [(wrapper, *each) for each in vars(wrapper).items()]
+        places += [(cell, "cell_contents", x) for cell, x in _cells(wrapper, {id(old)})]
+    for owner, name, value in places:
+        if value is old:
+            setattr(owner, name, new)
+        elif type(value) is MethodType and value.__func__ is old:
+            setattr(owner, name, MethodType(new, value.__self__))
 
 
 def has_foreign_forward(module: Module) -> bool:

@@ -41,7 +41,8 @@ def convert(
             Transformers, and the layers and aggregations of PyTorch Geometric.
         fuse_loss: runs the head and the loss of a Transformers causal language model as one
             :func:`linear_cross_entropy`. In training mode, a call with ``labels`` then returns no
-            logits. Where that cannot be done the model runs as before, and warns once.
+            logits. Where that cannot be done the model runs as before, and warns once. A head
+            that TRL has added becomes :func:`linear_logprobs`.
         precision: ``"fp8"`` runs those layers and experts in FP8, but for the output layer, routers
             and layers too small to gain; :func:`coverage` lists them. On GPUs other than Hopper
             they keep their type, and warn once.

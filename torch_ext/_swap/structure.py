@@ -32,6 +32,11 @@ def is_block(module: Module) -> bool:
     return hasattr(type(module), IS_BLOCK)
 
 
+def is_adapter(module: Module) -> bool:
+    """One of PEFT's, unless it is merged into its layer."""
+    return "base_layer" in module._modules and not getattr(module, "merged", False)
+
+
 def _without_adapter(module: Module) -> Any:
     return dict(module.named_children()).get("base_layer", module)
 

@@ -2,6 +2,7 @@
 
 from torch_ext.compat._bags import embedding_bag
 from torch_ext.compat._grouped import grouped_mm
+from torch_ext.compat._losses import linear_cross_entropy
 from torch_ext.compat._scatter import (
     scatter,
     scatter_add,
@@ -38,6 +39,7 @@ __all__ = [
     "gather_coo",
     "gather_csr",
     "grouped_mm",
+    "linear_cross_entropy",
     "scatter",
     "scatter_add",
     "scatter_log_softmax",

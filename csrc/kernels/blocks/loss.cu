@@ -17,13 +17,15 @@ struct Exponentiate {
   LossParams p;
   RowIn<RowTarget> targets;
   RowPartials<SpanSum> sums;
-  RowPartials<float> logit_sums;
+  RowPartials<float> logit_sums, moments;
 
   TX_DEVICE void operator()(auto& values) const {
     values.each_part([&](auto&&... each) { exponentiate(each...); }, targets);
   }
 
  private:
+  static constexpr float kFarBelow = std::numeric_limits<float>::max();
+
   TX_DEVICE bool is_capped() const { return p.loss.softcap > 0; }
 
   // No branch has an `else`: with two ways to change the accumulators, ptxas would copy them.
@@ -49,16 +51,30 @@ struct Exponentiate {
     const float top = part.fold([&](int i) { return x[i]; }, Larger{});
     const float offset = top - target.reference() > p.reach ? top : target.reference();
     const auto power = [&](int i) {
-      const float exponent = fmaf(x[i] - offset, float{activations::kLog2E}, p.lift);
+      const float exponent = fmaf(x[i] - offset, p.to_exponent, p.lift);
       // The faster one flushes subnormal results.
       return Float16<T> ? activations::power_of_two(exponent) : exp2f(exponent);
     };
+    if (__builtin_expect(moments.data != nullptr, 0)) {
+      // A logit of -inf counts as 0.
+      const auto moment = [&](int i) { return power(i) * fmaxf(x[i] - offset, -kFarBelow); };
+      moments.store(part, part.fold(moment, Plus{}));
+      bool is_beaten = top > target.logit;
+      if (__any_sync(kAllLanes, top == target.logit)) {
+        const auto if_before = [&](int i) { return part.offset(i) < own ? x[i] : -INFINITY; };
+        is_beaten |= part.fold(if_before, Larger{}) == target.logit;
+      }
+      // Any span may say so.
+      if (is_beaten && part.row < part.row_end && part.lane % P::kLanes == 0) {
+        p.loss.is_top1[part.row] = 0;
+      }
+    }
     // The stored values also carry the slope of the tanh, and the sum does not.
     float capped_sum = 0;
     if (__builtin_expect(is_capped(), 0)) {
       const auto take_slope = [&](int i) {
         const float value = power(i);
-        x[i] += __logf(p.slope_at(x[i]));
+        x[i] = fmaf(__logf(p.slope_at(x[i])), p.temperature, x[i]);
         return value;
       };
       capped_sum = part.fold(take_slope, Plus{});
@@ -76,18 +92,24 @@ void run_loss(const Product& product, const CrossEntropy& loss, Context& context
   Launcher launcher(product, Exponentiate<T>::kTraits, {}, context);
   const auto rows = static_cast<unsigned>(logits.size.row);
   const int64_t partials = launcher.spans() * rows;
+  const auto partials_if = [&](bool is_wanted) {
+    return is_wanted ? context.allocate_array<float>(partials) : nullptr;
+  };
   const LossParams shared{
       .loss = loss,
       .targets = context.allocate_array<RowTarget>(rows),
       .sums = context.allocate_array<SpanSum>(partials),
-      .logit_sums = loss.label_smoothing > 0 ? context.allocate_array<float>(partials) : nullptr,
+      .logit_sums = partials_if(loss.label_smoothing > 0 || loss.entropies != nullptr),
+      .moments = partials_if(loss.entropies != nullptr),
       .rows = static_cast<int>(rows),
       .cols = static_cast<int>(logits.size.col),
       .spans = static_cast<int>(launcher.spans()),
       .vectors_per_span = Divisor(launcher.span_cols() / kVectorSize<T>),
       .inverse_softcap = loss.softcap > 0 ? 1 / loss.softcap : 0,
-      .reach = kReach,
-      .lift = -std::log2(loss.gradient_unit)};
+      .reach = kReach / loss.inverse_temperature,
+      .lift = -std::log2(loss.gradient_unit),
+      .to_exponent = float{activations::kLog2E} * loss.inverse_temperature,
+      .temperature = 1 / loss.inverse_temperature};
   const RowParams params{shared,
                          logits.a.view,
                          logits.b.view,
@@ -95,8 +117,11 @@ void run_loss(const Product& product, const CrossEntropy& loss, Context& context
                          logits.output.out,
                          static_cast<int>(logits.k())};
   launch(target_kernel<T>, {ceil_div(rows, kRowWarps), kRowThreads}, params, context);
-  launcher.run<T>(
-      Exponentiate<T>{shared, {shared.targets}, {shared.sums, rows}, {shared.logit_sums, rows}});
+  launcher.run<T>(Exponentiate<T>{shared,
+                                  {shared.targets},
+                                  {shared.sums, rows},
+                                  {shared.logit_sums, rows},
+                                  {shared.moments, rows}});
   launch(loss_kernel<T>, {ceil_div(rows, kLossRows), kRowThreads}, params, context);
 }
 

@@ -14,8 +14,7 @@ using epilogues::over_lanes;
 using epilogues::Plus;
 
 struct alignas(8) RowTarget {
-  static constexpr int kIgnored = -1;
-  // Capped, if logits are. An ignored row has that of column 0.
+  // Capped, if logits are. A row without a class is zeros, and has that of column 0.
   float logit;
   int col;
 
@@ -26,7 +25,8 @@ struct alignas(8) RowTarget {
   static constexpr float kLargest = std::numeric_limits<float>::max();
 };
 
-// What a span stored in a row is exp(logit - offset) / gradient_unit, and 0 for the target.
+// What a span stored in a row is exp((logit - offset) / temperature) / gradient_unit, and 0 for the
+// target.
 struct alignas(8) SpanSum {
   float offset, sum;
 };
@@ -34,14 +34,17 @@ struct alignas(8) SpanSum {
 struct LossParams {
   CrossEntropy loss;
   RowTarget* targets;
-  // [span][row]. The logits are added up only for label smoothing.
+  // [span][row]. The logits are added up only for label smoothing and the statistics, and the
+  // stored values times (logit - offset) only for those.
   SpanSum* sums;
-  float* logit_sums;
+  float *logit_sums, *moments;
   int rows, cols, spans;
   Divisor vectors_per_span;
   float inverse_softcap;
   // How far a span's logits may lie above the reference, and log2(1 / gradient_unit).
   float reach, lift;
+  // What a logit is multiplied by for a power of two, and its temperature.
+  float to_exponent, temperature;
 
   TX_DEVICE float capped(float logit) const {
     return loss.softcap * tanhf(logit * inverse_softcap);
@@ -84,19 +87,15 @@ __global__ void __launch_bounds__(kRowThreads) target_kernel(const __grid_consta
   const int row = blockIdx.x * kRowWarps + threadIdx.x / kWarpSize;
   wait_for_previous_kernel();
   if (row >= p.shared.rows) return;
-  const void* address = loss.target.address({.col = row});
-  const int64_t target = loss.target.dtype == DType::Int32 ? *static_cast<const int*>(address)
-                                                           : *static_cast<const int64_t*>(address);
-  const bool is_ignored = target == loss.ignore_index;
-  TX_DEVICE_CHECK(is_ignored || (0 <= target && target < p.shared.cols),
-                  "a target is outside the vocabulary");
-  const int col = is_ignored ? 0 : static_cast<int>(target);
+  const int target = loss.classes[row];
+  const bool is_ignored = target == kNoRow;
+  const int col = is_ignored ? 0 : target;
   const auto part = [&](const MatrixView& matrix, int at_row, int k) {
     const T* first = static_cast<const T*>(matrix.data) + matrix.stride.dot({0, 0, at_row, k});
     return convert_each<float>(load<kSize>(first, matrix.stride.col, p.k - k));
   };
   float logit = 0;
-  for (int k = lane_id() * kSize; k < p.k; k += kWarpSize * kSize) {
+  for (int k = lane_id() * kSize; !is_ignored && k < p.k; k += kWarpSize * kSize) {
     const auto x = part(p.input, row, k);
     const auto w = part(p.weight, col, k);
 #pragma unroll
@@ -106,7 +105,8 @@ __global__ void __launch_bounds__(kRowThreads) target_kernel(const __grid_consta
   if (lane_id() != 0) return;
   if (p.bias) logit += load_scalar<float>(p.bias.address({.col = col}), p.bias.dtype);
   if (loss.softcap > 0) logit = p.shared.capped(logit);
-  p.shared.targets[row] = {logit, is_ignored ? RowTarget::kIgnored : col};
+  p.shared.targets[row] = {logit, target};
+  if (loss.is_top1 != nullptr) loss.is_top1[row] = is_ignored ? 0 : 1;
 }
 
 // x = x * exp(its span's offset - top) * factor - shift, by a whole block.
@@ -129,7 +129,7 @@ TX_DEVICE void rescale_row(const LossParams& p, int row, T* values, float top, f
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (const int at = first + i * kRowThreads; at < count) {
-        const float scale = __expf(offsets[i] - top) * factor;
+        const float scale = __expf((offsets[i] - top) * p.loss.inverse_temperature) * factor;
         const auto x = widen(loaded[i]);
         vectors[at] = narrow<T>(
             make_fragment<kVectorSize<T>>([&](int e) { return fmaf(x[e], scale, -shift); }));
@@ -151,28 +151,47 @@ __global__ void __launch_bounds__(kRowThreads)
   const int row = min(first_row + static_cast<int>(threadIdx.x % kLossRows), p.rows - 1);
   wait_for_previous_kernel();
   const RowTarget target = p.targets[row];
-  const bool counts = target.col != RowTarget::kIgnored;
+  const bool counts = target.col != kNoRow;
+  const bool has_statistics = p.moments != nullptr;
+  const float inverse_temperature = p.loss.inverse_temperature;
+  // The product may have left out such a row.
+  const int spans = counts ? p.spans : 0;
 
   float top = target.reference();
 #pragma unroll 4
-  for (int64_t span = threadIdx.x / kLossRows; span < p.spans; span += kStep) {
+  for (int64_t span = threadIdx.x / kLossRows; span < spans; span += kStep) {
     top = fmaxf(top, p.sums[span * p.rows + row].offset);
   }
   top = over_spans(top, Larger{});
   float others = 0;
   float logits = 0;
+  float moment = 0;
 #pragma unroll 4
-  for (int64_t span = threadIdx.x / kLossRows; span < p.spans; span += kStep) {
-    const SpanSum part = p.sums[span * p.rows + row];
-    others += part.sum * expf(part.offset - top);
-    if (smoothing > 0) logits += p.logit_sums[span * p.rows + row];
+  for (int64_t span = threadIdx.x / kLossRows; span < spans; span += kStep) {
+    const int64_t at = span * p.rows + row;
+    const SpanSum part = p.sums[at];
+    const float weight = expf((part.offset - top) * inverse_temperature);
+    others += part.sum * weight;
+    if (p.logit_sums != nullptr) logits += p.logit_sums[at];
+    if (has_statistics) {
+      const float own = fmaf(part.offset - top, part.sum, p.moments[at]);
+      moment += weight > 0 ? own * weight : 0;
+    }
   }
   others = over_spans(others, Plus{}) * unit;
-  const float below_top = target.logit - top;
+  if (p.logit_sums != nullptr) logits = over_spans(logits, Plus{}) / p.cols;
+  const float below_top = (target.logit - top) * inverse_temperature;
   const float total = others + expf(below_top);
-  float loss = log1pf(others + expm1f(below_top)) - (1 - smoothing) * below_top;
-  if (smoothing > 0) loss += smoothing * (top - over_spans(logits, Plus{}) / p.cols);
+  const float log_total = log1pf(others + expm1f(below_top));
+  float loss = log_total - (1 - smoothing) * below_top;
+  if (smoothing > 0) loss += smoothing * (top - logits);
   if (speaks) p.loss.losses[row] = counts ? loss : 0;
+  if (has_statistics) {
+    moment = over_spans(moment, Plus{}) * unit * inverse_temperature;
+    if (expf(below_top) > 0) moment += expf(below_top) * below_top;
+    if (speaks) p.loss.entropies[row] = counts ? log_total - moment / total : 0;
+    if (speaks) p.loss.mean_logits[row] = counts ? logits * inverse_temperature : 0;
+  }
   if (!params.out) return;
 
   // In bf16 the usual row stays as it is, with all of its spans on the same offset.

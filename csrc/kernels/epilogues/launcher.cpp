@@ -86,7 +86,8 @@ gemm::Problem Launcher::fused_problem() const {
 
 // Which outputs are wanted plays no part, as that must not change the bits.
 std::optional<gemm::Plan> Launcher::plan_fused() const {
-  const auto& [problem, forced, groups, factors, is_done, needs_pass, sums_bytes] = product_;
+  const auto& [problem, forced, groups, factors, is_done, needs_pass, sums_bytes, planned_rows] =
+      product_;
   const DType dtype = problem.a.view.dtype;
   const bool has_whole_lines =
       has_aligned_tiles_ && (problem.output.pads_rows || cols() * size_of(dtype) % kLineBytes == 0);
@@ -97,6 +98,7 @@ std::optional<gemm::Plan> Launcher::plan_fused() const {
   }
   gemm::Shape shape = groups ? hopper::grouped_shape(fused_problem(), *groups, context_)
                              : hopper::shape_of(fused_problem(), /*split_k=*/1, context_);
+  if (planned_rows > 0) shape.m = planned_rows;
   shape.has_tile = traits_.has_tile;
   shape.may_gather = groups.has_value();
   shape.keeps_operands = shape.long_epilogue = shape.out_by_vector = true;
@@ -182,7 +184,10 @@ void Launcher::run_passes_on_sums(const Launch<Placement>& launch) {
                                 {.row = out.stride.row / growth, .col = 1}}
                    : allocate_matrix(size, wide, kLineBytes, context_, /*is_result=*/true);
       const Output output{.out = sums, .bias = from_col(whole.output.bias, first)};
-      gemm::run({size, whole.a, rows_of(whole.b, first, size.col), output, whole.allow_tf32},
+      // The pass reads every row.
+      gemm::Operand a = whole.a;
+      a.limit = {};
+      gemm::run({size, a, rows_of(whole.b, first, size.col), output, whole.allow_tf32},
                 {.forced = product_.forced}, context_);
       Placement placement = placement_of(from_col(sums, -first));
       placement.result = out;

@@ -28,6 +28,9 @@ struct Product {
   bool needs_pass = false;
   // What a pass may take for sums beside an aligned result, but at least a span of each row.
   int64_t sums_bytes = int64_t{32} << 20;
+  // If not 0, the fused kernel is chosen as for so many rows. Equal rows of two such products then
+  // get the same bits.
+  int64_t planned_rows = 0;
 };
 
 class Launcher {

@@ -22,6 +22,12 @@ Problem part_of(const Problem& whole, const Coord& first, const Coord& size, int
   part.size = size;
   part.a = {moved(whole.a.view, {first.outer, first.inner, first.row, first_k}), size, size.row, k};
   part.b = {moved(whole.b.view, {first.outer, first.inner, first.col, first_k}), size, size.col, k};
+  const auto limit_from = [&](Limit limit, int64_t row) {
+    limit.first += static_cast<int>(limit.side == Limit::Side::Sum ? first_k : row);
+    return limit;
+  };
+  part.a.limit = limit_from(whole.a.limit, first.row);
+  part.b.limit = limit_from(whole.b.limit, first.col);
   Output& output = part.output;
   for (MatrixView* view : {&output.out, &output.c, &output.bias, &output.pre_activation}) {
     *view = moved(*view, first);

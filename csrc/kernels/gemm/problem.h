@@ -6,6 +6,7 @@
 
 #include "kernels/core/output.h"
 #include "kernels/gemm/math.h"
+#include "kernels/gemm/work_tile.h"
 
 namespace torch_ext::gemm {
 
@@ -30,6 +31,8 @@ struct Operand {
   std::vector<Operand> segments;
   int across = 1;
   bool is_paired = false;
+  // Of its rows or of the sum, for 16 bits on Hopper. At most one operand has one.
+  Limit limit;
 
   Operand(const MatrixView& matrix, const Coord& batch, int64_t rows, int64_t k)
       : view(matrix),
@@ -81,6 +84,12 @@ struct Problem {
   bool allow_tf32 = false;
 
   int64_t k() const { return a.size.col; }
+
+  Limit limit() const {
+    if (!b.limit) return a.limit;
+    return {b.limit.count, b.limit.first,
+            b.limit.side == Limit::Side::Rows ? Limit::Side::Cols : b.limit.side};
+  }
 
   // Whether neighbouring rows of the result are closer in memory than neighbouring columns.
   bool is_by_columns() const {

@@ -26,7 +26,7 @@ std::optional<light::Plan> light_plan_for(const Problem& problem, const Options&
   const Forced& forced = options.forced;
   const auto& forced_plan = options.light_plan;
   if (options.split_k || forced.cublas || forced.hopper || forced.plan ||
-      is_fp8(problem.a.view.dtype) || context.leaves_sms()) {
+      is_fp8(problem.a.view.dtype) || context.leaves_sms() || problem.limit()) {
     return std::nullopt;
   }
   const light::Shape shape = light::shape_of(problem, otherwise, context);

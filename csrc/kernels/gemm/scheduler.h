@@ -60,6 +60,8 @@ struct Schedule {
   int cluster_slices = 1;
   // Is 0 between launches. Not needed if each worker has just its own claim.
   unsigned* counter = nullptr;
+  // Only for 16 bits.
+  Limit limit;
 
   TX_HOST_DEVICE const Schedule& exact() const { return *this; }
   TX_HOST_DEVICE int tape_length() const { return split_tiles * pitch.value(); }
@@ -147,6 +149,28 @@ class Claim {
   // The current share's second tile is done, and its first is next.
   int has_crossed_ = 0;
 };
+
+// Cuts the work down to the schedule's limit, of which so much is in use. A tile that is left with
+// nothing takes one k block past an edge, which reads as zeros, so that no role needs to know.
+TX_HOST_DEVICE void apply_limit(WorkTile& work, const Schedule& s, int used, int rank) {
+  constexpr int kBlockK = block_k(Math::Bf16);
+  if (s.limit.side == Limit::Side::Sum) {
+    const int end = (std::max(used, 0) + kBlockK - 1) / kBlockK;
+    work.k_blocks = std::min(work.k_end(), end) - work.k_begin;
+    if (work.k_blocks <= 0) work.k_begin = s.k_blocks;
+    if (work.k_blocks <= 0 || work.k_first >= end) work.k_first = work.k_begin;
+    work.k_blocks = std::max(work.k_blocks, 1);
+    return;
+  }
+  const TileOrder& order = s.order;
+  const int of_cluster = s.limit.side == Limit::Side::Rows
+                             ? work.origin.row - order.cluster.row_of(rank) * order.tile_rows
+                             : work.origin.col - order.cluster.col_of(rank) * order.tile_cols;
+  if (of_cluster < ((used + kBlockK - 1) & -kBlockK)) return;
+  work.origin.col = (s.cols + kBlockK - 1) & -kBlockK;
+  work.k_first = work.k_begin;
+  work.k_blocks = 1;
+}
 
 // The launches that run `plan` on a result of `size`, which is already swapped if the plan is.
 std::vector<Schedule> make_schedules(const Plan& plan, const Coord& size, int k_blocks,

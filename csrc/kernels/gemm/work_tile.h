@@ -18,6 +18,20 @@ struct Cluster {
   TX_HOST_DEVICE int col_of(int rank) const { return rank >> rows / 2; }
 };
 
+// How much of one side of a product is in use, where only the device knows that. Of the result's
+// rows or columns, those past the next multiple of 64 may stay unwritten. Of the sum, the terms up
+// to that multiple must be zeros, and the others are not read.
+struct Limit {
+  enum class Side : int { Rows, Cols, Sum };
+
+  // Null for none. The side starts at `first` of what it counts.
+  const int* count = nullptr;
+  int first = 0;
+  Side side = Side::Rows;
+
+  TX_HOST_DEVICE explicit operator bool() const { return count != nullptr; }
+};
+
 // A tile's matrix in the two batch dimensions, and its first row and column.
 struct TileOrigin {
   int outer, inner, row, col;

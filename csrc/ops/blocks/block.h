@@ -16,26 +16,14 @@ inline void autocast_pair(Tensor& operand, Tensor& differentiated) {
 
 template <class Block>
 class BlockOperator {
- public:
-  static void define(torch::Library& library, const std::string& positional,
-                     const std::string& keywords) {
-    define_operator(library,
-                    c10::str(Block::kName, "(", positional, ", *, ", keywords, ") -> Tensor"));
-    implement_with_formula<Block, transformed>(library);
-    using enum c10::DispatchKey;
-    implement_packed<Block, autocast>(library, AutocastCUDA);
-    implement_packed<Block, autocast>(library, AutocastCPU);
-  }
-
- private:
-  static Tensor autocast(Block args) {
+  static auto autocast(Block args) {
     const c10::impl::ExcludeDispatchKeyGuard once(c10::autocast_dispatch_keyset);
     const Block to = casts(args) ? args.autocast() : args;
     return run_tracked(args, to);
   }
 
   // torch.func comes before autocast, and would skip it.
-  static Tensor transformed(Block args) {
+  static auto transformed(Block args) {
     if (casts(args) && at::autocast::is_autocast_enabled(args.input.device().type()))
       args.autocast();
     return run_by_formula(args);
@@ -45,6 +33,17 @@ class BlockOperator {
   static bool casts(const Block& args) {
     const auto is_elsewhere = [&](const Tensor& x) { return x.device() != args.input.device(); };
     return !args.input.is_meta() && !any_tensor(is_elsewhere, args);
+  }
+
+ public:
+  static void define(torch::Library& library, const std::string& positional,
+                     const std::string& keywords, const char* results = "Tensor") {
+    define_operator(library,
+                    c10::str(Block::kName, "(", positional, ", *, ", keywords, ") -> ", results));
+    implement_with_formula<Block, transformed>(library);
+    using enum c10::DispatchKey;
+    implement_packed<Block, autocast>(library, AutocastCUDA);
+    implement_packed<Block, autocast>(library, AutocastCPU);
   }
 };
 

@@ -1,51 +1,67 @@
-// A chunk of the loss, by our kernels or by gemm and ATen's, and how much memory it may take.
+// A chunk of the loss, by our kernels or by gemm and ATen's.
+#include "ops/loss/chunk.h"
+
 #include <ATen/OpMathType.h>
-#include <ATen/ops/_assert_async.h>
 
-#include <atomic>
-
-#include "ops/loss/loss.h"
-#include "ops/products/gemm_operator.h"
+#include "ops/loss/budget.h"
 
 namespace torch_ext::ops {
 namespace {
 
-std::atomic<int64_t> logit_bytes = int64_t{2} << 30;
-// Where the epilogue is a pass, one part in so many of those bytes is for the sums that it reads.
-constexpr int64_t kSumsShare = 64;
+// Below it a probability is 0 in any type, and -inf would make the product NaN.
+constexpr double kLeastLogProbability = -1e4;
 
-int64_t limit_logits(int64_t bytes) {
-  TORCH_CHECK(bytes > 0, "_limit_logits: expected a positive number of bytes, got ", bytes);
-  return logit_bytes.exchange(bytes);
+// After their cap and their temperature.
+struct Logits {
+  Tensor values;
+  // Of the tanh.
+  Tensor slope;
+
+  Logits(const Chunk& chunk, bool wants_slope) {
+    const Loss& args = chunk.args;
+    values = run_gemm({.a = chunk.input(),
+                       .b = args.weight.t(),
+                       .bias = args.bias,
+                       .out_dtype = at::toOpMathType(args.input.scalar_type())});
+    if (args.softcap) {
+      values.div_(*args.softcap).tanh_();
+      if (wants_slope) slope = values.square().neg_().add_(1);
+      values.mul_(*args.softcap);
+    }
+    if (args.temperature != 1) values.div_(args.temperature);
+  }
+};
+
+// [rows, 1]. A row without a class has 0.
+Tensor classes_of(const Chunk& chunk) {
+  return chunk.of(chunk.labelled.class_of).clamp_min(0).to(at::kLong).unsqueeze(1);
 }
 
-void composed_chunk(const Loss& chunk, const ChunkResults& results) {
-  const auto& [losses, logit_grads, row_factors] = results;
-  const int64_t classes = chunk.weight.size(0);
-  const Tensor target = chunk.target.to(at::kLong);
-  const Tensor is_ignored = target.eq(chunk.ignore_index);
+void composed_chunk(const Chunk& chunk, const ChunkResults& results) {
+  const auto& [values, logit_grads, row_factors] = results;
+  const int64_t classes = chunk.args.weight.size(0);
+  const Tensor is_ignored = chunk.of(chunk.labelled.class_of).lt(0);
   if (row_factors.defined()) row_factors.copy_(is_ignored.logical_not());
   if (classes == 0) {
-    losses.zero_();
+    values.zero_();
     return;
   }
-  Tensor x = run_gemm({.a = chunk.input,
-                       .b = chunk.weight.t(),
-                       .bias = chunk.bias,
-                       .out_dtype = losses.scalar_type()});
-  Tensor slope;
-  if (chunk.softcap) {
-    x.div_(*chunk.softcap).tanh_();
-    if (logit_grads.defined()) slope = x.square().neg_().add_(1);
-    x.mul_(*chunk.softcap);
+  auto [x, slope] = Logits(chunk, logit_grads.defined());
+  const Tensor index = classes_of(chunk);
+  const bool has_statistics = values.size(0) == kLossResults;
+  if (has_statistics) {
+    values[kIsTop1].copy_(x.argmax(1).eq(index.squeeze(1)));
+    values[kMeanLogits].copy_(x.mean(1));
   }
   x = x.log_softmax(1);
-  const double smoothing = chunk.label_smoothing;
-  const Tensor index = target.clamp(0, classes - 1).unsqueeze(1);
+  if (has_statistics) {
+    values[kEntropies].copy_(x.clamp_min(kLeastLogProbability).mul_(x.exp()).sum(1).neg_());
+  }
+  const double smoothing = chunk.args.label_smoothing;
   const Tensor own = x.gather(1, index);
-  Tensor loss = own.squeeze(1).mul(smoothing - 1);
-  if (smoothing > 0) loss.sub_(x.mean(1), smoothing);
-  losses.copy_(loss.masked_fill_(is_ignored, 0));
+  values[kLosses].copy_(own.squeeze(1)).mul_(smoothing - 1);
+  if (smoothing > 0) values[kLosses].sub_(x.mean(1), smoothing);
+  values.masked_fill_(is_ignored, 0);
   if (!logit_grads.defined()) return;
   x.exp_().scatter_(1, index, own.expm1().add_(smoothing));
   if (smoothing > 0) x.sub_(smoothing / static_cast<double>(classes));
@@ -54,68 +70,73 @@ void composed_chunk(const Loss& chunk, const ChunkResults& results) {
   logit_grads.copy_(x);
 }
 
-}  // namespace
-
-bool is_fused(const Loss& args) {
-  // The stored values would have to hold both the probability and the derivative of the tanh.
-  const bool needs_two_values = args.softcap && args.label_smoothing > 0;
-  return args.input.scalar_type() != at::kDouble && !needs_two_values &&
-         can(args.input.device(), Ability::Run);
-}
-
-c10::SymInt chunk_tokens_for(const Loss& args) {
-  const at::ScalarType dtype = args.input.scalar_type();
-  auto bytes = static_cast<int64_t>(c10::elementSize(dtype));
-  // The backward pass may compute earlier chunks again, beside the one that was kept. Whether it
-  // will must not change the bits.
-  if (args.reduction == LossReduction::None) bytes *= 2;
-  if (!is_fused(args)) {
-    const auto wide = static_cast<int64_t>(c10::elementSize(at::toOpMathType(dtype)));
-    bytes += wide * (args.softcap ? 3 : 2);
-  }
-  const c10::SymInt cols = padded_to_lines(args.weight.sym_size(0), dtype).max(1);
-  c10::SymInt row = cols * bytes;
-  int64_t budget = logit_bytes;
-  if (is_fused(args) && !can(args.input.device(), Ability::Fuse, dtype)) {
-    // A pass takes at least one span of each row.
-    row += cols.min(256) * int64_t{sizeof(float)};
-    budget -= budget / kSumsShare;
-  }
-  const c10::SymInt most = (c10::SymInt(budget - 1) / row).max(1);
-  const c10::SymInt tokens = args.target.sym_numel();
-  // Equal chunks take the least memory, and whole tiles the least time.
-  constexpr int64_t kTileRows = 256;
-  const c10::SymInt chunks = ((tokens + most - 1) / most).max(1);
-  const c10::SymInt equal = (tokens + chunks - 1) / chunks;
-  return ((equal + kTileRows - 1) / kTileRows * kTileRows).min(most).min(tokens);
-}
-
-void check_classes(const Loss& args) {
-  const int64_t classes = args.weight.size(0);
-  const Tensor target = args.target.flatten().to(at::kLong);
-  const Tensor is_bad =
-      target.lt(0).logical_or_(target.ge(classes)).logical_and_(target.ne(args.ignore_index));
-  if (target.is_cuda()) {
-    at::_assert_async(is_bad.any().logical_not_(), "torch_ext: a target is outside the vocabulary");
-  } else if (is_bad.any().item<bool>()) {
-    const auto position = is_bad.nonzero()[0].item<int64_t>();
-    TORCH_CHECK(false, Loss::kName, ": expected each target to be from 0 to ", classes - 1,
-                " or ignore_index, ", args.ignore_index, ", got ", target[position].item<int64_t>(),
-                " at position ", position);
-  }
-}
-
-void run_chunk(const Loss& chunk, const ChunkResults& results) {
+void run_piece(const Chunk& piece, const ChunkResults& results) {
   if constexpr (kHasCuda) {
-    if (is_fused(chunk) && chunk.weight.numel() > 0) {
-      return loss_chunk_cuda(chunk, results, logit_bytes / kSumsShare);
+    if (is_fused(piece.args) && piece.args.weight.numel() > 0) {
+      return loss_chunk_cuda(piece, results, sums_bytes());
     }
   }
-  composed_chunk(chunk, results);
+  composed_chunk(piece, results);
 }
 
-TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  library.def("_limit_logits(int bytes) -> int", TORCH_FN(limit_logits));
+}  // namespace
+
+Tensor Chunk::input(const Tensor& factors) const {
+  return ScaledRows{args.input, of(labelled.token_of), factors}.as_new();
+}
+
+void Chunk::run(const ChunkResults& results) const {
+  const int64_t step =
+      has_same_bits_in_any_chunk(args) ? rows() : piece_tokens_for(args).expect_int();
+  for (int64_t first = 0; first < rows(); first += step) {
+    const auto cut = [&](const Tensor& x, int64_t dim) {
+      return x.defined() && step < rows() ? x.slice(dim, first, first + step) : x;
+    };
+    run_piece({args, labelled, begin + first, std::min(begin + first + step, end)},
+              {cut(results.values, 1), cut(results.logit_grads, 0), cut(results.row_factors, 0)});
+  }
+}
+
+// A logit's gradient is p - 1 for its loss if it is the target's, and else p. For the entropy H it
+// is -p * (log p + H).
+Tensor Chunk::logit_gradients(const Tensor& of_losses, const Tensor& of_entropies) const {
+  auto [x, slope] = Logits(*this, /*wants_slope=*/true);
+  x = x.log_softmax(1).clamp_min_(kLeastLogProbability);
+  const Tensor index = classes_of(*this), upstream = of_losses.unsqueeze(1);
+  const Tensor own = x.gather(1, index).expm1_().mul_(upstream);
+  const Tensor probabilities = x.exp();
+  x.sub_(x.mul(probabilities).sum(1, true)).mul_(of_entropies.neg().unsqueeze(1));
+  const Tensor of_target = x.gather(1, index).mul_(probabilities.gather(1, index)).add_(own);
+  x.add_(upstream).mul_(probabilities).scatter_(1, index, of_target);
+  if (slope.defined()) x.mul_(slope);
+  return x.div_(args.temperature).to(args.input.scalar_type());
+}
+
+// A narrow head has faster kernels than the one that can.
+bool Chunk::leaves_out_rows() const {
+  constexpr int64_t kLeastSide = 64;
+  const int64_t classes = args.weight.size(0), hidden = args.weight.size(1);
+  return is_fused(args) && std::min(classes, hidden) >= kLeastSide && rows() > 0 &&
+         hidden * args.input.element_size() % kVectorBytes == 0 &&
+         can(args.input.device(), Ability::Fuse, args.input.scalar_type());
+}
+
+void Chunk::multiply(const GemmArgs& product, const Tensor& out, bool sums_rows) const {
+  if constexpr (kHasCuda) {
+    if (leaves_out_rows()) return multiply_limited_cuda(*this, product, out, sums_rows);
+  }
+  run_gemm_into(product, out);
+}
+
+std::vector<Chunk> chunks_from(const Loss& args, const Labelled& labelled, int64_t first,
+                               int64_t size) {
+  std::vector<Chunk> chunks;
+  const int64_t rows = labelled.rows();
+  // Those past the CPU's count are empty, and still start the sums.
+  for (; first < args.target.numel(); first += size) {
+    chunks.push_back({args, labelled, std::min(first, rows), std::min(first + size, rows)});
+  }
+  return chunks;
 }
 
 }  // namespace torch_ext::ops

@@ -1,4 +1,4 @@
-// The operator linear_cross_entropy, and the private ones that its autograd calls.
+// The operators linear_cross_entropy and linear_logprobs.
 #pragma once
 
 #include "ops/blocks/block.h"
@@ -17,6 +17,8 @@ struct Field<LossReduction> {
 
 struct Loss {
   static constexpr const char* kName = "linear_cross_entropy";
+  static constexpr const char* kForward = "_linear_cross_entropy_forward";
+  static constexpr const char* kBackward = "_linear_cross_entropy_backward";
   Tensor input;   // [..., H]
   Tensor weight;  // [V, H]
   Tensor target;  // [...]
@@ -25,77 +27,49 @@ struct Loss {
   int64_t ignore_index = 0;
   double label_smoothing = 0;
   std::optional<double> softcap;
+  // Only for linear_logprobs, whose first result is minus each token's loss.
+  bool is_logprobs = false;
+  double temperature = 1;
+  bool statistics = false;
 
   static auto fields(auto& x) {
     return std::tie(x.input, x.weight, x.target, x.bias, x.reduction, x.ignore_index,
                     x.label_smoothing, x.softcap);
   }
 
+  const char* caller() const { return is_logprobs ? "linear_logprobs" : kName; }
   ResultSpec check() const;
   Tensor run() const;
+  // In differentiable operators: [tokens, V], after the cap and the temperature.
+  Tensor logits() const;
   Tensor unfused() const;
   Tensor differentiate(const Loss& to) const;
   Loss autocast();
 };
 
-// Gives the loss, and then what the backward pass needs.
-struct LossForward {
-  static constexpr const char* kName = "_linear_cross_entropy_forward";
-  Loss args;
-  c10::SymInt chunk_tokens;
-  // Whether the input, the weight and the bias get gradients.
-  std::array<bool, 3> wanted{};
+// It gives the log-probabilities, and with the statistics the entropy, is_top1 and the mean logit.
+struct Logprobs : Loss {
+  static constexpr const char* kName = "linear_logprobs";
+  static constexpr const char* kForward = "_linear_logprobs_forward";
+  static constexpr const char* kBackward = "_linear_logprobs_backward";
 
-  static auto fields(auto& x) {
-    return std::tuple_cat(Loss::fields(x.args), std::tie(x.chunk_tokens, x.wanted));
+  Logprobs(Loss args = {}) : Loss(std::move(args)) {
+    reduction = LossReduction::None;
+    is_logprobs = true;
   }
 
-  std::vector<Tensor> run() const;
-};
-
-// Gives the gradients of the input, the weight and the bias, each if it has a type.
-struct LossBackward {
-  static constexpr const char* kName = "_linear_cross_entropy_backward";
-  Loss args;
-  c10::SymInt chunk_tokens;
-  Tensor grad;
-  at::TensorList state;
-  OptionalDtype input_dtype, weight_dtype, bias_dtype;
-
   static auto fields(auto& x) {
-    return std::tuple_cat(
-        Loss::fields(x.args),
-        std::tie(x.chunk_tokens, x.grad, x.state, x.input_dtype, x.weight_dtype, x.bias_dtype));
+    return std::tie(x.input, x.weight, x.target, x.bias, x.temperature, x.softcap, x.ignore_index,
+                    x.statistics);
   }
 
-  std::tuple<Tensor, Tensor, Tensor> run() const;
+  variable_list run() const;
+  variable_list unfused() const;
+  variable_list differentiate(const Logprobs& to) const;
+  Logprobs autocast() { return Loss::autocast(); }
 };
 
-// What a chunk of tokens gives. The gradient of a token's loss by its logits is
-// gradient_unit * row_factors * logit_grads, which leaves a kernel free not to normalise.
-struct ChunkResults {
-  Tensor losses;  // [tokens]
-  // [tokens, V] in the operands' type, on cache lines, and [tokens]. Both may be undefined.
-  Tensor logit_grads, row_factors;
-};
-
-// Lifts small probabilities into the range of fp16.
-inline double gradient_unit(at::ScalarType dtype) { return dtype == at::kHalf ? 0x1p-14 : 1; }
-
-// Takes an input of [tokens, H].
-void run_chunk(const Loss& chunk, const ChunkResults& results);
-
-// A pass may take so many bytes of fp32 logits beside the chunk's.
-void loss_chunk_cuda(const Loss& chunk, const ChunkResults& results, int64_t sums_bytes);
-void scale_rows_cuda(const Tensor& x, const Tensor& factors, const Tensor& out);
-
-// Whether our kernels serve the call. Otherwise ATen's do, and each logit takes more memory.
-bool is_fused(const Loss& args);
-
-// On the CPU an error, and on CUDA a device assertion.
-void check_classes(const Loss& args);
-
-// How many tokens to take at a time, so that their logits stay within the bound.
-c10::SymInt chunk_tokens_for(const Loss& args);
+// Whether the input, the weight and the bias get gradients.
+using Learns = std::array<bool, 3>;
 
 }  // namespace torch_ext::ops

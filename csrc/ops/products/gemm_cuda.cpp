@@ -101,8 +101,11 @@ std::vector<int64_t> explain(const Tensor& a, const Tensor& b, const OptionalTen
 
 }  // namespace
 
-void gemm_cuda(const GemmArgs& args, const Tensor& out) {
-  for_each_problem(args, out, [&](const gemm::Problem& problem, Context& context) {
+void gemm_cuda(const GemmArgs& args, const Tensor& out) { limited_gemm_cuda(args, out, {}); }
+
+void limited_gemm_cuda(const GemmArgs& args, const Tensor& out, const gemm::Limit& limit) {
+  for_each_problem(args, out, [&](gemm::Problem& problem, Context& context) {
+    problem.a.limit = limit;
     gemm::run(problem, options_of(args), context);
   });
 }

@@ -39,6 +39,9 @@ inline void add_scales(gemm::Problem& problem, const GemmArgs& args, MatrixView 
 // The backend, which takes checked arguments.
 void gemm_cuda(const GemmArgs& args, const Tensor& out);
 
+// The same for matrices of 16 bits on Hopper, with a limit of a's rows or of the sum.
+void limited_gemm_cuda(const GemmArgs& args, const Tensor& out, const gemm::Limit& limit);
+
 // `out` may be undefined.
 gemm::Problem describe_segments(const Segments& segments, const Tensor& out);
 

@@ -5,7 +5,7 @@ from types import MethodType
 
 from torch.nn import Module
 
-from torch_ext._swap import block_class, reverted_class, traces
+from torch_ext._swap import block_class, reverted_class, traces, trl_head
 from torch_ext._swap.classes import (
     bypass_of,
     has_foreign_forward,
@@ -59,9 +59,13 @@ class LossConverter(BlockConverter):
 
     def match(self, conversion: Conversion) -> Iterator[Module]:
         if conversion.fuse_loss:
-            yield from language_models(conversion.model) or [conversion.model]
+            # An engine around the model may have got TRL's head.
+            of_trl = [*filter(trl_head.has_trl_head, conversion.model.modules())]
+            yield from of_trl or language_models(conversion.model) or [conversion.model]
 
     def apply(self, conversion: Conversion, module: Module) -> None:
+        if trl_head.has_trl_head(module):
+            return trl_head.convert_head(module)
         obstacle = _convert_loss(module)
         # An encoder beside a language model was not meant.
         if obstacle is NO_LANGUAGE_MODEL and any(
@@ -73,6 +77,7 @@ class LossConverter(BlockConverter):
 
     def undo(self, model: Module, module: Module) -> None:
         vars(module).pop(HEAD, None)
+        trl_head.revert_head(module)
         super().undo(model, module)
 
     def is_converted(self, module: Module) -> bool:

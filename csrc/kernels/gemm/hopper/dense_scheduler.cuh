@@ -2,6 +2,7 @@
 // further ones from a counter. One that starts late, as when NCCL holds its SM, finds none left.
 #pragma once
 
+#include "kernels/core/launch.cuh"
 #include "kernels/gemm/hopper/pipeline.cuh"
 
 namespace torch_ext::gemm::hopper {
@@ -24,6 +25,7 @@ class ClaimScheduler {
 
   TX_DEVICE WorkTile first() const {
     const Schedule& schedule = schedule_.exact();
+    if (is_limited()) wait_for_previous_kernel();
     return take_from(schedule, Claim::own(schedule, cluster().index_of(blockIdx.x)), true);
   }
 
@@ -63,10 +65,16 @@ class ClaimScheduler {
   }
 
   TX_DEVICE const Cluster& cluster() const { return schedule_.order.cluster; }
+  TX_DEVICE bool is_limited() const {
+    return std::is_same_v<Source, Schedule> && __builtin_expect(bool{schedule_.limit}, 0);
+  }
   TX_DEVICE int rank() const { return cluster().rank_of(blockIdx.x); }
 
   TX_DEVICE WorkTile take_from(const Schedule& schedule, Claim claim, bool is_new) const {
     WorkTile tile = claim.next(schedule, rank());
+    if (is_limited()) {
+      apply_limit(tile, schedule, *schedule.limit.count - schedule.limit.first, rank());
+    }
     const bool draws = schedule_.counter != nullptr;
     tile.is_last = !draws && claim.is_done();
     tile.reports_start = draws && is_new;

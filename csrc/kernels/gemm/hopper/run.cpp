@@ -266,6 +266,7 @@ void for_each_launch(const Problem& problem, const Plan& plan, Context& context,
   }
   for (const Schedule& schedule : schedules) {
     params.scheduler = with_counter(schedule, context);
+    params.scheduler.limit = problem.limit();
     launch(params);
   }
 }
