@@ -184,7 +184,11 @@ def blocks() -> None:
             return tx.linear_cross_entropy(x, weight, target, bias, ignore_index=-1, **options)
 
         def logprobs(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-            shared = {"softcap": options.get("softcap"), "ignore_index": -1, "statistics": True}
+            shared: Any = {
+                "softcap": options.get("softcap"),
+                "ignore_index": -1,
+                "statistics": True,
+            }
             return tx.linear_logprobs(x, weight, few, bias, temperature=0.7, **shared).logprobs
 
         for function in (loss, logprobs):

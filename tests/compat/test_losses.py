@@ -61,6 +61,15 @@ def test_one_sample(device):
     torch.testing.assert_close(*losses)
 
 
+def test_large_class_weights_in_fp16_and_targets_of_one_byte(device):
+    tensors = arguments(device)
+    tensors["weight"] *= 1e6
+    expected = stock(**tensors, label_smoothing=0.1)
+    with torch.autocast(device, torch.float16):
+        loss = ours(**tensors | {"target": tensors["target"].byte()}, label_smoothing=0.1)
+    torch.testing.assert_close(loss, expected, rtol=1e-3, atol=0)
+
+
 def test_probabilities_and_more_dimensions_take_the_formula(device):
     tensors = arguments(device)
     tensors["target"] = torch.randn(90, 50, device=device).softmax(1)

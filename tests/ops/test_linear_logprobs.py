@@ -104,6 +104,19 @@ def test_a_policy_and_its_reference_round_alike(hopper, limit):
             assert_same_bits(everything(call, statistics=False)[0].logprobs, policy)
 
 
+class Head(torch.nn.Module):
+    def forward(self, input, weight, target, bias):
+        return tx.linear_logprobs(input, weight, target, bias, temperature=0.5, statistics=True)
+
+
+def test_compiled_and_exported_with_statistics(device, fresh_compiler, tmp_path):
+    tensors = {k: x.contiguous() for k, x in Logprobs(SIZE, torch.float32, device).tensors.items()}
+    torch.export.save(torch.export.export(Head(), (), tensors), tmp_path / "head.pt2")
+    loaded = torch.export.load(tmp_path / "head.pt2").module()
+    for module in (loaded, torch.compile(Head(), fullgraph=True, dynamic=True)):
+        assert_same_bits(module(**tensors)._asdict(), Head()(**tensors)._asdict())
+
+
 def ignore_all_but(call, count):
     target = call.tensors["target"].view(-1)
     target[torch.randperm(len(target))[count:]] = IGNORED
@@ -148,10 +161,12 @@ PLANS = [
 
 @pytest.mark.parametrize("plan", PLANS, ids=str)
 @pytest.mark.parametrize("count", [0, 70, 530])
-def test_every_kind_of_plan_leaves_rows_out(hopper, plan, count):
-    call = Loss((900, 328, 1100), torch.bfloat16, hopper, ignoring=False, reduction="sum")
+@pytest.mark.parametrize(("classes", "limit"), [(1100, None), (1100, 700_000), (20_000, None)])
+def test_every_kind_of_plan_leaves_rows_out(hopper, plan, count, classes, limit):
+    call = Loss((900, 328, classes), torch.bfloat16, hopper, ignoring=False, reduction="sum")
     ignore_all_but(call, count)
-    call.check_under(plan)
+    with logits_limited(limit):
+        call.check_under(plan)
 
 
 @pytest.mark.parametrize("kind", ["mean", "logprobs"])
@@ -166,6 +181,15 @@ def test_a_replayed_graph_follows_the_count(hopper, kind):
             ignore_all_but(call, count)
             graph.replay()
             call.assert_right(outcome)
+
+
+@pytest.mark.parametrize("count", [0, 700, 768, 769, 1280, 1281, 2048])
+@pytest.mark.parametrize("aligned", [True, False])
+def test_a_long_product_has_a_plan_for_each_count(hopper, count, aligned):
+    layout = {"aligned": aligned}
+    call = Loss((2048, 1024, 33000), torch.bfloat16, hopper, False, layout=layout, ignoring=False)
+    ignore_all_but(call, count)
+    call.check()
 
 
 def test_the_logits_of_ignored_tokens_are_never_written(hopper):

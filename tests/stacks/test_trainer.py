@@ -116,8 +116,15 @@ def test_convert_trainer(device, kind, options, is_fused, builds_anew, tmp_path)
     assert (products.losses, products.mlps) == (2 * is_fused, 4)
 
 
+def test_a_later_trainer_gets_its_logits_back(tmp_path):
+    model, tokens = models.build(models.llama, "cpu").train(), models.tokens("cpu")
+    for kind in (transformers.Trainer, ReadsLogits):
+        tx.nn.convert_trainer(kind(model, transformers.TrainingArguments(tmp_path, use_cpu=True)))
+        assert (model(tokens, labels=tokens).logits is None) == (kind is transformers.Trainer)
+
+
 def test_convert_trainer_takes_only_a_trainer():
     with pytest.raises(
-        TypeError, match="expected trainer to be a transformers.Trainer, got Linear"
+        TypeError, match=r"expected trainer to be a transformers.Trainer, got Linear"
     ):
         tx.nn.convert_trainer(torch.nn.Linear(2, 2))

@@ -164,6 +164,20 @@ def test_a_support_set_stays_with_trl(device, tmp_path, heads):
     assert not output.log_probs.any()
 
 
+def test_a_head_in_fp32(device, tmp_path, heads, recwarn):
+    model = models.build(QWEN, device)
+    check_beside_stock("grpo", model, tmp_path, heads, cast_lm_head_to_fp32=True)
+    assert not [each for each in recwarn if "torch_ext" in str(each.message)]
+
+
+def test_a_precomputed_reference_warns(tmp_path):
+    trainer = make_trainer(
+        "dpo", models.build(QWEN, "cpu"), tmp_path, precompute_ref_log_probs=True
+    )
+    with pytest.warns(UserWarning, match="precompute_ref_log_probs"):
+        tx.nn.convert_trainer(trainer)
+
+
 def test_an_unknown_version_keeps_its_head(tmp_path, heads, monkeypatch):
     trainer = make_trainer("completions", models.build(QWEN, "cpu"), tmp_path, max_steps=1)
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="keeps TRL's own head"):

@@ -111,4 +111,4 @@ def branches_from(product: Node) -> Iterator[Branch]:
     while branch:
         yield branch
         step = only_reader(branch.end)
-        branch = step and _longer(branch, step)
+        branch = _longer(branch, step) if step else None

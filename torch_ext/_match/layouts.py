@@ -75,6 +75,8 @@ def is_rounded_later(node: Node, dtype: torch.dtype) -> bool:
 def hand_on_narrowed(node: Node, dtype: torch.dtype) -> None:
     """It now has a narrower type than it was traced with, which only a cache would keep."""
     for mark in [each for each in node.users if each.target is IN_ANY_LAYOUT]:
+        readers = list(mark.users)
         with node.graph.inserting_after(mark):
             cast = insert(aten.to.dtype, mark, dtype)
-        mark.replace_all_uses_with(cast, lambda reader: reader is not cast)
+        for reader in readers:
+            reader.replace_input_with(mark, cast)

@@ -82,6 +82,7 @@ class Projections:
     def _insert_heads(self) -> list[Any]:
         """The operator's arguments for them."""
         q, k = self.branches[0], self.branches[:2][-1]
+        tables: list[Any]
         *tables, interleaved, order = q.rotation or (None, None, False, _AS_ATTENTION)
         if order != _AS_ATTENTION:
             whole = (insert(operator.getitem, x, (None,) * (4 - value(x).dim())) for x in tables)
@@ -92,6 +93,7 @@ class Projections:
     def replace(self) -> None:
         nodes, results, graph = self.nodes, self.results, self.place.graph
         detach_metadata_readers(nodes, Sizes(min(nodes)))
+        input: Any
         input, of_norm = call_of(self.branches[0].product).input, []
         if self.norm:
             input, weight, bias, _, *options, _ = self.norm.args
@@ -175,9 +177,9 @@ def _join(products: list[Node]) -> None:
 def join_projections(graph: Graph) -> None:
     groups = defaultdict(list)
     for node in graph.nodes:
-        if call_of(node).name == "_linear" and (layer := layer_at(node)):
-            if value(layer.input).dim() > 1 and graphs.is_on_gpu(layer.input):
-                groups[layer.input, value(layer.matrix).dtype, layer.dtype].append(node)
+        layer = layer_at(node) if call_of(node).name == "_linear" else None
+        if layer and value(layer.input).dim() > 1 and graphs.is_on_gpu(layer.input):
+            groups[layer.input, value(layer.matrix).dtype, layer.dtype].append(node)
     for group in groups.values():
         for start in range(0, len(group), _MOST):
             _join(group[start : start + _MOST])

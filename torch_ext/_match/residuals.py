@@ -63,6 +63,6 @@ def _fold(product: Node) -> None:
 def fold_residuals(graph: Graph) -> None:
     for node in list(graph.nodes):
         layer = layer_at(node) if node.target is ops._linear.default else None
-        if layer and not layer.is_adapted and graphs.is_on_gpu(node):
-            if can(value(node).device, "multiply", value(node).dtype):
-                _fold(node)
+        is_plain = layer and not layer.is_adapted and graphs.is_on_gpu(node)
+        if is_plain and can(value(node).device, "multiply", value(node).dtype):
+            _fold(node)

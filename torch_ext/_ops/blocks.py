@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import _register_namedtuple
 
 from torch_ext._library import ops
 from torch_ext._ops.products import Activation, Precision, check_precision
@@ -63,6 +64,10 @@ class Logprobs(NamedTuple):
     entropy: Tensor | None = None
     is_top1: Tensor | None = None
     mean_logit: Tensor | None = None
+
+
+# So that torch.export can save a program that returns one.
+_register_namedtuple(Logprobs, serialized_type_name="torch_ext.Logprobs")
 
 
 def linear_logprobs(

@@ -28,7 +28,8 @@ from torch_ext._swap.traced_loss import BY_HAND, run_head, without_spared
 #: The attribute of a model whose loss was asked for. It has the name of the head, or None.
 HEAD = "_torch_ext_head"
 OWN_FORWARD = Obstacle(
-    "has a forward that another tool replaced", "convert first, or drop the tool"
+    "has a forward that another tool replaced",
+    "convert first, or drop the tool; with TRL, call convert_trainer",
 )
 NO_LANGUAGE_MODEL = Obstacle("is no language model of Transformers", BY_HAND)
 # Calls that are meant to return logits.

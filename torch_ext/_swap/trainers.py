@@ -7,14 +7,19 @@ from typing import Any, TypeVar
 
 from torch.nn import Module
 
+from torch_ext._layers.unmet import warn_once
 from torch_ext._ops.products import Precision
 from torch_ext._swap.convert import convert
-from torch_ext._swap.fused_loss import language_models
+from torch_ext._swap.fused_loss import HEAD, language_models
 from torch_ext._swap.trl_head import asks_for_more, has_trl_head, keep_trl_head
 
 _Trainer = TypeVar("_Trainer")
 # Through these, a subclass gets to see the logits.
 _READERS = ("compute_loss", "training_step")
+_PRECOMPUTED = (
+    "the trainer has computed the reference's log-probabilities already, so they are rounded "
+    "otherwise than the converted policy's. Without precompute_ref_log_probs the two agree exactly."
+)
 
 
 def _models_of(trainer: Any) -> list[Module]:
@@ -61,7 +66,11 @@ def convert_trainer(
         inner: list[Any] = language_models(model)
         speakers = [each for each in inner if each.get_output_embeddings() is not None]
         has_head = any(map(has_trl_head, model.modules()))
-        is_asked = has_head or bool(speakers and not _needs_logits(given, base))
+        needs_logits = _needs_logits(given, base)
+        # An earlier trainer may have done without them.
+        for each in speakers if needs_logits else ():
+            vars(each).pop(HEAD, None)
+        is_asked = has_head or bool(speakers and not needs_logits)
         convert(model, filter, fuse_loss=is_asked and not keeps_heads, precision=precision)
         if is_of_trl and speakers and not is_asked:
             keep_trl_head(speakers[0], "this trainer")
@@ -69,6 +78,8 @@ def convert_trainer(
 
     for model in models:
         convert_one(model)
+    if getattr(given, "precompute_ref_logps", False):
+        warn_once(given.model, _PRECOMPUTED)
     if make := given.model_init:
         # Each call of train() builds the model anew.
         given.model_init = functools.wraps(make)(lambda *args: convert_one(make(*args)))

@@ -63,7 +63,8 @@ def _logprobs(
 def _head_of(model: Module) -> Any:
     """TRL's function or our copy of it, also under accelerate's wrappers."""
     for function in wrapped_by(vars(model).get("forward")):
-        if getattr(function, "__globals__", {}).get("__name__", "").startswith("trl."):
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        if home.startswith("trl.") and "fused_lm_head" in (function.__kwdefaults__ or ()):
             return function
     return None
 

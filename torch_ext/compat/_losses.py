@@ -62,7 +62,10 @@ def _weighted(
     with torch.autocast(input.device.type, enabled=False):
         rows = input.to(narrow).to(wide).masked_fill(is_ignored.unsqueeze(-1), 0)
         vectors = F.embedding(classes, matrix).to(narrow).to(wide) * share.sum()
-        mean = linear(weight.to(narrow), matrix.to(narrow).T, out_dtype=wide) / len(weight)
+        # A power of two brings the weights into the range of fp16, and rounds none.
+        unit = weight.abs().amax().clamp_min(torch.finfo(wide).tiny).log2().ceil().exp2()
+        mean = linear((weight / unit).to(narrow), matrix.to(narrow).T, out_dtype=wide)
+        mean = mean * (unit / len(weight))
         gaps = (rows * (vectors - mean)).sum(-1)
         if bias is not None:
             gaps = gaps + bias[classes] * share.sum() - (share * bias).sum()
@@ -99,6 +102,7 @@ def linear_cross_entropy(
         bias = None if linear_bias is None else linear_bias.flatten()
         logits = linear(input, linear_weight.flatten(0, -2), bias).view(shape)
         return F.cross_entropy(logits, target, weight, **shared, label_smoothing=label_smoothing)
+    target = target.long() if target.dtype == torch.uint8 else target
     if weight is None:
         loss = blocks.linear_cross_entropy(
             input, linear_weight, target, linear_bias, **shared, label_smoothing=label_smoothing

@@ -25,6 +25,13 @@ struct Exponentiate {
 
  private:
   static constexpr float kFarBelow = std::numeric_limits<float>::max();
+  static constexpr float kLeastNormal = std::numeric_limits<float>::min();
+
+  // One instruction, since it need not heed subnormal arguments.
+  TX_DEVICE static float logarithm_to_base_two(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
 
   TX_DEVICE bool is_capped() const { return p.loss.softcap > 0; }
 
@@ -39,8 +46,10 @@ struct Exponentiate {
       x = make_fragment<P::kSize>([&](int i) { return p.capped(x[i]); });
     }
     if (__builtin_expect(logit_sums.data != nullptr, 0)) {
-      logit_sums.store(
-          part, part.fold([&](int i) { return part.offset(i) < inside ? x[i] : 0; }, Plus{}));
+      const auto if_inside = [&](int i) { return part.offset(i) < inside ? x[i] : 0; };
+      logit_sums.store(part, __all_sync(kAllLanes, inside >= P::kSpan)
+                                 ? part.fold([&](int i) { return x[i]; }, Plus{})
+                                 : part.fold(if_inside, Plus{}));
     }
     if (__builtin_expect(inside < P::kSpan || static_cast<unsigned>(own) < P::kSpan, 0)) {
 #pragma unroll
@@ -58,7 +67,7 @@ struct Exponentiate {
     if (__builtin_expect(moments.data != nullptr, 0)) {
       // A logit of -inf counts as 0.
       const auto moment = [&](int i) { return power(i) * fmaxf(x[i] - offset, -kFarBelow); };
-      moments.store(part, part.fold(moment, Plus{}));
+      if (is_capped()) moments.store(part, part.fold(moment, Plus{}));
       bool is_beaten = top > target.logit;
       if (__any_sync(kAllLanes, top == target.logit)) {
         const auto if_before = [&](int i) { return part.offset(i) < own ? x[i] : -INFINITY; };
@@ -81,6 +90,11 @@ struct Exponentiate {
     }
     const float sum = part.fold([&](int i) { return x[i] = power(i); }, Plus{});
     sums.store(part, {offset, is_capped() ? capped_sum : sum});
+    // The logarithm gives each exponent back, in fewer steps than a second power takes.
+    if (__builtin_expect(moments.data != nullptr && !is_capped(), 0)) {
+      const auto moment = [&](int i) { return x[i] * logarithm_to_base_two(x[i] + kLeastNormal); };
+      moments.store(part, fmaf(-p.lift, sum, part.fold(moment, Plus{})) / p.to_exponent);
+    }
   }
 };
 

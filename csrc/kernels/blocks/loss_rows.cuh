@@ -189,7 +189,8 @@ __global__ void __launch_bounds__(kRowThreads)
   if (has_statistics) {
     moment = over_spans(moment, Plus{}) * unit * inverse_temperature;
     if (expf(below_top) > 0) moment += expf(below_top) * below_top;
-    if (speaks) p.loss.entropies[row] = counts ? log_total - moment / total : 0;
+    const float entropy = log_total - moment / total;
+    if (speaks) p.loss.entropies[row] = !counts || entropy < 0 ? 0 : entropy;
     if (speaks) p.loss.mean_logits[row] = counts ? logits * inverse_temperature : 0;
   }
   if (!params.out) return;

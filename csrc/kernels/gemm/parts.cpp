@@ -23,7 +23,10 @@ Problem part_of(const Problem& whole, const Coord& first, const Coord& size, int
   part.a = {moved(whole.a.view, {first.outer, first.inner, first.row, first_k}), size, size.row, k};
   part.b = {moved(whole.b.view, {first.outer, first.inner, first.col, first_k}), size, size.col, k};
   const auto limit_from = [&](Limit limit, int64_t row) {
-    limit.first += static_cast<int>(limit.side == Limit::Side::Sum ? first_k : row);
+    const auto skipped = static_cast<int>(limit.side == Limit::Side::Sum ? first_k : row);
+    limit.first += skipped;
+    limit.least = std::max(limit.least, std::numeric_limits<int>::min() + skipped) - skipped;
+    limit.most -= skipped;
     return limit;
   };
   part.a.limit = limit_from(whole.a.limit, first.row);
@@ -53,7 +56,9 @@ std::optional<Cut> cut_for(const Problem& problem, const Shape& shape, const Pla
   const auto half_of = [](int64_t size) { return size / 2 / kGranule * kGranule; };
   if (packed.size.outer > 1) return Cut{Axis::Outer, packed.size.outer / 2};
   if (packed.size.inner > 1) return Cut{Axis::Inner, packed.size.inner / 2};
-  if (shape.split_k == 0 && problem.size.volume() <= kMostSums && shape.k >= 2 * kGranule) {
+  // The pass over those sums would write what a limit leaves out.
+  if (shape.split_k == 0 && problem.size.volume() <= kMostSums && shape.k >= 2 * kGranule &&
+      !problem.limit()) {
     return Cut{Axis::Sum, half_of(shape.k)};
   }
   // Where the copy has too few rows, a smaller result lets the parts cut the sum.

@@ -86,9 +86,9 @@ struct Problem {
   int64_t k() const { return a.size.col; }
 
   Limit limit() const {
-    if (!b.limit) return a.limit;
-    return {b.limit.count, b.limit.first,
-            b.limit.side == Limit::Side::Rows ? Limit::Side::Cols : b.limit.side};
+    Limit found = b.limit ? b.limit : a.limit;
+    if (b.limit && found.side == Limit::Side::Rows) found.side = Limit::Side::Cols;
+    return found;
   }
 
   // Whether neighbouring rows of the result are closer in memory than neighbouring columns.

@@ -150,26 +150,38 @@ class Claim {
   int has_crossed_ = 0;
 };
 
-// Cuts the work down to the schedule's limit, of which so much is in use. A tile that is left with
-// nothing takes one k block past an edge, which reads as zeros, so that no role needs to know.
-TX_HOST_DEVICE void apply_limit(WorkTile& work, const Schedule& s, int used, int rank) {
-  constexpr int kBlockK = block_k(Math::Bf16);
-  if (s.limit.side == Limit::Side::Sum) {
-    const int end = (std::max(used, 0) + kBlockK - 1) / kBlockK;
+// Cuts the work down to the schedule's limit. A tile that is left with nothing takes one k block
+// past an edge, which reads as zeros, so that no role needs to know.
+TX_HOST_DEVICE void apply_limit(WorkTile& work, const Schedule& s, int rank) {
+  static_assert(Limit::kStep == block_k(Math::Bf16));
+  const TileOrder& order = s.order;
+  // The blocks of a cluster must agree.
+  if (s.limit.leaves_out(work.origin.row - order.cluster.row_of(rank) * order.tile_rows,
+                         work.origin.col - order.cluster.col_of(rank) * order.tile_cols)) {
+    work.origin.col = (s.cols + Limit::kStep - 1) & -Limit::kStep;
+    work.k_first = work.k_begin;
+    work.k_blocks = 1;
+  } else if (s.limit.side == Limit::Side::Sum) {
+    const int end = s.limit.used() / Limit::kStep;
     work.k_blocks = std::min(work.k_end(), end) - work.k_begin;
     if (work.k_blocks <= 0) work.k_begin = s.k_blocks;
     if (work.k_blocks <= 0 || work.k_first >= end) work.k_first = work.k_begin;
     work.k_blocks = std::max(work.k_blocks, 1);
-    return;
   }
+}
+
+// The claims up to the last band of tiles that the limit leaves in, in whole rounds.
+TX_HOST_DEVICE int claims_within_limit(const Schedule& s) {
   const TileOrder& order = s.order;
-  const int of_cluster = s.limit.side == Limit::Side::Rows
-                             ? work.origin.row - order.cluster.row_of(rank) * order.tile_rows
-                             : work.origin.col - order.cluster.col_of(rank) * order.tile_cols;
-  if (of_cluster < ((used + kBlockK - 1) & -kBlockK)) return;
-  work.origin.col = (s.cols + kBlockK - 1) & -kBlockK;
-  work.k_first = work.k_begin;
-  work.k_blocks = 1;
+  if (s.limit.is_off()) return s.workers.value();
+  if (s.limit.side != Limit::Side::Rows || s.items != order.per_matrix.value() ||
+      s.split_tiles > 0) {
+    return s.claims;
+  }
+  const int rows = order.band_rows.value() * order.cluster.rows * order.tile_rows;
+  const int bands = std::max(ceil_div(std::min(s.limit.used(), s.rows), rows), 1);
+  const int rounds = ceil_div(bands * order.per_band.value(), s.claim_reach);
+  return std::min(rounds * s.workers.value(), s.claims);
 }
 
 // The launches that run `plan` on a result of `size`, which is already swapped if the plan is.

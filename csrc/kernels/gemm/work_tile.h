@@ -1,6 +1,8 @@
 // What a scheduler tells the rest of the kernel.
 #pragma once
 
+#include <limits>
+
 #include "kernels/core/common.h"
 
 namespace torch_ext::gemm {
@@ -28,8 +30,22 @@ struct Limit {
   const int* count = nullptr;
   int first = 0;
   Side side = Side::Rows;
+  // With fewer or more in use, the product writes nothing. So several can be launched for one
+  // result, each with the plan for its own sizes.
+  int least = std::numeric_limits<int>::min(), most = std::numeric_limits<int>::max();
+
+  static constexpr int kStep = 64;
 
   TX_HOST_DEVICE explicit operator bool() const { return count != nullptr; }
+  TX_HOST_DEVICE bool is_off() const { return *count - first < least || *count - first > most; }
+  // In whole steps.
+  TX_HOST_DEVICE int used() const {
+    return is_off() || *count <= first ? 0 : (*count - first + kStep - 1) & -kStep;
+  }
+  // Of a tile with this corner.
+  TX_HOST_DEVICE bool leaves_out(int row, int col) const {
+    return side == Side::Sum ? is_off() : (side == Side::Rows ? row : col) >= used();
+  }
 };
 
 // A tile's matrix in the two batch dimensions, and its first row and column.

@@ -121,9 +121,16 @@ bool Chunk::leaves_out_rows() const {
          can(args.input.device(), Ability::Fuse, args.input.scalar_type());
 }
 
-void Chunk::multiply(const GemmArgs& product, const Tensor& out, bool sums_rows) const {
+void Chunk::multiply_rows(const GemmArgs& product, const Tensor& out) const {
   if constexpr (kHasCuda) {
-    if (leaves_out_rows()) return multiply_limited_cuda(*this, product, out, sums_rows);
+    if (leaves_out_rows()) return multiply_rows_cuda(*this, product, out);
+  }
+  run_gemm_into(product, out);
+}
+
+void Chunk::sum_over_rows(const GemmArgs& product, const Tensor& out) const {
+  if constexpr (kHasCuda) {
+    if (leaves_out_rows()) return sum_over_rows_cuda(*this, product, out);
   }
   run_gemm_into(product, out);
 }

@@ -40,8 +40,11 @@ struct Chunk {
 
   // Whether the products leave out the rows past the count, which then hold anything.
   bool leaves_out_rows() const;
-  // A product whose `a` is the logit gradients, or if `sums_rows` their transpose.
-  void multiply(const GemmArgs& product, const Tensor& out, bool sums_rows) const;
+  // For a product whose `a` is the logit gradients.
+  void multiply_rows(const GemmArgs& product, const Tensor& out) const;
+  // For one whose `a` is their transpose. If rows are left out, an empty chunk other than the first
+  // writes nothing.
+  void sum_over_rows(const GemmArgs& product, const Tensor& out) const;
 };
 
 // Of `size` rows from `first` on, and a shorter one at the end.
@@ -50,7 +53,7 @@ std::vector<Chunk> chunks_from(const Loss& args, const Labelled& labelled, int64
 
 // A pass may take so many bytes of fp32 logits beside the chunk's.
 void loss_chunk_cuda(const Chunk& chunk, const ChunkResults& results, int64_t sums_bytes);
-void multiply_limited_cuda(const Chunk& chunk, const GemmArgs& product, const Tensor& out,
-                           bool sums_rows);
+void multiply_rows_cuda(const Chunk& chunk, const GemmArgs& product, const Tensor& out);
+void sum_over_rows_cuda(const Chunk& chunk, const GemmArgs& product, const Tensor& out);
 
 }  // namespace torch_ext::ops

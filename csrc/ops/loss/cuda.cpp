@@ -8,11 +8,9 @@ namespace {
 
 static_assert(Labelled::kNoRow == blocks::kNoRow);
 
-gemm::Limit limit_of(const Chunk& chunk, bool sums_rows) {
-  using enum gemm::Limit::Side;
+gemm::Limit limit_of(const Chunk& chunk, gemm::Limit::Side side = gemm::Limit::Side::Rows) {
   if (!chunk.leaves_out_rows()) return {};
-  return {chunk.labelled.count.const_data_ptr<int>(), static_cast<int>(chunk.begin),
-          sums_rows ? Sum : Rows};
+  return {chunk.labelled.count.const_data_ptr<int>(), static_cast<int>(chunk.begin), side};
 }
 
 }  // namespace
@@ -34,7 +32,7 @@ void loss_chunk_cuda(const Chunk& chunk, const ChunkResults& results, int64_t su
                                 : nullptr;
   };
   gemm::Problem logits = describe_segments({input, args.weight, args.bias}, results.logit_grads);
-  logits.a.limit = limit_of(chunk, /*sums_rows=*/false);
+  logits.a.limit = limit_of(chunk);
   CudaContext context = context_for_products(input);
   blocks::cross_entropy({.problem = logits,
                          .forced = forced_route(),
@@ -53,12 +51,29 @@ void loss_chunk_cuda(const Chunk& chunk, const ChunkResults& results, int64_t su
                         context);
 }
 
-void multiply_limited_cuda(const Chunk& chunk, const GemmArgs& product, const Tensor& out,
-                           bool sums_rows) {
-  GemmArgs args = product;
-  if (const char* split = std::getenv("TX_SPLIT"); split && *split && !sums_rows)
-    args.split_k = atoi(split);
-  limited_gemm_cuda(args, out, limit_of(chunk, sums_rows));
+// The result has about as many tiles as the GPU has SMs, so leaving some out would gain nothing.
+// Instead there are plans for fewer rows, and the count picks one. Each of the others costs a few
+// microseconds, which only a long product has to spare.
+void multiply_rows_cuda(const Chunk& chunk, const GemmArgs& product, const Tensor& out) {
+  constexpr int64_t kLongProduct = int64_t{1} << 36, kTileRows = 256;
+  const bool is_long = product.a.numel() * out.size(1) >= kLongProduct;
+  gemm::Limit limit = limit_of(chunk);
+  for (const int64_t eighths : {3, 5}) {
+    const int64_t rows = round_up(chunk.rows() * eighths / 8, kTileRows);
+    if (!is_long || rows >= chunk.rows() || rows < limit.least) continue;
+    limit.most = static_cast<int>(rows);
+    limited_gemm_cuda({.a = product.a.narrow(0, 0, rows), .b = product.b}, out.narrow(0, 0, rows),
+                      limit);
+    limit.least = limit.most + 1;
+  }
+  limit.most = std::numeric_limits<int>::max();
+  limited_gemm_cuda(product, out, limit);
+}
+
+void sum_over_rows_cuda(const Chunk& chunk, const GemmArgs& product, const Tensor& out) {
+  gemm::Limit limit = limit_of(chunk, gemm::Limit::Side::Sum);
+  if (chunk.begin > 0) limit.least = 1;
+  limited_gemm_cuda(product, out, limit);
 }
 
 void scale_rows_cuda(const ScaledRows& rows, const Tensor& out) {

@@ -83,12 +83,17 @@ void add_chunk(const Chunk& chunk, Tensor logit_grads, Tensor factors, const Fac
     logit_grads = ScaledRows{logit_grads, {}, factors}.into(logit_grads_in(scratch, chunk));
     factors = factors.ne(0).to(at::kFloat);
   }
+  // The earlier sums were never written if all labelled tokens are in the first chunk.
+  Factor of_before = scale;
+  if (chunk.begin == 0 && chunk.leaves_out_rows() && (before[0].defined() || before[1].defined())) {
+    of_before = {chunk.labelled.count.gt(chunk.end).mul(scale.tensor.value())};
+  }
   for (const size_t i : {0, 1}) {
     if (!to[i].defined()) continue;
     const Tensor b = i == 0 ? chunk.input(factors) : factors.to(logit_grads.dtype()).unsqueeze(1);
-    chunk.multiply(
-        {.a = logit_grads.t(), .b = b, .scaling = {as_optional(before[i]), scale, scale}}, to[i],
-        /*sums_rows=*/true);
+    chunk.sum_over_rows(
+        {.a = logit_grads.t(), .b = b, .scaling = {as_optional(before[i]), scale, of_before}},
+        to[i]);
   }
 }
 
@@ -138,7 +143,7 @@ variable_list run_chunks(const Loss& args, int64_t chunk_tokens, Learns wanted,
     chunk.run(results);
     if (wanted[0]) {
       const Tensor sums = matrix_in(state[kInputSums], labelled.rows(), args.weight.size(1));
-      chunk.multiply({.a = results.logit_grads, .b = args.weight}, chunk.of(sums), false);
+      chunk.multiply_rows({.a = results.logit_grads, .b = args.weight}, chunk.of(sums));
     }
     if (keeps && &chunk != &chunks.back() && args.reduction != LossReduction::None) {
       const ParameterSums sums = sums_in(args, state[kWeightSums], state[kBiasSums], wanted);

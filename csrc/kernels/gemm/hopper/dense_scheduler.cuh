@@ -34,7 +34,7 @@ class ClaimScheduler {
   // the next launch.
   TX_DEVICE void on_start() {
     if (rank() != 0) return;
-    drawn_ = ptx::increment_wrapping(schedule_.counter, schedule_.exact().claims - 1);
+    drawn_ = ptx::increment_wrapping(schedule_.counter, claims() - 1);
   }
 
   TX_DEVICE WorkTile next() {
@@ -42,8 +42,9 @@ class ClaimScheduler {
     Claim claim = shared_value<Claim>(kClaim);
     const bool is_new = claim.is_done();
     if (is_new) {
-      const int number = agree_on_claim(schedule.claims);
-      if (number >= schedule.claims) return {.is_last = 1};
+      const int count = claims();
+      const int number = agree_on_claim(count);
+      if (number >= count) return {.is_last = 1};
       claim = Claim::numbered(schedule, number);
     }
     return take_from(schedule, claim, is_new);
@@ -68,13 +69,14 @@ class ClaimScheduler {
   TX_DEVICE bool is_limited() const {
     return std::is_same_v<Source, Schedule> && __builtin_expect(bool{schedule_.limit}, 0);
   }
+  TX_DEVICE int claims() const {
+    return is_limited() ? claims_within_limit(schedule_) : schedule_.exact().claims;
+  }
   TX_DEVICE int rank() const { return cluster().rank_of(blockIdx.x); }
 
   TX_DEVICE WorkTile take_from(const Schedule& schedule, Claim claim, bool is_new) const {
     WorkTile tile = claim.next(schedule, rank());
-    if (is_limited()) {
-      apply_limit(tile, schedule, *schedule.limit.count - schedule.limit.first, rank());
-    }
+    if (is_limited()) apply_limit(tile, schedule, rank());
     const bool draws = schedule_.counter != nullptr;
     tile.is_last = !draws && claim.is_done();
     tile.reports_start = draws && is_new;

@@ -25,6 +25,8 @@ struct PartialTileLocator {
     const int row = item % vectors_per_tile / vectors_per_row;
     const int col = item % vectors_per_tile % vectors_per_row * kSize;
     TileOrigin origin = order.origin(schedule.first_split_tile + tile, rank);
+    // The product has waited for whatever wrote the count, before it let this kernel start.
+    if (schedule.limit && schedule.limit.leaves_out(origin.row, origin.col)) return {};
     if (by_columns) origin = {origin.outer, origin.inner, origin.col, origin.row};
     if (origin.row + row >= rows || origin.col + col >= cols) return {};
     const int slot = schedule.first_slot(tile);
