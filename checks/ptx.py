@@ -11,6 +11,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,20 +50,22 @@ class CompareWithCpu(TorchDispatchMode):
             cpu_args, cpu_kwargs = tree_map_only(Tensor, Tensor.cpu, (args, kwargs or {}))
             expected = op(*cpu_args, **cpu_kwargs)
             # A block also rounds between its products, to the type of its input.
-            is_block = re.search("mlp|moe|cross_entropy", op.name())
-            outputs = normalised if "cross_entropy_forward" in op.name() else tree_leaves
+            is_block = re.search("mlp|moe|cross_entropy|logprobs", op.name())
+            outputs: Any = tree_leaves
+            if re.search("(cross_entropy|logprobs)_forward", op.name()):
+                outputs = partial(
+                    normalised, labelled=int((args[2] >= 0).sum()), width=args[1].shape[1]
+                )
             for actual, wanted in zip(outputs(result), outputs(expected), strict=True):
                 if wanted is not None:
                     compare(actual.cpu(), wanted, op, args[0].dtype if is_block else wanted.dtype)
         return result
 
 
-def normalised(outputs: list[Tensor]) -> list[Tensor]:
-    """The loss and the input's gradient. A kernel may leave a factor of each row apart."""
-    loss, row_factors, input_sums, *_ = outputs
-    # Each part of the state ends in two spare elements.
-    factors = row_factors[:-2, None]
-    return [loss, input_sums[:-2].view(len(factors), -1) * factors]
+def normalised(outputs: list[Tensor], labelled: int, width: int) -> list[Tensor]:
+    """The results and the input's gradient. A kernel may leave a factor of each row apart."""
+    *results, row_factors, input_sums, _, _, _ = outputs
+    return [*results, input_sums[: labelled * width].view(-1, width) * row_factors[:labelled, None]]
 
 
 def compare(actual: Tensor, wanted: Tensor, op: Any, rounded_to: torch.dtype) -> None:

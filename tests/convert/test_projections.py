@@ -183,8 +183,9 @@ def test_the_caller_changes_what_autocast_copied(cuda):
         return torch.autograd.grad(stream.sum(), x)
 
     ours, exact = tx.nn.convert(copy.deepcopy(stock)), copy.deepcopy(stock).double()
-    found = gradient(ours, x), gradient(stock, x), gradient(exact, x.double())
-    assert_as_accurate(*found, torch.bfloat16)
+    wide = x.double()
+    wanted = torch.autograd.grad((wide + exact(wide)).sum(), wide)
+    assert_as_accurate(gradient(ours, x), gradient(stock, x), wanted, torch.bfloat16)
 
 
 class Heads(nn.Module):

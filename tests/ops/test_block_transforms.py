@@ -108,7 +108,11 @@ def test_opcheck(device, fresh_compiler, kind):
     call = dense(MAKERS[kind](5, torch.bfloat16, device))
     overload = "residual" if kind == "layer" else "default"
     operator = getattr(getattr(torch.ops.torch_ext, call.name), overload)
-    torch.library.opcheck(operator, (), call.leaves() | call.options)
+    options = dict(call.options)
+    if isinstance(call, Logprobs):
+        del options["reduction"]
+        options["statistics"] = bool(options.pop("bonus", 0))
+    torch.library.opcheck(operator, (), call.leaves() | options)
 
 
 @every_kind
