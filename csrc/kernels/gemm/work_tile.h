@@ -21,8 +21,8 @@ struct Cluster {
 };
 
 // How much of one side of a product is in use, where only the device knows that. Of the result's
-// rows or columns, those past the next multiple of 64 may stay unwritten. Of the sum, the terms up
-// to that multiple must be zeros, and the others are not read.
+// rows or columns, those past the next multiple of 64 may stay unwritten. Of the sum, the products
+// up to that multiple must be zeros, and the others are not read.
 struct Limit {
   enum class Side : int { Rows, Cols, Sum };
 

@@ -78,7 +78,8 @@ c10::SymInt piece_tokens_for(const Loss& args) {
 }
 
 c10::SymInt chunk_tokens_for(const Loss& args, Learns learns) {
-  const c10::SymInt tokens = args.target.sym_numel(), piece = piece_tokens_for(args);
+  const c10::SymInt tokens = args.target.sym_numel();
+  c10::SymInt piece = piece_tokens_for(args);
   const bool keeps = learns[1] || learns[2], is_free = has_same_bits_in_any_chunk(args);
   if (is_free ? !keeps && learns[0] : !keeps || !args.is_logprobs) return piece;
   const c10::SymInt most = most_rows(args, logit_bytes.load(), 1);
@@ -89,7 +90,7 @@ c10::SymInt chunk_tokens_for(const Loss& args, Learns learns) {
   const c10::SymInt room = args.input.scalar_type() == at::kHalf
                                ? most / 2
                                : over.max(most / 8 * over.min(1)).min(most / 2);
-  const c10::SymInt kept = (most - room).min(tokens);
+  c10::SymInt kept = (most - room).min(tokens);
   if (is_free) return kept;
   // Whole pieces, or all tokens.
   const c10::SymInt step = piece.max(1), has_others = (tokens - kept).min(1);
