@@ -21,7 +21,7 @@ DEFAULT_ARCHITECTURES = "8.0+PTX;9.0"
 OLDEST_CUDA = (12, 5)
 # Sources that need the CUDA toolkit, besides the .cu files.
 CUDA_HOST_SOURCES = re.compile(
-    r"cuda\.cpp$|/(cublas\w*|route|run|gemm/segments)\.cpp$|/(hopper|epilogues)/"
+    r"cuda\.cpp$|/(cublas\w*|route|run|gemm/(segments|adapted))\.cpp$|/(hopper|epilogues)/"
 )
 # The folders of csrc/ops that are compiled together. Any other is a unit of its own.
 UNITS = {

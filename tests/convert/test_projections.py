@@ -37,7 +37,7 @@ FAMILIES = [
     (models.causal("Olmo2"), "[one launch]"),
     (models.phi3, "[norm]"),
     (models.bert, "[one launch]"),
-    (adapted, "[]"),
+    (adapted, ROTATED),
 ]
 
 

@@ -19,7 +19,7 @@ from transformers.models.llama import modeling_llama
 
 import torch_ext as tx
 from tests.helpers import models
-from tests.helpers.products import count_products
+from tests.helpers.products import count_products, operators_of
 from torch_ext._swap import traces
 
 deep_llama = models.causal("Llama", num_hidden_layers=4)
@@ -75,12 +75,10 @@ def test_the_cache_gets_each_layers_keys_and_values(device, family):
 def test_a_layer_is_a_few_operators(device, rewrites_of_a_gpu):
     model = tx.nn.convert(models.build(models.llama, device).bfloat16())
     x, cos, sin = (torch.randn(2, 5, n, device=device).bfloat16() for n in (32, 8, 8))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        model.model.layers[0](x.requires_grad_(), position_embeddings=(cos, sin))
-    names = [event.name for event in profile.events() if event.cpu_parent is None]
-    ours = [name.removeprefix("torch_ext::") for name in names if name.startswith("torch_ext::")]
+    layer = model.model.layers[0]
+    ours, others = operators_of(lambda: layer(x.requires_grad_(), position_embeddings=(cos, sin)))
     assert ours == ["_projections", "_linear", "_norm", "mlp"]
-    assert not {"aten::add", "aten::mul", "aten::clone"} & set(names)
+    assert not {"add", "mul", "clone"} & set(others)
 
 
 def test_generate_does_not_trace_for_each_token(device, attempts):

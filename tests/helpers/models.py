@@ -96,6 +96,14 @@ def build(family, device):
     return model.to(device)
 
 
+def with_small_adapters(model):
+    """Random ones then add about as much as their layers do, and roundings do not snowball."""
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.mul_(0.05)
+    return model
+
+
 def reloaded(model, folder, **options):
     """As `from_pretrained` gives it: in evaluation mode, and with its default implementations."""
     model.save_pretrained(folder)

@@ -40,3 +40,15 @@ def count_products():
     joined = [e for e in profile.events() if e.name == PROJECTIONS and not is_inside(e, ours)]
     products.joined = sum(bool(shape) for e in joined for shape in e.input_shapes[1:4])
     products.count = products.joined + sum(name in PRODUCTS for name in calls)
+
+
+def operators_of(function):
+    """The names of the outermost operators of its second call: ours, and PyTorch's."""
+    function()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    names = [event.name for event in profile.events() if event.cpu_parent is None]
+    return [
+        [name.removeprefix(home) for name in names if name.startswith(home)]
+        for home in ("torch_ext::", "aten::")
+    ]

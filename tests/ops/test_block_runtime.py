@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_ext as tx
 from tests.helpers.block_calls import BIASES, Logprobs, Loss, Mlp, assert_same_bits, logits_limited
+from tests.helpers.lora_calls import Lora, LoraMlp, LoraMoe
 from tests.helpers.moe_calls import EXPERT_BIASES, Moe
 from tests.helpers.row_calls import Norm, Rotary
 from tests.helpers.support import HALVES, capture, no_synchronisation
@@ -16,6 +17,10 @@ MAKERS = {
     "gated": partial(Mlp, (2, 70, 48, 100, 48), given=("gate", *BIASES, "residual")),
     "plain": partial(Mlp, (140, 48, 128, 40), given=("up_bias",), activation="gelu"),
     "one-token": partial(Mlp, (1, 48, 75, 48), given=("gate", *BIASES, "residual")),
+    "lora": partial(Lora, (2, 70, 48, 72, 5), given=("bias", "residual"), activation="gelu"),
+    "lora-mlp": lambda *where: LoraMlp((2, 70, 48, 100, 48), *where, ("gate", "residual")).adapted(
+        {"up": 8, "gate": 3, "down": 16}
+    ),
     "mean": partial(Loss, (2, 70, 48, 203)),
     "none": partial(Loss, (140, 48, 203), reduction="none", softcap=5.0),
     "chunked-sum": partial(Loss, (140, 48, 1003), reduction="sum", label_smoothing=0.1),
@@ -27,6 +32,8 @@ MAKERS = {
     "moe-odd": partial(Moe, (140, 2, 5, 27, 75)),
     "moe-one-token": partial(Moe, (1, 4, 9, 48, 64)),
 }
+# Its experts are frozen.
+OTHER_MAKERS = {"lora-moe": lambda *where: LoraMoe((2, 70, 3, 5, 48, 64), *where).adapted(4, 16)}
 ROW_MAKERS = {
     "rms": partial(Norm, (2, 700, 1032)),
     "layer": partial(Norm, (140, 77), centers=True, given=("weight", "bias", "residual")),
@@ -35,10 +42,10 @@ ROW_MAKERS = {
 only_blocks = pytest.mark.parametrize("make", MAKERS, indirect=True)
 
 
-@pytest.fixture(params=MAKERS | ROW_MAKERS)
+@pytest.fixture(params=MAKERS | OTHER_MAKERS | ROW_MAKERS)
 def make(request):
     with logits_limited(100_000 if request.param.startswith("chunked") else None):
-        yield (MAKERS | ROW_MAKERS)[request.param]
+        yield (MAKERS | OTHER_MAKERS | ROW_MAKERS)[request.param]
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
@@ -109,7 +116,7 @@ def test_autocast(make, gemm_device, dtype):
     call = make(dtype, gemm_device)
     outcome = call.outcome(torch.autocast(gemm_device, dtype)(call.ours), torch.Tensor.float)
     call.assert_right(outcome)
-    narrow = isinstance(call, Mlp) and "residual" not in call.tensors
+    narrow = isinstance(call, Lora) or (isinstance(call, Mlp) and "residual" not in call.tensors)
     assert outcome["result"].dtype == (dtype if narrow else torch.float32)
     weight_grad = outcome["up" if isinstance(call, Mlp) else "weight"]
     assert not torch.equal(weight_grad, weight_grad.to(dtype).float()), "rounded on the way"

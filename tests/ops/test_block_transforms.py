@@ -8,12 +8,17 @@ from torch import func
 from torch.autograd import gradcheck, gradgradcheck
 
 from tests.helpers.block_calls import BIASES, Logprobs, Loss, Mlp, logits_limited
+from tests.helpers.lora_calls import Lora, LoraMlp, LoraMoe
 from tests.helpers.moe_calls import EXPERT_BIASES, Moe
 from tests.helpers.row_calls import Norm, Rotary
 
 MAKERS = {
     "gated": lambda n, *where: Mlp((n, 3, 7, 4), *where, ("gate", *BIASES, "residual")),
     "plain": lambda n, *where: Mlp((2, n, 3, 7, 4), *where, ("up_bias",), "gelu"),
+    "lora": lambda n, *where: Lora((n, 3, 7, 2), *where, ("bias", "residual"), activation="silu"),
+    "scaled-lora": lambda n, *where: Lora((n, 3, 7, 2), *where, ("residual",), alpha=2.0, beta=0.5),
+    "lora-mlp": lambda n, *where: LoraMlp((n, 3, 7, 4), *where).adapted({"gate": 2, "down": 9}),
+    "lora-moe": lambda n, *where: LoraMoe((n, 2, 4, 3, 7), *where, EXPERT_BIASES).adapted(2, 9),
     "mean": lambda n, *where: Loss((2, n, 3, 7), *where, bias=False),
     "sum": lambda n, *where: Loss((n, 3, 7), *where, reduction="sum", label_smoothing=0.1),
     "none": lambda n, *where: Loss((n, 3, 7), *where, reduction="none", softcap=2.0),
@@ -112,7 +117,12 @@ def test_opcheck(device, fresh_compiler, kind):
     if isinstance(call, Logprobs):
         del options["reduction"]
         options["statistics"] = bool(options.pop("bonus", 0))
-    torch.library.opcheck(operator, (), call.leaves() | options)
+    arguments = call.leaves() | options
+    if isinstance(call, Lora):
+        names = [each.name for each in operator._schema.arguments if not each.has_default_value()]
+        adapter = {f"lora_{name}": arguments.pop(name) for name in ("a", "b", "scale")}
+        arguments = dict.fromkeys(names) | {"alpha": 1.0, "beta": 1.0} | arguments | adapter
+    torch.library.opcheck(operator, (), arguments)
 
 
 @every_kind
@@ -127,7 +137,12 @@ def test_meta_tensors(kind):
 @pytest.mark.parametrize(
     ("kind", "backend"),
     [
-        (kind, "inductor" if kind in ("gated", "mean", "moe", "layer", "rotary") else "aot_eager")
+        (
+            kind,
+            "inductor"
+            if kind in ("gated", "lora", "lora-mlp", "mean", "moe", "layer", "rotary")
+            else "aot_eager",
+        )
         for kind in MAKERS
     ],
 )
@@ -142,7 +157,7 @@ def test_one_graph_serves_all_token_counts(device, fresh_compiler, kind, backend
         call.assert_right(outcome)
 
 
-@pytest.mark.parametrize("kind", ["gated", "mean", "none", "moe"])
+@pytest.mark.parametrize("kind", ["gated", "lora", "lora-mlp", "mean", "none", "moe"])
 def test_compiled_under_autocast_and_in_chunks(device, fresh_compiler, kind):
     call = MAKERS[kind](50, torch.bfloat16, device)
     compiled = torch.compile(call.ours, backend="aot_eager_decomp_partition", fullgraph=True)
@@ -152,7 +167,20 @@ def test_compiled_under_autocast_and_in_chunks(device, fresh_compiler, kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["gated", "sum", "none", "moe", "clamped", "clamped-moe", "rms", "layer", "rotary"]
+    "kind",
+    [
+        "gated",
+        "lora",
+        "lora-mlp",
+        "sum",
+        "none",
+        "moe",
+        "clamped",
+        "clamped-moe",
+        "rms",
+        "layer",
+        "rotary",
+    ],
 )
 def test_export_with_any_token_count(device, kind):
     example, call = (dense(MAKERS[kind](n, torch.bfloat16, device)) for n in (5, 300))

@@ -1,7 +1,9 @@
 """Converted mixtures of experts beside the stock ones, both judged against fp64."""
 
 import copy
+import pickle
 
+import peft
 import pytest
 import torch
 
@@ -80,18 +82,58 @@ def test_compiling_breaks_no_graph(device, family, fresh_compiler):
     assert ("torch_ext.moe" if family in FUSED else "torch_ext._grouped_gemm") in graphs[-1]
 
 
+def adapted(model, targets=("experts.gate_up_proj", "experts.down_proj"), **options):
+    torch.manual_seed(1)
+    config = {
+        "r": 2,
+        "target_modules": [],
+        "target_parameters": list(targets),
+        "init_lora_weights": False,
+    }
+    return models.with_small_adapters(
+        peft.get_peft_model(model, peft.LoraConfig(**config | options))
+    )
+
+
+def count_calls(model, names):
+    """In one step. PEFT adds an adapter to its weight with baddbmm."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step(model, models.tokens(model.device))
+    model.zero_grad()
+    return [sum(event.name == name for event in profile.events()) for name in names]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("family", PATHS)
 @pytest.mark.parametrize("convert_first", [False, True])
-def test_adapters_on_the_experts(device, convert_first):
-    peft = pytest.importorskip("peft")
-    initial = build(mixtures.qwen3, device)
-
-    def adapted(model):
-        torch.manual_seed(1)
-        targets = ["experts.gate_up_proj", "experts.down_proj"]
-        options = {"target_modules": [], "target_parameters": targets, "init_lora_weights": False}
-        return peft.get_peft_model(model, peft.LoraConfig(r=2, **options))
-
+def test_adapters_on_the_experts(device, family, precision, convert_first):
+    initial = build(family, device).to(PRECISIONS[precision][0])
     stock = adapted(copy.deepcopy(initial))
     ours = adapted(converted(initial)) if convert_first else converted(stock)
-    assert check_step(ours, stock).mixtures == 2
+    fused, sums = count_calls(ours, ["torch_ext::_lora_moe_backward", "aten::baddbmm"])
+    assert (fused > 0) == (family in FUSED)
+    assert sums == 0 or convert_first or family not in FUSED
+    check_step(ours, stock, precision)
     assert tx.nn.revert(ours).get_experts_implementation() == {"": "eager"}
+
+
+def test_changes_of_the_experts_adapters_take_effect_at_once(device):
+    stock = adapted(build(mixtures.qwen3, device), ["experts.down_proj"])
+    stock.add_adapter("other", copy.deepcopy(stock.peft_config["default"]))
+    ours, tokens = pickle.loads(pickle.dumps(converted(stock))), models.tokens(device)
+    for change in [
+        lambda model: model.set_adapter("other"),
+        lambda model: model.base_model.set_adapter(["default", "other"]),
+        lambda model: model.disable_adapter_layers(),
+        lambda model: model.enable_adapter_layers(),
+        lambda model: model.merge_adapter(),
+    ]:
+        change(ours), change(stock)
+        torch.testing.assert_close(ours(tokens).logits, stock(tokens).logits)
+
+
+def test_new_adapters_on_the_experts_change_no_bit(device):
+    model = converted(adapted(build(mixtures.qwen3, device).bfloat16(), init_lora_weights=True))
+    logits = model(tokens := models.tokens(device)).logits
+    with torch.no_grad(), model.disable_adapter():
+        assert torch.equal(logits, model(tokens).logits)

@@ -89,10 +89,13 @@ class Block(Steps):
 class ProductBlock(Block):
     """A block of linear layers."""
 
-    op: ClassVar[Any]
-
     layers: list[Layer]
     nodes: set[Node]
+
+    @property
+    @abstractmethod
+    def op(self) -> Any:
+        """The operator that replaces it."""
 
     @abstractmethod
     def insert_arguments(self, sizes: Sizes) -> tuple[list[Node], dict[str, Any]]:

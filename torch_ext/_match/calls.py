@@ -32,6 +32,7 @@ _PARAMETERS = {
     "linear": "input weight bias",
     "addmm": "bias input other",
     **dict.fromkeys(["_linear", "_fp8_linear"], f"input weight {_OF_GEMM}"),
+    "_lora_linear": f"input weight {_OF_GEMM} lora_a lora_b lora_scale lora_dropout",
     "_gemm_autocast": f"input other {_OF_GEMM}",
     "log_softmax": "input dim ...",
     "nll_loss": _OF_LOSS,

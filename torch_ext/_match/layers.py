@@ -1,7 +1,7 @@
 """Linear layers in Dynamo's graph, and the nodes that only hand their rows on."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -19,12 +19,30 @@ from torch_ext._match.graph import (
 
 #: In the meta of the call of a block.
 PRODUCT_DTYPE = "torch_ext_product_dtype"
-#: In the meta of a product under an adapter. A fusion would round otherwise while that is disabled,
-#: and DPO compares the two passes.
-IS_ADAPTED = "torch_ext_is_adapted"
-_OURS = ("_linear", "_fp8_linear", "_gemm_autocast")
+#: In the meta of a product under an adapter that cannot join it. A fusion would round otherwise
+#: while that is disabled, and DPO compares the two passes.
+STAYS_APART = "torch_ext_stays_apart"
+_OURS = ("_linear", "_fp8_linear", "_gemm_autocast", "_lora_linear")
 # What those take when they are a plain layer. beta counts only beside c.
 _NOT_OF_A_LAYER = ("c", "alpha_tensor", "out_dtype", "split_k", "activation")
+
+
+class Adapter(NamedTuple):
+    """As our operators take it."""
+
+    a: Node | None = None
+    b: Node | None = None
+    scale: float = 1.0
+    dropout: float = 0.0
+
+
+def adapter_arguments(adapters: list[Adapter | None]) -> dict[str, Any]:
+    """Of an operator with several layers."""
+    return {
+        f"lora_{name}{index}": each
+        for index, adapter in enumerate(adapters)
+        for name, each in (adapter._asdict().items() if adapter else ())
+    }
 
 
 @dataclass(frozen=True)
@@ -38,6 +56,8 @@ class Layer:
     matrix: Node
     is_like_linear: bool
     bias: Node | None
+    #: What the product adds too.
+    adapter: Adapter | None = None
 
     @property
     def nodes(self) -> set[Node]:
@@ -45,15 +65,20 @@ class Layer:
 
     @property
     def operands(self) -> list[Node]:
-        return [node for node in (self.input, self.matrix, self.bias) if node]
+        return [self.input, *self.parameters]
+
+    @property
+    def parameters(self) -> list[Node]:
+        factors = (self.adapter.a, self.adapter.b) if self.adapter else ()
+        return [node for node in (self.matrix, self.bias, *factors) if node]
 
     @property
     def is_ours(self) -> bool:
         return call_of(self.product).name in _OURS
 
     @property
-    def is_adapted(self) -> bool:
-        return IS_ADAPTED in self.product.meta
+    def stays_apart(self) -> bool:
+        return STAYS_APART in self.product.meta
 
     @property
     def precision(self) -> str | None:
@@ -86,6 +111,11 @@ def _with_late_bias(layer: Layer) -> Layer:
     return layer
 
 
+def is_linear_of_ours(node: Node) -> bool:
+    """With a weight as in nn.Linear, and not in FP8."""
+    return call_of(node).name in ("_linear", "_lora_linear")
+
+
 def layer_at(product: Node) -> Layer | None:
     """The layer whose product this is, with the bias that the next node may add."""
     call = call_of(product)
@@ -99,6 +129,9 @@ def layer_at(product: Node) -> Layer | None:
     if not all(map(is_tensor, (product, call.input, matrix))) or value(matrix).dim() != 2:
         return None
     layer = Layer(product, product, call.input, matrix, "weight" in given, bias)
+    if call.name == "_lora_linear":
+        adapter = Adapter(*(each for name, each in given.items() if name.startswith("lora_")))
+        layer = replace(layer, adapter=adapter)
     return _with_late_bias(layer) if bias is None or _is_bias(bias, layer) else None
 
 

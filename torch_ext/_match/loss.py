@@ -204,6 +204,8 @@ def find_losses(last: Node) -> Iterator[Loss]:
         if (source := _source(path[0])) is None:
             return
         path.insert(0, source)
+    if layer.adapter:
+        return
     loss = Loss([layer], {*layer.nodes, *path, last}, value(layer.last).dim() - 1)
     for source, node in pairwise(path):
         if (stepped := _step(loss, node, source)) is None:

@@ -21,18 +21,19 @@ from torch_ext._match.graph import (
     same_shape,
     value,
 )
-from torch_ext._match.layers import Layer, layer_at, layer_ending_in, onwards
+from torch_ext._match.layers import Layer, adapter_arguments, layer_at, layer_ending_in, onwards
 from torch_ext._match.sizes import Sizes
 from torch_ext._match.steps import change_of_state
 
-_BLOCK_OPS = (ops.mlp.default, ops.linear_cross_entropy.default)
+MLP_OPS = (ops.mlp.default, ops._lora_mlp.default)
+_BLOCK_OPS = (*MLP_OPS, ops.linear_cross_entropy.default)
 
 
 @dataclass(frozen=True)
 class Mlp(ProductBlock):
     """Its layers are the gate, if it has one of its own, then up, then down."""
 
-    op, kind = ops.mlp.default, "MLP"
+    kind = "MLP"
 
     hidden: Hidden
     # Which half of a joined first layer is the gate.
@@ -40,9 +41,13 @@ class Mlp(ProductBlock):
     residual: Node | None = None
 
     @property
+    def op(self) -> Any:
+        return MLP_OPS[any(layer.adapter for layer in self.layers)]
+
+    @property
     def operands(self) -> list[Node]:
         *inner, down = self.layers
-        outer = (down.matrix, down.bias, self.residual)
+        outer = (*down.parameters, self.residual)
         return [node for layer in inner for node in layer.operands] + [*filter(None, outer)]
 
     def insert_arguments(self, sizes: Sizes) -> tuple[list[Node], dict[str, Any]]:
@@ -63,7 +68,15 @@ class Mlp(ProductBlock):
             "precision": self.layers[0].precision,
             "limit": self.hidden.limit,
             "up_offset": self.hidden.up_offset,
+            **self._insert_adapters(),
         }
+
+    def _insert_adapters(self) -> dict[str, Any]:
+        *gate, up, down = [layer.adapter for layer in self.layers]
+        if self.gate_half is not None and up and up.b:
+            halves = [up._replace(b=half) for half in _insert_halves(up.b)]
+            gate, up = [halves[self.gate_half]], halves[1 - self.gate_half]
+        return adapter_arguments([up, gate[0] if gate else None, down])
 
     def features(self) -> dict[str, Any]:
         return {
@@ -75,9 +88,13 @@ class Mlp(ProductBlock):
             "up_offset": self.hidden.up_offset,
             "residual": self.residual,
             "fp8": self.layers[0].precision,
+            "adapters": any(layer.adapter for layer in self.layers),
         }
 
     def own_obstacle(self) -> str | None:
+        first = self.layers[0].adapter
+        if self.gate_half is not None and first and first.dropout:
+            return "its joined first layer has an adapter with dropout"
         is_mixed = len({layer.precision for layer in self.layers}) > 1
         return "has only some layers in FP8" if is_mixed else None
 

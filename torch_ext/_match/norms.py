@@ -26,6 +26,7 @@ from torch_ext._match.graph import (
     value,
 )
 from torch_ext._match.layers import product_dtype_of, widenings
+from torch_ext._match.mlp import MLP_OPS
 from torch_ext._match.rows import RowBlock, before_casts, is_from_double, next_cast
 from torch_ext._match.sizes import Sizes
 from torch_ext._match.steps import hand_over, nodes_between
@@ -249,7 +250,7 @@ def _with_skips(norm: Norm) -> Norm:
         return norm
     later = [reader for reader in value_readers(x) if reader > last]
     sums = [each for each in later if call_of(each).name == "add" and not call_of(each).in_place]
-    mlps = [each for each in later if each.target is ops.mlp.default and x not in each.args]
+    mlps = [each for each in later if each.target in MLP_OPS and x not in each.args]
     return replace(norm, skips=(*sums, *(each for each in mlps if each.kwargs["residual"] is x)))
 
 

@@ -18,10 +18,11 @@ from torch_ext._match.calls import call_of, constant, value_readers
 from torch_ext._match.effects import first_writer, is_plain, tensors_of
 from torch_ext._match.graph import insert, insert_permuted, recorded, steps_from, value
 from torch_ext._match.heads import Branch, branches_from
-from torch_ext._match.layers import IS_ADAPTED, layer_at
+from torch_ext._match.layers import STAYS_APART, adapter_arguments, is_linear_of_ours, layer_at
 from torch_ext._match.layouts import hand_on_narrowed
 from torch_ext._match.sizes import Sizes
 from torch_ext._match.steps import (
+    NEEDS_GRADIENT,
     change_of_state,
     detach_metadata_readers,
     hand_over,
@@ -63,6 +64,10 @@ class Projections:
         found = [call_of(each.product).arguments[name] for each in self.branches]
         return found + [None] * (_MOST - len(found))
 
+    def _adapters(self) -> dict[str, Any]:
+        layers = [layer_at(each.product) for each in self.branches]
+        return adapter_arguments([layer.adapter if layer else None for layer in layers])
+
     def is_safe(self) -> bool:
         """Autocast stands alike for all steps, since the tracer refuses a switch of it."""
         nodes, place = self.nodes, self.place
@@ -74,7 +79,6 @@ class Projections:
             all(each < place for each in operands)
             and all(map(is_plain, tensors_of(operands)))
             and all(sizes.knows(tensor.shape) for tensor in tensors_of(nodes))
-            and len({value(each.end).requires_grad for each in self.branches}) == 1
             and not change_of_state([*nodes, place.prev])
             and not first_writer(first, last, operands)
         )
@@ -101,7 +105,7 @@ class Projections:
         layers = (input, *self._operands("weight"), *self._operands("bias"))
         with in_place_of(self.branches[0].product, before=self.place):
             arguments = (*layers, *self._insert_heads(), self.joins, *of_norm)
-            joined = graph.call_function(ops._projections.default, arguments)
+            joined = graph.call_function(ops._projections.default, arguments, self._adapters())
             joined.meta["example_value"] = [*map(recorded, results)]
             for index, old in enumerate(results):
                 new = graph.call_function(operator.getitem, (joined, index))
@@ -111,6 +115,7 @@ class Projections:
                 hand_over(old, new)
                 if branch and value(old).dtype != value(branch.product).dtype:
                     hand_on_narrowed(new, value(old).dtype)
+        joined.meta[NEEDS_GRADIENT] = any(value(each).requires_grad for each in results)
         for node in sorted(nodes, reverse=True):
             graph.erase_node(node)
 
@@ -143,7 +148,7 @@ def _candidates(products: list[Node]) -> Iterator[Projections]:
     norms = dict.fromkeys([_norm_before(products), None])
     all_branches = [list(branches_from(product)) for product in products]
     is_fixed = all(constant(value(each).shape[-1]) for each in products)
-    may_join = is_fixed and len(products) > 1 and not any(IS_ADAPTED in x.meta for x in products)
+    may_join = is_fixed and len(products) > 1 and not any(STAYS_APART in x.meta for x in products)
     for branches in _with_heads(all_branches) if may_join else ():
         is_cut_alike = len({each.head_size for each in branches}) == 1
         if is_cut_alike and all(each.may_be_view() for each in branches):
@@ -177,7 +182,7 @@ def _join(products: list[Node]) -> None:
 def join_projections(graph: Graph) -> None:
     groups = defaultdict(list)
     for node in graph.nodes:
-        layer = layer_at(node) if call_of(node).name == "_linear" else None
+        layer = layer_at(node) if is_linear_of_ours(node) else None
         if layer and value(layer.input).dim() > 1 and graphs.is_on_gpu(layer.input):
             groups[layer.input, value(layer.matrix).dtype, layer.dtype].append(node)
     for group in groups.values():

@@ -1,6 +1,7 @@
 """Moves a sum into the epilogue of the converted layer that gives one of its terms."""
 
 import logging
+from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -9,7 +10,7 @@ from torch_ext._match import graph as graphs
 from torch_ext._match.calls import call_of, only_reader
 from torch_ext._match.effects import first_writer
 from torch_ext._match.graph import is_dense, is_tensor, other_operand, same_shape, value
-from torch_ext._match.layers import layer_at, onwards
+from torch_ext._match.layers import is_linear_of_ours, layer_at, onwards
 from torch_ext._match.sizes import Sizes
 from torch_ext._match.steps import change_of_state, detach_metadata_readers, hand_over, in_place_of
 from torch_ext._ops.devices import can
@@ -44,10 +45,9 @@ def _fold(product: Node) -> None:
         return
     detach_metadata_readers(path, Sizes(product))
     with in_place_of(product, before=total):
+        target: Any = product.target
         input, weight, _, *others = product.args
-        folded = product.graph.call_function(
-            ops._linear.default, (input, weight, residual, *others)
-        )
+        folded = product.graph.call_function(target, (input, weight, residual, *others))
     if total.target is ops._norm.default:
         folded.meta["example_value"] = result
         for index, argument in [(_INPUT, folded), (_RESIDUAL, None), (_SKIPS, True)]:
@@ -62,7 +62,7 @@ def _fold(product: Node) -> None:
 
 def fold_residuals(graph: Graph) -> None:
     for node in list(graph.nodes):
-        layer = layer_at(node) if node.target is ops._linear.default else None
-        is_plain = layer and not layer.is_adapted and graphs.is_on_gpu(node)
+        layer = layer_at(node) if is_linear_of_ours(node) else None
+        is_plain = layer and not layer.stays_apart and graphs.is_on_gpu(node)
         if is_plain and can(value(node).device, "multiply", value(node).dtype):
             _fold(node)

@@ -12,6 +12,7 @@ import torch
 from torch._inductor import config
 from torch.fx import Graph, GraphModule, Node
 
+from torch_ext._match.adapters import Adapted, find_adapters
 from torch_ext._match.aggregation import fuse_aggregations
 from torch_ext._match.attention import drop_causal_masks
 from torch_ext._match.block import Block, ProductBlock
@@ -113,6 +114,11 @@ def _find_mlps_for_inductor(node: Node) -> Iterator[Mlp]:
     return (mlp for mlp in find_mlps(node) if not mlp.residual or is_stored_anyway(mlp.last))
 
 
+def _find_adapters_for_compiler(node: Node) -> Iterator[Adapted]:
+    """It must see what is random, since it may run an operator twice."""
+    return (each for each in find_adapters(node) if not each.drops)
+
+
 def _objection_of_backend(block: Block) -> str | None:
     if config.emulate_precision_casts:
         return "emulate_precision_casts asks for its roundings"
@@ -127,7 +133,8 @@ def _objection_of_convert(block: Block) -> str | None:
     layers = block.layers if isinstance(block, ProductBlock) else []
     if not all(each.is_ours for each in layers):
         return "one of its layers is not converted"
-    return "one of its layers has an adapter" if any(each.is_adapted for each in layers) else None
+    is_apart = any(each.stays_apart for each in layers)
+    return "one of its layers has an adapter that cannot join it" if is_apart else None
 
 
 def fuse_blocks(root: GraphModule) -> None:
@@ -145,7 +152,9 @@ def fuse_blocks(root: GraphModule) -> None:
 
 def fuse_converted(root: GraphModule, *, is_eager: bool) -> list[Verdict]:
     """For ``convert``, in a graph that runs as it is, or in one that the user is compiling."""
-    finders = (find_mlps, find_norms, find_rotations) if is_eager else (_find_mlps_for_inductor,)
+    finders: Sequence[_Finder] = (_find_adapters_for_compiler, _find_mlps_for_inductor)
+    if is_eager:
+        finders = (find_adapters, find_mlps, find_norms, find_rotations)
     verdicts = []
     for module, objection in _regions(root, None):
         for node in reversed(module.graph.nodes):

@@ -12,11 +12,19 @@ from torch.fx import Graph, Node
 
 from torch_ext._library import ops
 from torch_ext._match.calls import call_of
-from torch_ext._match.effects import may_alias, written_by
+from torch_ext._match.effects import is_outside_too, may_alias, written_by
 from torch_ext._match.graph import aten, insert, is_tensor
 from torch_ext._match.steps import NEEDS_GRADIENT, hand_over, in_place_of
 
-_SAVERS = (ops.mlp.default, ops.linear_cross_entropy.default, ops._edge_reduce.default)
+#: In the meta of an adapter's input, of which the program saved only a copy.
+WAS_NOT_SAVED = "torch_ext_was_not_saved"
+_WITH_ADAPTERS = (ops._lora_linear.default, ops._lora_mlp.default, ops._projections.default)
+_SAVERS = (
+    *_WITH_ADAPTERS,
+    ops.mlp.default,
+    ops.linear_cross_entropy.default,
+    ops._edge_reduce.default,
+)
 
 
 @torch.library.custom_op("torch_ext_compile::opaque_copy", mutates_args=())
@@ -47,12 +55,13 @@ def _copy_result(call: Node) -> None:
 
 def protect_saved_tensors(graph: Graph) -> None:
     written: set[Node] = set()
+    exposed = {node for node in graph.nodes if WAS_NOT_SAVED in node.meta and is_outside_too(node)}
     for node in list(reversed(graph.nodes)):
         is_attention = call_of(node).name == "attention"
         if not (node.meta.get(NEEDS_GRADIENT) and (is_attention or node.target in _SAVERS)):
             written.update(written_by(node))
             continue
-        _copy_operands(node, written)
+        _copy_operands(node, written | exposed if node.target in _WITH_ADAPTERS else written)
         # Unlike the unfused formula, a fused attention saves its result.
         if is_attention and may_alias([node], written):
             _copy_result(node)

@@ -11,7 +11,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from torch_ext._match.calls import reads_metadata, value_readers
-from torch_ext._match.graph import aten, recorded, value
+from torch_ext._match.effects import tensors_of
+from torch_ext._match.graph import aten, recorded
 from torch_ext._match.sizes import Sizes
 
 AUTOCAST_SWITCHES = (_enter_autocast, _exit_autocast)
@@ -92,7 +93,7 @@ def in_place_of(last: Node, *, before: Node | None = None) -> Iterator[None]:
         yield
     while (node := node.next) is not before:
         node.meta = {k: v for k, v in last.meta.items() if k != "example_value"} | node.meta
-        node.meta[NEEDS_GRADIENT] = value(last).requires_grad
+        node.meta[NEEDS_GRADIENT] = any(each.requires_grad for each in tensors_of([last]))
 
 
 def hand_over(old: Node, new: Node) -> None:

@@ -57,8 +57,36 @@ def _projections(input: Shape, weight0: Shape, weight1: Shape, weight2: Shape, *
     return sum(_linear(input, x) for x in (weight0, weight1, weight2) if x is not None)
 
 
-def _mlp_hidden_backward(grad: Shape, down: Shape, **_: Any) -> int:
-    return _linear(grad, down)
+def _factors(given: dict[str, Any]) -> list[Shape]:
+    """Each adapter's a and b."""
+    return [x for name, x in given.items() if name.startswith(("lora_a", "lora_b")) and x]
+
+
+def _thin_products(input: Shape, **given: Any) -> int:
+    """Both products of each adapter count here, and none in its layer's."""
+    return sum(_linear(input, factor) for factor in _factors(given))
+
+
+def _with_adapters(formula: Callable[..., int]) -> Callable[..., int]:
+    return lambda **given: formula(**given) + _thin_products(**given)
+
+
+def _sum_of_layers(grads: Sequence[Shape], weights: Sequence[Shape], **_: Any) -> int:
+    return sum(map(_linear, grads, weights))
+
+
+def _mlp_hidden_forward(input: Shape, up: Shape, gate: Shape | None, **_: Any) -> int:
+    return _linear(input, up) * (1 if gate is None else 2)
+
+
+def _mlp_hidden_backward(
+    grad: Shape,
+    down: Shape,
+    term_weight: Shape | None = None,
+    hidden_grad: Shape | None = None,
+    **_: Any,
+) -> int:
+    return 0 if hidden_grad else sum(_linear(grad, each) for each in (down, term_weight) if each)
 
 
 def _mlp_input_backward(grads: Shape, up: Shape, **_: Any) -> int:
@@ -82,6 +110,19 @@ def _experts(slots: Shape, weight: Shape) -> int:
 
 def _moe(expert_ids: Shape, up: Shape, down: Shape, **_: Any) -> int:
     return _experts(expert_ids, up) + _experts(expert_ids, down)
+
+
+def _expert_adapters(expert_ids: Shape, **given: Any) -> int:
+    return sum(_experts(expert_ids, factor) for factor in _factors(given))
+
+
+def _lora_moe(**given: Any) -> int:
+    return _moe(**given) + _expert_adapters(**given)
+
+
+def _lora_moe_backward(input_dtype: torch.dtype | None, **given: Any) -> int:
+    first = 0 if input_dtype else _experts(given["expert_ids"], given["up"])
+    return _moe(**given) - first + 2 * _expert_adapters(**given)
 
 
 def _moe_down_backward(
@@ -114,12 +155,22 @@ OPERATORS = (
     *_forms("scaled_gemm", _scaled_gemm),
     Operator(ops._fp8_linear.default, "fp8_linear", _linear, is_composite=True),
     Operator(ops._joined_projections.default, "projections", _projections),
+    Operator(ops._sum_of_layers.default, "projections", _sum_of_layers, is_backward=True),
+    # These may draw a mask, so a selective checkpoint must run them again.
+    Operator(ops._lora_linear.default, "lora", _with_adapters(_linear)),
+    Operator(ops._lora_mlp.default, "lora", _with_adapters(_mlp)),
+    Operator(ops._thin_products.default, "lora", _thin_products),
+    Operator(ops._adapted_layer.default, "adapted", _linear),
+    Operator(ops._mlp_hidden_forward.default, "adapted", _mlp_hidden_forward),
     Operator(ops.mlp.default, "mlp", _mlp),
     Operator(ops._mlp_forward.default, "mlp", _mlp),
     Operator(ops._mlp_hidden_backward.default, "mlp", _mlp_hidden_backward, is_backward=True),
     Operator(ops._mlp_input_backward.default, "mlp", _mlp_input_backward, is_backward=True),
     Operator(ops.moe.default, "moe", _moe),
     Operator(ops._moe_forward.default, "moe", _moe),
+    Operator(ops._lora_moe.default, "moe", _lora_moe),
+    Operator(ops._lora_moe_forward.default, "moe", _lora_moe),
+    Operator(ops._lora_moe_backward.default, "moe", _lora_moe_backward, is_backward=True),
     Operator(ops._moe_down_backward.default, "moe", _moe_down_backward, is_backward=True),
     Operator(ops._moe_up_backward.default, "moe", _moe_up_backward, is_backward=True),
     Operator(ops.linear_cross_entropy.default, "loss", _linear),
@@ -142,4 +193,9 @@ GEMM_OPS = _functional("gemm")
 GROUPED_OPS = _functional("grouped_gemm")
 SCALED_OPS = _functional("scaled_gemm")
 #: What a selective checkpointing policy sees in place of ``aten.mm`` and ``aten.addmm``.
-MATMUL_OPS = (*GEMM_OPS, *GROUPED_OPS, *SCALED_OPS, *_functional("projections", "mlp", "moe"))
+MATMUL_OPS = (
+    *GEMM_OPS,
+    *GROUPED_OPS,
+    *SCALED_OPS,
+    *_functional("projections", "adapted", "mlp", "moe"),
+)

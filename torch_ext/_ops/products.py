@@ -37,6 +37,18 @@ def check_precision(function: str, precision: object) -> None:
         raise ValueError(f"{function}: expected precision to be None or 'fp8', got {precision!r}")
 
 
+def _check_lora(lora: object) -> None:
+    is_sequence = isinstance(lora, tuple | list)
+    given = [*lora] if isinstance(lora, tuple | list) else [lora]
+    kinds = (Tensor, Tensor, (*_NUMBERS, torch.SymFloat))
+    if len(given) != len(kinds) or not all(map(isinstance, given, kinds)):
+        names = ", ".join(type(each).__name__ for each in given)
+        raise TypeError(
+            "linear: expected lora to be (a, b, scale), two tensors and a number, got "
+            + (f"({names})" if is_sequence else names)
+        )
+
+
 def _means_fp8(a: Tensor, a_scale: Tensor | None, b_scale: Tensor | None) -> bool:
     return getattr(a, "dtype", None) in _FP8 or a_scale is not None or b_scale is not None
 
@@ -122,6 +134,7 @@ def linear(
     out_dtype: torch.dtype | None = None,
     split_k: int | None = None,
     precision: Precision | None = None,
+    lora: tuple[Tensor, Tensor, float] | None = None,
 ) -> Tensor:
     """Computes ``activation(alpha * input @ weight.T + beta * residual + bias)``.
 
@@ -131,12 +144,19 @@ def linear(
 
     With ``precision="fp8"``, this product and the two of the backward pass run in FP8. Their
     operands are quantised from their current values, and no type changes.
+
+    ``lora`` is ``(a, b, scale)``, and adds ``scale * input @ a.T @ b.T`` before the activation.
+    ``a`` is ``[r, K]`` and ``b`` is ``[N, r]``, in the operands' dtype or ``torch.float32``.
     """
     if precision is not None:
         check_precision("linear", precision)
-    result: Tensor = (_linear if precision is None else ops._fp8_linear.default)(
-        input, weight, residual, bias, *_factors(alpha, beta), out_dtype, split_k, activation
-    )
+    layer = (input, weight, residual, bias, *_factors(alpha, beta), out_dtype, split_k, activation)
+    result: Tensor
+    if lora is None:
+        result = (_linear if precision is None else ops._fp8_linear.default)(*layer)
+    else:
+        _check_lora(lora)
+        result = ops._lora_linear.default(*layer, *lora, precision=precision)
     return result
 
 

@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 _Arguments = ParamSpec("_Arguments")
 _SIZE = torch._C.OptionalType(torch._C.IntType.get())
+#: Not empty while ``convert`` traces. Dynamo's lock lets one thread trace at a time.
+OUR_TRACES: list[Any] = []
 
 
 def is_recording() -> bool:

@@ -53,6 +53,10 @@ def _linear_layers() -> dict[type, type]:
         from torch_ext._conv1d import Conv1D
 
         classes[hugging_face.Conv1D] = Conv1D
+    if bitsandbytes := sys.modules.get("bitsandbytes.nn"):
+        from torch_ext._linear4bit import Linear4bit
+
+        classes[bitsandbytes.Linear4bit] = Linear4bit
     return classes
 
 

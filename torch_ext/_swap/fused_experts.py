@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ext._layers.precision import OFF_HOPPER, SPECIAL, takes_fp8, wants_fp8, warn_not_fp8
+from torch_ext._library import ops
 from torch_ext._ops.blas import is_plain
 from torch_ext._ops.blocks import moe
 from torch_ext._ops.devices import can, product_dtype
+from torch_ext._swap.expert_adapters import adapters_of, without_adapter
 from torch_ext._swap.experts_choice import (
     NAME,
     PREVIOUS,
@@ -43,7 +45,7 @@ def _yields(experts: Any, device: torch.device) -> bool:
 
     Transformers has better ways for a few tokens, and for a capture. A bias makes ours a loop.
     """
-    up = weights_of(experts).up
+    up = weights_of(experts, without_adapter).up
     if not yields_on(experts, device, product_dtype(up)):
         return False
     return (
@@ -70,7 +72,8 @@ def call_experts(experts: Any, input: Tensor, ids: Tensor, scores: Tensor) -> Te
     """None if the call is Transformers' to run."""
     if only_shares_config(experts):
         return None
-    weights = weights_of(experts)
+    adapters = {} if torch.compiler.is_compiling() or wants_fp8(experts) else adapters_of(experts)
+    weights = weights_of(experts, without_adapter if adapters else getattr)
     are_plain = all(x is None or is_plain(x) for x in (input, scores, *weights))
     if not are_plain or _yields(experts, input.device):
         _miss_fp8(experts, input)
@@ -83,11 +86,11 @@ def call_experts(experts: Any, input: Tensor, ids: Tensor, scores: Tensor) -> Te
     if isinstance(gate, Obstacle):
         report(experts, "experts", gate)
         _miss_fp8(experts, input, f"does not run as one moe ({gate.reason})")
-        return sorted_experts(experts, weights, input, ids, scores, dtype)
+        return sorted_experts(experts, weights_of(experts), input, ids, scores, dtype)
     up, down, up_bias, down_bias = weights
     if experts.is_transposed:
         up, down = up.mT, down.mT
-    result = moe(
+    result: Tensor = (ops._lora_moe.default if adapters else moe)(
         input,
         ids,
         scores,
@@ -100,6 +103,7 @@ def call_experts(experts: Any, input: Tensor, ids: Tensor, scores: Tensor) -> Te
         limit=gate.limit,
         up_offset=gate.up_offset,
         interleaved=gate.is_interleaved,
+        **adapters,
     )
     report(experts, "experts", None)
     return result.to(dtype)

@@ -31,9 +31,9 @@ class UntraceableError(Exception):
 
 def check_inputs(inputs: Iterable[Any]) -> None:
     """Dynamo has traced through a subclass's ``__torch_function__``, which would run again."""
-    if any(
-        isinstance(x, Tensor) and type(x) not in (Tensor, Parameter, FakeTensor) for x in inputs
-    ):
+    special = {type(x) for x in inputs if isinstance(x, Tensor)} - {Tensor, Parameter, FakeTensor}
+    # That of a 4-bit weight acts only on chunk and split.
+    if any(each.__name__ != "Params4bit" for each in special):
         raise UntraceableError(_SPECIAL)
 
 

@@ -1,5 +1,6 @@
 """Transformers' experts with any gate and layout, as two grouped products over sorted slots."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,14 +20,14 @@ class Weights(NamedTuple):
     down_bias: Tensor | None
 
 
-def weights_of(experts: Any) -> Weights:
+def weights_of(experts: Any, read: Callable[[Any, str], Tensor] = getattr) -> Weights:
     up = "gate_up_proj" if experts.has_gate else "up_proj"
     biases = (
         (getattr(experts, up + "_bias"), experts.down_proj_bias)
         if experts.has_bias
         else (None, None)
     )
-    return Weights(getattr(experts, up), experts.down_proj, *biases)
+    return Weights(read(experts, up), read(experts, "down_proj"), *biases)
 
 
 def sorted_experts(

@@ -10,12 +10,14 @@ import torch
 from torch import nn
 from torch.nn import Module
 
+from torch_ext._layers.precision import wants_fp8
+
 #: The attribute of a block's class.
 IS_BLOCK = "_torch_ext_is_block"
 #: What a block reports when it has run inside a graph, whatever was fused there.
 SEEN = "seen"
-# The layers of a diffusion transformer have up to 16.
-_MOST_LAYERS = 20
+# The layers of a diffusion transformer have up to 16, and a Llama's 21 with a script's adapters.
+_MOST_LAYERS = 24
 # They mark a whole model, or loops that a trace would unroll.
 _NOT_IN_A_BLOCK = (
     nn.Embedding,
@@ -35,6 +37,23 @@ def is_block(module: Module) -> bool:
 def is_adapter(module: Module) -> bool:
     """One of PEFT's, unless it is merged into its layer."""
     return "base_layer" in module._modules and not getattr(module, "merged", False)
+
+
+def is_lora(module: Module) -> bool:
+    """PEFT's plain LoRA on a linear layer, in types that let it join that layer's product."""
+    if (
+        "lora_A" not in module._modules
+        or not _is_layer(module)
+        or getattr(module, "lora_variant", None)
+    ):
+        return False
+    base = _without_adapter(module)
+    types = {x.dtype for x in module.parameters()}
+    lacks_range = {
+        torch.float16,
+        torch.float32,
+    } <= types and not torch._C._is_any_autocast_enabled()
+    return not (wants_fp8(base) or lacks_range)
 
 
 def _without_adapter(module: Module) -> Any:

@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch_ext._layers.unmet import warn_once
 from torch_ext._match.calls import call_of, spelling
 from torch_ext._match.graph import is_tensor
-from torch_ext._match.layers import IS_ADAPTED, keeps_rows, layer_at
+from torch_ext._match.layers import STAYS_APART, keeps_rows, layer_at
 from torch_ext._match.rewriting import drop_unused_sizes, fuse_converted
 from torch_ext._swap.obstacles import (
     LISTENERS,
@@ -22,7 +22,7 @@ from torch_ext._swap.obstacles import (
     unusual_operands,
 )
 from torch_ext._swap.refusals import modules_around
-from torch_ext._swap.structure import SEEN, is_adapter, is_block, kind_of, layers_of
+from torch_ext._swap.structure import SEEN, is_adapter, is_block, is_lora, kind_of, layers_of
 from torch_ext._swap.tracer import Capture
 from torch_ext._swap.traces import Call
 
@@ -30,7 +30,10 @@ _AS_IT_IS = "none: it runs step by step"
 
 
 def _why_no_mlp(module: Module, steps: Sequence[str], found: Sequence[Obstacle]) -> Obstacle:
-    for name, layer in layers_of(module).items():
+    for name, given in layers_of(module).items():
+        layer = given.get_submodule("base_layer") if is_lora(given) else given
+        if hasattr(layer, "quant_state"):
+            continue
         if (obstacle := layer_obstacle(layer, name)) is not None:
             return obstacle
         if operands_of(layer) is None:
@@ -63,7 +66,11 @@ class _InScopes(Interpreter):
 class Trace(Capture):
     def __init__(self, call: Call, inner: Sequence[Module]) -> None:
         self._paths = {id(each): name for name, each in call.module.named_modules()}
-        self._adapters = {name for name, each in call.module.named_modules() if is_adapter(each)}
+        self._apart = {
+            name
+            for name, each in call.module.named_modules()
+            if is_adapter(each) and not is_lora(each)
+        }
         super().__init__(call, inner)
         self.has_results = bool(self.graph.graph.output_node().all_input_nodes)
 
@@ -79,8 +86,8 @@ class Trace(Capture):
             parts = self.path_of([node]).split(".")
             for path in {".".join(parts[:end]) for end in range(len(parts) + 1)}:
                 members[path].append(node)
-                if path in self._adapters:
-                    node.meta[IS_ADAPTED] = True
+                if path in self._apart:
+                    node.meta[STAYS_APART] = True
         self._steps = {path: _between_layers(nodes) for path, nodes in members.items()}
         self._verdicts = [
             (self.path_of(block.sites), block.kind, reason and Obstacle(reason, _AS_IT_IS))

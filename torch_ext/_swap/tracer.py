@@ -23,6 +23,7 @@ from torch.utils._sympy.functions import Mod, PythonMod
 
 from torch_ext._layers.unmet import PREFIX
 from torch_ext._match.graph import recorded
+from torch_ext._ops.tracing import OUR_TRACES
 from torch_ext._swap import refusals
 from torch_ext._swap.guards import Guards
 from torch_ext._swap.questions import ANSWER, IS_OURS, output_of
@@ -115,16 +116,12 @@ class _Watch:
         self.objects = list(output.side_effects.keepalive)
 
 
-# Dynamo's lock lets one thread trace at a time.
-_WATCHES: list[_Watch] = []
-
-
 def _start(context: Any) -> None:
-    _WATCHES[-1].start(output_of(context))
+    OUR_TRACES[-1].start(output_of(context))
 
 
 def _end(context: Any) -> None:
-    _WATCHES[-1].end(output_of(context))
+    OUR_TRACES[-1].end(output_of(context))
 
 
 def _entry(function: Any, module: Module, args: Any, kwargs: Any) -> Any:
@@ -144,7 +141,7 @@ class Capture:
                 stack.enter_context(config.patch(settings))
             stack.enter_context(_unprofiled())
             stack.enter_context(_unwrapped(inner))
-            stack.callback(_WATCHES.clear)
+            stack.callback(OUR_TRACES.clear)
             said = stack.enter_context(warnings.catch_warnings(record=True))
             warnings.simplefilter("always")
             try:
@@ -171,7 +168,7 @@ class Capture:
         names = ("__name__", "__builtins__", "comptime", "_start", "_end")
         self._globals = {name: globals()[name] for name in names}
         entry = FunctionType(_entry.__code__, self._globals)
-        _WATCHES.append(watch := _Watch(call, inner))
+        OUR_TRACES.append(watch := _Watch(call, inner))
         ANSWER[:] = [None]
         with get_metrics_context(), dynamo_timed("fullgraph_capture"):
             output = convert_frame.fullgraph_capture(entry, tuple(call))

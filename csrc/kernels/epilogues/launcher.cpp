@@ -86,8 +86,8 @@ gemm::Problem Launcher::fused_problem() const {
 
 // Which outputs are wanted plays no part, as that must not change the bits.
 std::optional<gemm::Plan> Launcher::plan_fused() const {
-  const auto& [problem, forced, groups, factors, is_done, needs_pass, sums_bytes, planned_rows] =
-      product_;
+  const auto& [problem, forced, groups, factors, is_done, needs_pass, sums_bytes, planned_rows,
+               terms] = product_;
   const DType dtype = problem.a.view.dtype;
   const bool has_whole_lines =
       has_aligned_tiles_ && (problem.output.pads_rows || cols() * size_of(dtype) % kLineBytes == 0);
@@ -134,7 +134,7 @@ Placement Launcher::placement_of(const MatrixView& product) const {
 }
 
 void Launcher::run_dense(const Launch<hopper::DenseParams>& launch) {
-  gemm::Problem problem = fused_problem();
+  gemm::Problem problem = gemm::with_terms(fused_problem(), product_.terms);
   gemm::pack_operands(problem, !problem.a.is_aligned(), !problem.b.is_aligned(), context_);
   hopper::for_each_launch(problem, plan_.value(), context_, launch);
 }
@@ -156,7 +156,7 @@ void Launcher::run_passes(const MatrixView& room, const Launch<Placement>& launc
   if (product_.groups && !product_.is_done) {
     gemm::run_grouped(problem, *product_.groups, product_.forced, context_);
   } else if (!product_.is_done) {
-    gemm::run(problem, {.forced = product_.forced}, context_);
+    gemm::run_adapted(problem, product_.terms, product_.forced, context_);
   }
   launch(placement_of(out));
 }

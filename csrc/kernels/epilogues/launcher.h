@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/epilogues/traits.h"
+#include "kernels/gemm/adapted.h"
 #include "kernels/gemm/hopper/grouped.h"
 
 namespace torch_ext::epilogues {
@@ -31,6 +32,8 @@ struct Product {
   // If not 0, the fused kernel is chosen as for so many rows. Equal rows of two such products then
   // get the same bits.
   int64_t planned_rows = 0;
+  // As run_adapted takes them, for a rounded product without groups. They play no part in the plan.
+  std::vector<gemm::Term> terms;
 };
 
 class Launcher {

@@ -9,7 +9,31 @@ std::span<const Operand> segments_of(const Operand& operand) {
   return operand.segments.empty() ? std::span(&operand, 1) : std::span(operand.segments);
 }
 
-// The product of one segment of K and one of N, with the whole's epilogue.
+// As PyTorch would, it rounds the sum so far to the result's type.
+void add_up_segments(const Problem& problem, int n, const Options& options, Context& context) {
+  const auto count = static_cast<int>(segments_of(problem.a).size());
+  MatrixView sum;
+  for (int k = 0; k < count; ++k) {
+    Problem part = product_of(problem, k, n);
+    if (part.size.col == 0) return;
+    Output& output = part.output;
+    if (k > 0) {
+      output.c = sum;
+      output.beta = {};
+      output.bias = {};
+    }
+    if (k + 1 < count) {
+      output.out = sum =
+          allocate_matrix(part.size, output.out.dtype, kVectorBytes, context, /*is_result=*/true);
+      output.activation = Activation::None;
+      output.pre_activation = {};
+    }
+    run(part, options, context);
+  }
+}
+
+}  // namespace
+
 Problem product_of(const Problem& whole, int k, int n) {
   const Operand& b = segments_of(whole.b)[k * whole.b.across + n];
   Problem part{whole.size, segments_of(whole.a)[k], b, whole.output, whole.allow_tf32};
@@ -39,31 +63,6 @@ bool takes_one_launch(const Problem& problem, const Options& options, const Cont
   return needs_no_copy(problem.a) && std::ranges::all_of(problem.b.segments, needs_no_copy) &&
          choose_route(first, options, context).path == Path::Hopper;
 }
-
-// As PyTorch would, it rounds the sum so far to the result's type.
-void add_up_segments(const Problem& problem, int n, const Options& options, Context& context) {
-  const auto count = static_cast<int>(segments_of(problem.a).size());
-  MatrixView sum;
-  for (int k = 0; k < count; ++k) {
-    Problem part = product_of(problem, k, n);
-    if (part.size.col == 0) return;
-    Output& output = part.output;
-    if (k > 0) {
-      output.c = sum;
-      output.beta = {};
-      output.bias = {};
-    }
-    if (k + 1 < count) {
-      output.out = sum =
-          allocate_matrix(part.size, output.out.dtype, kVectorBytes, context, /*is_result=*/true);
-      output.activation = Activation::None;
-      output.pre_activation = {};
-    }
-    run(part, options, context);
-  }
-}
-
-}  // namespace
 
 Operand joined(std::vector<Operand> segments, int across) {
   if (segments.size() == 1) return segments[0];

@@ -15,6 +15,11 @@ Operand joined(std::vector<Operand> segments, int across);
 // expects two factors can make sense of that.
 Operand paired(const Operand& first, const Operand& second);
 
+// The product of one segment of K and one of N, with the whole's epilogue.
+Problem product_of(const Problem& whole, int k, int n);
+
+bool takes_one_launch(const Problem& problem, const Options& options, const Context& context);
+
 // For `run`. Where the Hopper kernel does not serve, the segments are products of their own. What
 // lies between the results of two segments may be overwritten.
 void run_segments(const Problem& problem, const Options& options, Context& context);

@@ -17,13 +17,16 @@ void gather(gemm::Operand& operand, const Operand& rows, const Experts& experts,
 }
 
 epilogues::Product describe_layer(const Layer& layer, const Tensor& product) {
-  const auto& [input, weight, gate, bias, experts, is_interleaved] = layer;
+  const auto& [input, weight, gate, bias, experts, is_interleaved, terms, is_done] = layer;
   if (!experts) {
     const std::array weights{weight, gate};
     gemm::Problem problem = describe_segments(
         {input.values, {weights.data(), gate.defined() ? 2U : 1U}, bias}, product);
     problem.output.pads_rows = true;
-    return {problem, forced_route()};
+    return {.problem = problem,
+            .forced = forced_route(),
+            .is_done = is_done,
+            .terms = describe_terms(terms)};
   }
   auto [problem, groups] = describe_grouped({.a = input.values, .b = weight.mT(), .bias = bias},
                                             experts.offsets, experts.tokens.size(0), product);

@@ -1,4 +1,6 @@
-// The private operators of an MLP's backward pass.
+// The private operators of an MLP's passes.
+#include <ATen/ops/empty_strided.h>
+
 #include "ops/blocks/own_layers.h"
 #include "ops/common/layer_checks.h"
 #include "ops/common/steps.h"
@@ -19,6 +21,37 @@ void check_hidden(const char* op, Named matrices, const Tensor& weight, int64_t 
 
 }  // namespace
 
+variable_list MlpHiddenForward::run() const {
+  check_layer(kName, input, {"up", up});
+  TORCH_CHECK(input.dim() == 2, kName, ": expected a matrix, got shape ", input.sym_sizes());
+  check_gating(kName, gating, gate.defined());
+  variable_list weights{up};
+  if (gate.defined()) {
+    check_operands(kName, {"input", input}, {"gate", weights.emplace_back(gate)});
+    check_shape(kName, {"gate", gate}, up.sym_sizes());
+  }
+  for (const Tensor* bias : {&up_bias, &gate_bias}) {
+    if (bias->defined()) check_bias(kName, {"bias", *bias}, up.sym_size(0), {"input", input});
+  }
+  terms.check(kName, input, weights);
+  if (terms)
+    check_shape(kName, {"a term's input", terms.inputs.back()}, terms.inputs[0].sym_sizes());
+  const c10::SymInt rows = input.sym_size(0), inner = up.sym_size(0);
+  variable_list results;
+  if (input.is_meta()) {
+    const c10::SymInt pitch = padded_to_lines(inner, up.scalar_type());
+    results = {at::empty_strided_symint({rows, inner}, {pitch, 1}, input.options()),
+               empty_pre_activations(std::ssize(weights), rows, inner, input)};
+  } else {
+    const TwoLayers::Forward pass =
+        OwnLayers({.up = up, .gate = gate, .gating = gating, .terms = terms})
+            .first_forward(input, {up_bias, gate_bias}, keeps);
+    results = {pass.hidden.values, pass.pre_activations};
+  }
+  if (!keeps) results.pop_back();
+  return results;
+}
+
 std::tuple<Tensor, Tensor, Tensor> MlpHiddenBackward::run() const {
   check_hidden(kName, {"pre_activations", pre_activations}, down, 1);
   check_layer(kName, grad, {"down.T", down.t()});
@@ -27,7 +60,17 @@ std::tuple<Tensor, Tensor, Tensor> MlpHiddenBackward::run() const {
               ": expected grad of ", tokens, " rows, got shape ", grad.sym_sizes());
   check_gating(kName, gating, pre_activations.sym_size(0) == 2);
   if (bias_dtype) check_floating(kName, "bias_dtype", *bias_dtype);
-  return OwnLayers({.down = down, .gating = gating})
+  const bool has_term = term_input.defined() && term_weight.defined();
+  const Terms terms = has_term ? Terms{{term_input}, {term_weight}} : Terms{};
+  terms.check(kName, grad, down.t());
+  if (hidden_grad.defined()) {
+    check_operands(kName, {"grad", grad}, {"hidden_grad", hidden_grad});
+    check_shape(kName, {"hidden_grad", hidden_grad}, {tokens, down.sym_size(1)});
+  }
+  return OwnLayers({.down = down,
+                    .gating = gating,
+                    .terms = terms,
+                    .hidden_grad = hidden_grad.defined() ? hidden_grad.contiguous() : Tensor()})
       .step_backward({grad}, pre_activations, wants_hidden, bias_dtype);
 }
 
@@ -49,7 +92,14 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       c10::str(
           "(Tensor grad, Tensor down, Tensor pre_activations, str activation, bool wants_hidden, "
           "ScalarType? bias_dtype, ",
-          kGatingOptions, ") -> (Tensor, Tensor, Tensor)"));
+          kGatingOptions,
+          ", Tensor? term_input=None, Tensor? term_weight=None, Tensor? hidden_grad=None) -> "
+          "(Tensor, Tensor, Tensor)"));
+  define_step<MlpHiddenForward>(
+      library,
+      c10::str("(Tensor input, Tensor up, Tensor? gate, Tensor? up_bias, Tensor? gate_bias, "
+               "str activation, bool keeps, ",
+               kGatingOptions, ", ", Terms::kSchema, ") -> Tensor[]"));
   define_step<MlpInputBackward>(
       library, "(Tensor grads, Tensor up, Tensor gate, ScalarType dtype) -> Tensor");
 }

@@ -68,6 +68,7 @@ void finish_step_backward(const Layer& layer, const Tensor& product, const Gatin
 }  // namespace
 
 bool Layer::is_left_to_step() const {
+  if (is_done) return false;
   if (!experts) return weight.is_cuda();
   return weight.numel() > 0 && can(weight.device(), Ability::Multiply, weight.scalar_type());
 }
@@ -81,14 +82,14 @@ Tensor empty_pre_activations(int64_t count, const c10::SymInt& tokens, const c10
 }
 
 Tensor OwnLayers::empty_between(int64_t count, const c10::SymInt& rows, const Tensor& like) const {
-  const c10::SymInt inner = down.sym_size(-1);
+  const c10::SymInt inner = inner_width();
   if (experts) return at::empty_symint({rows, inner * count}, like.options());
   const c10::SymInt pitch = padded_to_lines(inner, like.scalar_type());
   return with_cleared_padding(at::empty_symint({count, rows, pitch}, like.options()), inner);
 }
 
 Tensor OwnLayers::unpadded(const Tensor& matrices) const {
-  const c10::SymInt inner = down.sym_size(-1);
+  const c10::SymInt inner = inner_width();
   const bool is_whole = TORCH_GUARD_OR_FALSE(matrices.sym_size(-1).sym_eq(inner));
   return is_whole ? matrices : matrices.slice_symint(-1, 0, inner);
 }
@@ -119,27 +120,30 @@ Tensor OwnLayers::grouped(const Tensor& a, const Tensor& b, const OptionalTensor
 Operand OwnLayers::operand_of(const Tensor& rows, const Wanted& /*layouts*/,
                               const c10::SymInt& cols) const {
   if (!experts) return {rows};
-  const bool gathers =
-      rows.numel() > 0 && experts.tokens.numel() > 0 && (up.defined() ? up : down).numel() > 0 &&
-      rows.size(1) * rows.element_size() % kVectorBytes == 0 && rows.stride(0) <= INT32_MAX &&
-      can(rows.device(), Ability::Fuse, rows.scalar_type()) &&
-      !gains_from_copy(experts, cols.expect_int());
+  const bool gathers = expert_adapters == nullptr && rows.numel() > 0 &&
+                       experts.tokens.numel() > 0 && (up.defined() ? up : down).numel() > 0 &&
+                       rows.size(1) * rows.element_size() % kVectorBytes == 0 &&
+                       rows.stride(0) <= INT32_MAX &&
+                       can(rows.device(), Ability::Fuse, rows.scalar_type()) &&
+                       !gains_from_copy(experts, cols.expect_int());
   return {gathers ? with_aligned_rows(rows) : call(TakeRows{rows, experts.tokens, 0}), gathers};
 }
 
 std::pair<Tensor, Operand> OwnLayers::to_hidden(const Operand& input, const Factors& bias,
                                                 bool keeps) const {
   const int64_t rows = (experts ? experts.tokens : input.values).size(0);
-  const int64_t inner = down.size(-1);
+  const int64_t inner = inner_width().expect_int();
   const int64_t pitch = padded_to_lines(inner, up.scalar_type()).expect_int();
-  const Layer layer{
-      input, up, gate, joined_bias(bias.up, bias.gate, pitch - inner), experts, is_interleaved};
+  const Layer layer{input,   up,
+                    gate,    joined_bias(bias.up, bias.gate, pitch - inner),
+                    experts, is_interleaved,
+                    terms,   adapter_of(0) != nullptr};
   const bool is_left = layer.is_left_to_step();
   // As the operator returns them, and as one matrix.
   Tensor pre_activations;
   Tensor product;
   if (experts && !is_left) {
-    pre_activations = product = grouped(input.values, up.mT(), layer.bias);
+    pre_activations = product = adapted_forward(0, input.values, layer.bias);
   } else if (experts && keeps) {
     pre_activations = product = empty_between(2, rows, up);
   } else if (!experts && (keeps || !is_left)) {
@@ -148,7 +152,7 @@ std::pair<Tensor, Operand> OwnLayers::to_hidden(const Operand& input, const Fact
                                          pre_activations.strides().slice(1));
     const std::array weights{up, gate};
     if (!is_left)
-      multiply_segments({input.values, {weights.data(), is_gated() ? 2U : 1U}, layer.bias},
+      multiply_segments({input.values, {weights.data(), is_gated() ? 2U : 1U}, layer.bias, terms},
                         product);
   }
   const Tensor hidden = matrix_in(empty_between(1, rows, up));
@@ -161,7 +165,7 @@ std::pair<Tensor, Operand> OwnLayers::to_hidden(const Operand& input, const Fact
 
 Tensor OwnLayers::from_hidden(const Operand& hidden, const GemmArgs& last,
                               const Tensor& like) const {
-  if (experts) return grouped(hidden.values, down.mT(), last.bias);
+  if (experts) return adapted_forward(1, hidden.values, last.bias);
   Tensor out = at::empty_symint(layer_shape(like, down), like.options().dtype(last.out_dtype));
   GemmArgs args{.a = hidden.values, .b = down.t(), .bias = last.bias};
   if (given(last.scaling.c)) args.scaling.c = as_rows(last.scaling.c->expand(out.sizes()));
@@ -184,10 +188,14 @@ std::tuple<Tensor, Tensor, Tensor> OwnLayers::step_backward(const Operand& grad,
   if (down.is_meta()) return {grads, hidden, sums};
   if (grads.numel() == 0) return {grads, hidden, sums.defined() ? sums.zero_() : sums};
 
-  const Layer layer{grad, down.mT(), {}, {}, experts};
-  Tensor product;
-  if (!layer.is_left_to_step()) {
-    product = experts ? grouped(grad.values, down) : run_gemm({.a = grad.values, .b = down});
+  const Layer layer{grad,    down.mT(), {},    {},
+                    experts, false,     terms, hidden_grad.defined() || adapter_of(1) != nullptr};
+  Tensor product = hidden_grad;
+  if (!layer.is_left_to_step() && !product.defined()) {
+    product =
+        experts
+            ? adapted_backward(1, grad.values)
+            : AdaptedLayer{.input = grad.values, .weight = layer.weight, .terms = terms}.run()[0];
   }
   finish_step_backward(layer, product, gating,
                        {factors_in(with_aligned_rows(pre_activations)), factors_in(grads),
@@ -203,18 +211,26 @@ Gradients OwnLayers::through_hidden(Operand& grad, const Tensor& pre_activations
     const Tensor hidden = scored(wide_hidden(gating, factors_in(pre_activations)), experts.scores);
     return {.hidden = {hidden.to(down.scalar_type())}};
   }
-  const bool wants_hidden = wanted.down || wanted.hidden;
+  ExpertAdapter* adapter = adapter_of(1);
+  if (adapter != nullptr) {
+    adapter->thin_grad = grouped(grad.values, adapter->b);
+    adapter->b_grad =
+        grouped(grad.values.t(), scored(adapter->thin, experts.scores).to(down.scalar_type()));
+  }
+  const bool wants_hidden = wanted.down || wanted.hidden || adapter != nullptr;
   const auto [grads, hidden, sums] =
       experts ? step_backward(grad, pre_activations, wants_hidden, {})
               : call(MlpHiddenBackward{grad.values, down, pre_activations, gating, wants_hidden,
-                                       wanted.bias()});
+                                       wanted.bias(), terms ? terms.inputs[0] : Tensor(),
+                                       terms ? terms.weights[0] : Tensor(), hidden_grad});
+  if (adapter != nullptr) adapter->a_grad = grouped(adapter->thin_grad.t(), hidden);
   return {.scores = experts ? sums : Tensor(),
           .pre_activations = {.values = grads, .layouts = {.sums = sums}},
           .hidden = {wants_hidden ? matrix_in(hidden) : Tensor()}};
 }
 
 Tensor OwnLayers::to_input(Operand& grads, at::ScalarType dtype) const {
-  if (experts) return grouped(grads.values, up);
+  if (experts) return adapted_backward(0, grads.values);
   if (is_gated()) return call(MlpInputBackward{grads.values, up, gate, dtype});
   return run_gemm({.a = matrix_in(grads.values), .b = up, .out_dtype = dtype});
 }

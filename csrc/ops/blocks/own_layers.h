@@ -15,6 +15,8 @@ struct Layer {
   OptionalTensor bias;
   const Experts& experts;
   bool is_interleaved = false;
+  Terms terms;
+  bool is_done = false;
 
   // Otherwise it is in memory before the step is called.
   bool is_left_to_step() const;
@@ -48,6 +50,11 @@ class OwnLayers final : public TwoLayers {
   std::tuple<Tensor, Tensor, Tensor> step_backward(const Operand& grad,
                                                    const Tensor& pre_activations, bool wants_hidden,
                                                    OptionalDtype bias_dtype) const;
+  // The gradients of the first layer's adapter, after those of the pre-activations.
+  void through_first_adapter(const Tensor& grad, const Tensor& input) const;
+  // The rows of the experts' second layer, without a bias, from hidden values and what the forward
+  // pass kept.
+  Tensor experts_again(const Tensor& hidden) const;
 
  private:
   Operand operand_of(const Tensor& rows, const Wanted& layouts,
@@ -64,6 +71,13 @@ class OwnLayers final : public TwoLayers {
                           const Request& wanted) const override;
   Factors bias_gradients(const Operand& grads, at::ScalarType dtype) const override;
 
+  // Null if that layer of the experts has none.
+  ExpertAdapter* adapter_of(size_t layer) const;
+  void add_grouped(const Tensor& product, const Tensor& a, const Tensor& b) const;
+  // A layer of experts, and the gradient of its input, each with what its adapter adds.
+  Tensor adapted_forward(size_t layer, const Tensor& rows, const OptionalTensor& bias) const;
+  Tensor adapted_backward(size_t layer, const Tensor& grad) const;
+
   Tensor empty_between(int64_t count, const c10::SymInt& rows, const Tensor& like) const;
   Tensor unpadded(const Tensor& matrices) const;
   Tensor matrix_in(const Tensor& single) const;
@@ -72,17 +86,39 @@ class OwnLayers final : public TwoLayers {
                  OptionalDtype dtype = {}) const;
 };
 
-// The private operators of an MLP's backward pass, around which a compiler traces.
+// The private operators of an MLP's passes, around which a compiler traces.
+
+// The first layer of one with adapters. It gives the hidden values, and then the pre-activations if
+// it keeps those.
+struct MlpHiddenForward {
+  static constexpr const char* kName = "_mlp_hidden_forward";
+  Tensor input, up;
+  TensorOrNone gate, up_bias, gate_bias;
+  Gating gating;
+  bool keeps;
+  Terms terms;
+
+  static auto fields(auto& x) {
+    return std::tie(x.input, x.up, x.gate, x.up_bias, x.gate_bias, x.gating.activation, x.keeps,
+                    x.gating.limit, x.gating.up_offset, x.terms.inputs, x.terms.weights);
+  }
+
+  variable_list run() const;
+};
+
 struct MlpHiddenBackward {
   static constexpr const char* kName = "_mlp_hidden_backward";
   Tensor grad, down, pre_activations;
   Gating gating;
   bool wants_hidden;
   OptionalDtype bias_dtype;
+  // As in Layers, with at most one term.
+  TensorOrNone term_input, term_weight, hidden_grad;
 
   static auto fields(auto& x) {
     return std::tie(x.grad, x.down, x.pre_activations, x.gating.activation, x.wants_hidden,
-                    x.bias_dtype, x.gating.limit, x.gating.up_offset);
+                    x.bias_dtype, x.gating.limit, x.gating.up_offset, x.term_input, x.term_weight,
+                    x.hidden_grad);
   }
 
   // As OwnLayers::step_backward.

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/common/gating.h"
-#include "ops/products/gemm_operator.h"
+#include "ops/products/segments.h"
 #include "ops/quantize/precision.h"
 #include "ops/quantize/quantize.h"
 
@@ -25,6 +25,14 @@ struct Experts {
                       c10::SymIntArrayRef shape, at::ScalarType dtype) const;
 };
 
+// One pass through an adapter of experts: a is [E, r, K], and b, with its scale, [E, N, r]. The
+// forward pass sets the thin product, by place, and the backward pass the gradients.
+struct ExpertAdapter {
+  Tensor a, b, thin, thin_grad, a_grad, b_grad;
+};
+// Of up and of down. Either may be undefined.
+using ExpertAdapters = std::array<ExpertAdapter, 2>;
+
 // A pass needs only the weights that it multiplies by.
 struct Layers {
   // Experts have both factors in `up`, as factors_of takes them apart.
@@ -32,8 +40,14 @@ struct Layers {
   Gating gating;
   Experts experts;
   bool is_interleaved = false;
+  // What an MLP's adapters add to the product that the step follows, in either pass.
+  Terms terms;
+  // In the backward pass: that product, if the caller has made it.
+  Tensor hidden_grad;
+  ExpertAdapters* expert_adapters = nullptr;
 
   bool is_gated() const { return gate.defined() || experts; }
+  c10::SymInt inner_width() const { return down.defined() ? down.sym_size(-1) : up.sym_size(0); }
 };
 
 // A matrix in the form that a precision's products take.

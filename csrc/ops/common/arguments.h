@@ -44,6 +44,14 @@ struct Field<TensorOrNone> {
 };
 
 template <>
+struct Field<variable_list> {
+  using Flat = at::TensorList;
+
+  static variable_list parse(const char* /*op*/, Flat flat) { return flat.vec(); }
+  static Flat flatten(const variable_list& member) { return member; }
+};
+
+template <>
 struct Field<Activation> {
   using Flat = std::string_view;
 
@@ -103,6 +111,11 @@ auto call_flat(const Op& args, Function function, const Rest&... rest) {
     return function(FieldOf<Op, Member>::flatten(members)..., rest...);
   };
   return std::apply(flattened, Op::fields(args));
+}
+
+template <class Op>
+torch::jit::Stack boxed(const Op& args) {
+  return call_flat(args, [](const auto&... flat) { return torch::jit::Stack{flat...}; });
 }
 
 // Through the dispatcher: the operator itself, or another that takes the same arguments.

@@ -5,6 +5,8 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/zeros.h>
 
+#include "ops/common/dequantized.h"
+
 namespace torch_ext::ops {
 namespace {
 
@@ -57,7 +59,12 @@ SavedInputs::SavedInputs(AutogradContext* context) : context_(context) {
 void SavedInputs::save_tensors(AutogradContext* context, variable_list tensors,
                                std::initializer_list<size_t> weights) {
   c10::SmallVector<int64_t, 24> views;
+  std::vector<c10::IValue> recipes;
   for (const size_t i : weights) {
+    if (c10::IValue recipe = recipe_for(tensors[i]); !recipe.isNone()) {
+      recipes.insert(recipes.end(), {static_cast<int64_t>(i), std::move(recipe)});
+      tensors[i].reset();
+    }
     // A hook decides for itself what stays, and that of a checkpoint must get the same shapes
     // twice.
     if (!is_view_of_leaf(tensors[i]) || at::SavedTensorDefaultHooks::get_hooks()) continue;
@@ -68,11 +75,20 @@ void SavedInputs::save_tensors(AutogradContext* context, variable_list tensors,
     views.append(view.strides().begin(), view.strides().end());
   }
   if (!views.empty()) context->saved_data["views"] = c10::IntArrayRef(views);
+  if (!recipes.empty())
+    context->saved_data["recipes"] = c10::ivalue::Tuple::create(std::move(recipes));
   context->save_for_backward(std::move(tensors));
 }
 
 variable_list SavedInputs::tensors() const {
   variable_list tensors = context_->get_saved_variables();
+  if (const auto found = context_->saved_data.find("recipes");
+      found != context_->saved_data.end()) {
+    const auto& recipes = found->second.toTupleRef().elements();
+    for (size_t i = 0; i < recipes.size(); i += 2) {
+      tensors[recipes[i].toSymInt().guard_int(__FILE__, __LINE__)] = made_again(recipes[i + 1]);
+    }
+  }
   const auto entry = context_->saved_data.find("views");
   if (entry == context_->saved_data.end()) return tensors;
   const auto views = entry->second.toSymIntVector();

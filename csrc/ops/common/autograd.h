@@ -64,7 +64,8 @@ class SavedInputs {
   explicit SavedInputs(AutogradContext* context);
 
   // save_for_backward, where `weights` are positions both of `tensors` and of the inputs. For a
-  // view of a leaf it keeps the leaf, whose memory ZeRO-3 frees by replacing its data.
+  // view of a leaf it keeps the leaf, whose memory ZeRO-3 frees by replacing its data. A weight
+  // that was dequantised is made again.
   static void save_tensors(AutogradContext* context, variable_list tensors,
                            std::initializer_list<size_t> weights);
   variable_list tensors() const;

@@ -14,19 +14,31 @@ namespace {
 
 struct MlpNode {
   enum Input : uint8_t { kInput, kUp, kDown, kGate, kUpBias, kGateBias, kDownBias, kResidual };
+  // With adapters, their six tensors follow, and then what their passes keep.
+  static constexpr size_t kAdapters = kResidual + 1, kKept = kAdapters + 2 * kMostAdapters;
   // These are saved in the places of the two addends. Only FP8 has the second.
   static constexpr size_t kPreActivations = kDownBias, kInputScales = kResidual;
 
-  static Tensor forward(AutogradContext* context, const Mlp& args, const Mlp& to) {
+  template <class Op>
+  static Tensor forward(AutogradContext* context, const Op& args, const Op& to) {
     variable_list saved = tensors_of(args);
-    const TwoLayers::Forward pass = run(args);
+    MlpAdapters passes = args.adapter_passes();
+    const TwoLayers::Forward pass = run(args, passes);
     saved[kPreActivations] = pass.pre_activations;
     if (args.precision == Precision::Fp8) {
       saved[kInput] = pass.input.layouts.transposed.values;
       saved[kInputScales] = pass.input.layouts.transposed.scales;
     } else {
-      if (!to.up.requires_grad() && !requires_grad(to.gate)) saved[kInput].reset();
+      const variable_list readers{to.up, to.gate.value_or(Tensor()), to.adapters[0].a,
+                                  to.adapters[1].a};
+      if (std::ranges::none_of(readers, [](const Tensor& x) { return requires_grad(x); }))
+        saved[kInput].reset();
       saved[kUpBias] = saved[kGateBias] = saved[kInputScales] = Tensor();
+    }
+    if (passes) {
+      passes.first.keep(saved);
+      passes.down.keep(saved);
+      save_adapters(context, args.adapters);
     }
     SavedInputs::save_tensors(context, std::move(saved), {kUp, kDown, kGate});
     save_gating(context, args.gating);
@@ -36,31 +48,45 @@ struct MlpNode {
   static variable_list backward(AutogradContext* context, const SavedInputs& inputs,
                                 const Tensor& grad) {
     const variable_list saved = inputs.tensors();
-    const Mlp args = with_tensors(
+    Mlp args = with_tensors(
         Mlp{.gating = saved_gating(context),
             .precision = saved[kInputScales].defined() ? Precision::Fp8 : Precision::Own},
         at::TensorList(saved).slice(0, kDownBias));
+    const bool is_adapted = saved.size() > kKept;
+    for (size_t i = 0; is_adapted && i < kMostAdapters; ++i) {
+      args.adapters.at(i) = {saved[kAdapters + 2 * i], saved[kAdapters + 2 * i + 1]};
+    }
+    if (is_adapted) load_adapters(context, args.adapters);
+    MlpAdapters passes = args.adapter_passes();
+    if (is_adapted) {
+      passes.first.restore(at::TensorList(saved).slice(kKept), inputs, kAdapters);
+      passes.down.restore(at::TensorList(saved).slice(kKept + Adapters::kKept), inputs, kKept - 2);
+    }
     variable_list grads;
-    if (needs_formula(grad)) grads = by_formula(args, saved, inputs, grad);
+    if (needs_formula(grad)) grads = by_formula(args, passes, saved, inputs, grad);
     const BackwardGuard guard(grad);
-    if (!needs_formula(grad)) grads = through_layers(args, saved, inputs, grad);
+    if (!needs_formula(grad)) grads = through_layers(args, passes, saved, inputs, grad);
     for (const Input addend : {kDownBias, kResidual}) {
-      grads.push_back(inputs.needs_grad(addend)
-                          ? scaled_sum_to(grad, {}, inputs.shape(addend), inputs.dtype(addend))
-                          : Tensor());
+      if (!inputs.needs_grad(addend)) continue;
+      grads[addend] = scaled_sum_to(grad, {}, inputs.shape(addend), inputs.dtype(addend));
     }
     return grads;
   }
 
  private:
-  static TwoLayers::Forward run(const Mlp& args) {
+  static TwoLayers::Forward run(const Mlp& args, MlpAdapters& passes) {
     if (args.hidden != nullptr) {
       const KernelGuard guard;
-      auto pass = args.layers()->first_forward(args.input, args.biases(), /*keeps=*/true);
-      *args.hidden = std::exchange(pass.hidden, {});
+      auto pass = args.first_half(passes, /*keeps=*/true, *args.hidden);
       const auto shape = layer_shape(args.input, args.down);
       pass.result = at::empty_strided_symint(shape, c10::SymDimVector(shape.size(), 0),
                                              args.input.options().dtype(args.result_dtype()));
+      return pass;
+    }
+    if (passes) {
+      Hidden between;
+      auto pass = args.first_half(passes, /*keeps=*/true, between);
+      pass.result = args.second_half(std::move(between));
       return pass;
     }
     if (args.precision == Precision::Fp8) return args.forward(/*keeps=*/true);
@@ -68,37 +94,79 @@ struct MlpNode {
     return {result, pre_activations};
   }
 
-  static variable_list through_layers(const Mlp& args, const variable_list& saved,
-                                      const SavedInputs& inputs, const Tensor& grad) {
+  static variable_list through_layers(const Mlp& args, MlpAdapters& passes,
+                                      const variable_list& saved, const SavedInputs& inputs,
+                                      const Tensor& grad) {
     const auto dtype = [&](Input input) { return inputs.dtype_if_wanted(input); };
-    const Request wanted{.input = dtype(kInput),
-                         .up = dtype(kUp),
-                         .gate = dtype(kGate),
-                         .down = dtype(kDown),
-                         .up_bias = dtype(kUpBias),
-                         .gate_bias = dtype(kGateBias),
-                         .up_by_columns = is_by_columns(args.up),
-                         .down_by_columns = is_by_columns(args.down)};
+    Request wanted{.input = dtype(kInput),
+                   .up = dtype(kUp),
+                   .gate = dtype(kGate),
+                   .down = dtype(kDown),
+                   .up_bias = dtype(kUpBias),
+                   .gate_bias = dtype(kGateBias),
+                   .pre_activations = passes.first.is_wanted(),
+                   .hidden = passes.down.wants_input(),
+                   .up_by_columns = is_by_columns(args.up),
+                   .down_by_columns = is_by_columns(args.down)};
     const Operand input =
         args.precision == Precision::Fp8
             ? Operand{.layouts = {.transposed = {args.input, saved[kInputScales]}}}
             : Operand{args.input};
-    const auto layers = args.layers();
-    Gradients out = layers->down_backward(grad, saved[kPreActivations], wanted);
-    layers->first_backward(input, inputs.shape(kInput), wanted, out);
-    variable_list grads{out.input,      out.first.up, out.down,
-                        out.first.gate, out.bias.up,  out.bias.gate};
-    for (size_t i = 0; i < grads.size(); ++i) {
-      if (!inputs.needs_grad(i)) grads[i].reset();
+    variable_list grads(inputs.count());
+    Gradients out = passes.down
+                        ? through_adapted_down(args, passes.down, grad, saved, wanted, grads)
+                        : args.layers()->down_backward(grad, saved[kPreActivations], wanted);
+    if (passes.first && (wanted.pre_activations || wanted.input)) {
+      const Tensor both = out.pre_activations.values.slice_symint(-1, 0, args.up.sym_size(0));
+      variable_list factors{both[0]};
+      if (given(args.gate)) factors.push_back(both[1]);
+      passes.first.through_b(factors, wanted.input.has_value(), grads);
+      passes.first.through_a(args.input, grads);
+      if (const OptionalDtype of_input = std::exchange(wanted.input, {})) {
+        out.input = passes.first.input_gradient(factors, {args.up, saved[kGate]}, *of_input)
+                        .view_symint(inputs.shape(kInput));
+      }
+    }
+    args.layers()->first_backward(input, inputs.shape(kInput), wanted, out);
+    const std::array found{out.input,      out.first.up, out.down,
+                           out.first.gate, out.bias.up,  out.bias.gate};
+    for (size_t i = 0; i < found.size(); ++i) {
+      if (inputs.needs_grad(i)) grads[i] = found.at(i);
     }
     return grads;
   }
 
+  // A mask makes the adapter's part of the hidden values' gradient as wide as the layer's own.
+  static Gradients through_adapted_down(const Mlp& args, Adapters& pass, const Tensor& upstream,
+                                        const variable_list& saved, const Request& wanted,
+                                        variable_list& grads) {
+    const at::ScalarType dtype = args.down.scalar_type();
+    const Tensor grad = as_rows(upstream).to(dtype);
+    pass.through_b({grad}, wanted.passes_hidden(), grads);
+    const auto layers = pass.drops() && wanted.passes_hidden()
+                            ? args.layers({}, pass.input_gradient({grad}, args.down, dtype))
+                            : args.layers(pass.terms_of_gradient());
+    Gradients out = layers->down_backward(grad, saved[kPreActivations], wanted);
+    pass.through_a(std::exchange(out.hidden.values, {}), grads);
+    return out;
+  }
+
   // A bias that was not saved comes as zeros.
-  static variable_list by_formula(const Mlp& args, const variable_list& saved,
-                                  const SavedInputs& inputs, const Tensor& grad) {
+  static variable_list by_formula(const Mlp& args, const MlpAdapters& passes,
+                                  const variable_list& saved, const SavedInputs& inputs,
+                                  const Tensor& grad) {
     const bool is_fp8 = args.precision == Precision::Fp8;
-    variable_list leading(saved.begin(), saved.begin() + kDownBias);
+    variable_list leading(saved.begin(), saved.begin() + static_cast<int64_t>(inputs.count()));
+    // The two addends get their gradients elsewhere, and the formula does not read them.
+    for (const Input addend : {kDownBias, kResidual}) {
+      leading[addend] = inputs.needs_grad(addend) ? grad.new_empty({0}) : Tensor();
+    }
+    LoraMlp kept{args};
+    if (passes) {
+      kept.adapters = {passes.first.for_formula(0),
+                       given(args.gate) ? passes.first.for_formula(1) : Adapter{},
+                       passes.down.for_formula(0)};
+    }
     if (is_fp8) {
       leading[kInput] =
           restored_input({args.input, saved[kInputScales]}, inputs, args.up.scalar_type());
@@ -110,7 +178,8 @@ struct MlpNode {
       leading[bias] = inputs.zeros_for(bias, grad.options().dtype(inputs.dtype(bias)));
     }
     return gradients_by_formula(leading, inputs, grad, [&](const variable_list& x) {
-      const Mlp linked = with_tensors(args, x);
+      LoraMlp linked = with_tensors(kept, x);
+      linked.down_bias = linked.residual = std::nullopt;
       return is_fp8 ? linked.unfused() : from_kept(linked, saved[kPreActivations]);
     });
   }
@@ -118,17 +187,19 @@ struct MlpNode {
   // The kept pre-activations give the values, and their layers only the derivatives.
   static Tensor from_kept(const Mlp& args, const Tensor& pre_activations) {
     const auto first = [&](int64_t index, const Tensor& weight, const OptionalTensor& bias) {
-      const Tensor layer = run_gemm({.a = as_rows(args.input),
-                                     .b = weight.t(),
-                                     .bias = bias,
-                                     .out_dtype = at::toOpMathType(weight.scalar_type())});
+      const Tensor own = run_gemm({.a = as_rows(args.input),
+                                   .b = weight.t(),
+                                   .bias = bias,
+                                   .out_dtype = at::toOpMathType(weight.scalar_type())});
+      const Tensor layer = args.adapters.at(index).added_to(own, args.input);
       const Tensor kept = pre_activations[index].slice_symint(-1, 0, weight.sym_size(0));
       return layer.sub(layer.detach()).add(kept).to(kept.scalar_type());
     };
     const Tensor hidden = hidden_of(
         args.gating, {first(0, args.up, args.up_bias),
                       given(args.gate) ? first(1, *args.gate, args.gate_bias) : Tensor()});
-    return run_gemm({.a = hidden, .b = args.down.t()})
+    return args.adapters[2]
+        .added_to(run_gemm({.a = hidden, .b = args.down.t()}), hidden)
         .view_symint(layer_shape(args.input, args.down));
   }
 };
@@ -136,21 +207,27 @@ struct MlpNode {
 // A checkpoint stops recomputing once its last tensor is saved, which for a layer is this node's.
 // So under its hooks the node is recorded for an empty result, and the second layer runs
 // afterwards. A tracer, a dispatch mode or a tensor subclass would not see the values arrive.
-Tensor record(Mlp args, const Mlp& to) {
+template <class Op>
+Tensor record(Op args, const Op& to) {
   const bool is_observed = any_tensor(at::isTensorSubclassLike, args) ||
                            c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
   if (!at::SavedTensorDefaultHooks::get_hooks() || is_observed) {
     return OperatorFunction<MlpNode>::record(args, to);
   }
-  Operand hidden;
+  Hidden hidden;
   args.hidden = &hidden;
   Tensor result = OperatorFunction<MlpNode>::record(args, to);
   const KernelGuard guard;
-  result.set_data(args.layers()->down_forward(std::move(hidden), args.last_epilogue(), args.input));
+  result.set_data(args.second_half(std::move(hidden)));
   return result;
 }
 
 }  // namespace
+
+Tensor LoraMlp::differentiate(const LoraMlp& to) const {
+  TORCH_CHECK(adapter_passes(), kName, ": expected an adapter, got None");
+  return record(*this, to);
+}
 
 Tensor Mlp::differentiate(const Mlp& to) const {
   if (precision == Precision::Own) return record(*this, to);

@@ -33,15 +33,21 @@ Tensor Mlp::unfused() const {
                          Activation activation = {}) {
     return run_gemm({.a = rows, .b = weight.t(), .bias = bias, .activation = activation});
   };
-  const Tensor hidden = !given(gate) ? layer(up, up_bias, gating.activation)
-                        : gating.changes_factors()
-                            ? hidden_of(gating, {layer(up, up_bias), layer(*gate, gate_bias)})
-                            : layer(*gate, gate_bias, gating.activation).mul(layer(up, up_bias));
-  const Tensor result = run_gemm({.a = hidden,
-                                  .b = down.t(),
-                                  .scaling = {.c = residual},
-                                  .bias = down_bias,
-                                  .out_dtype = result_dtype()});
+  const auto first = [&](size_t index, const Tensor& weight, const OptionalTensor& bias) {
+    return adapters.at(index).added_to(layer(weight, bias), rows);
+  };
+  const Tensor hidden =
+      adapters[0] || adapters[1] || gating.changes_factors()
+          ? hidden_of(gating,
+                      {first(0, up, up_bias), given(gate) ? first(1, *gate, gate_bias) : Tensor()})
+      : given(gate) ? layer(*gate, gate_bias, gating.activation).mul(layer(up, up_bias))
+                    : layer(up, up_bias, gating.activation);
+  const Tensor result = adapters[2].added_to(run_gemm({.a = hidden,
+                                                       .b = down.t(),
+                                                       .scaling = {.c = residual},
+                                                       .bias = down_bias,
+                                                       .out_dtype = result_dtype()}),
+                                             hidden);
   return is_vector ? result.select(0, 0) : result;
 }
 

@@ -3,8 +3,22 @@
 
 #include "ops/blocks/block.h"
 #include "ops/blocks/two_layers.h"
+#include "ops/products/adapters.h"
 
 namespace torch_ext::ops {
+
+// What the second layer takes.
+struct Hidden {
+  Operand values;
+  Terms terms;
+};
+
+// A pass through the adapters of up and the gate, and through that of down.
+struct MlpAdapters {
+  Adapters first, down;
+
+  explicit operator bool() const { return first || down; }
+};
 
 struct Mlp {
   static constexpr const char* kName = "mlp";
@@ -15,7 +29,9 @@ struct Mlp {
   Gating gating;
   Precision precision = Precision::Own;
   // No argument: if set, the autograd node leaves the second layer undone, and its input here.
-  Operand* hidden = nullptr;
+  Hidden* hidden = nullptr;
+  // Of up, the gate and down. They are arguments only of LoraMlp.
+  PerLayer adapters;
 
   static auto fields(auto& x) {
     return std::tie(x.input, x.up, x.down, x.gate, x.up_bias, x.gate_bias, x.down_bias,
@@ -36,7 +52,8 @@ struct Mlp {
 
   // As FP8 needs them, with an inner width of whole blocks.
   Mlp padded() const;
-  std::unique_ptr<TwoLayers> layers() const;
+  std::unique_ptr<TwoLayers> layers(Terms terms = {}, Tensor hidden_grad = {}) const;
+  MlpAdapters adapter_passes() const;
   Factors biases() const { return {up_bias.value_or(Tensor()), gate_bias.value_or(Tensor())}; }
   GemmArgs last_epilogue() const {
     return {.scaling = {.c = residual}, .bias = down_bias, .out_dtype = result_dtype()};
@@ -44,6 +61,19 @@ struct Mlp {
   TwoLayers::Forward forward(bool keeps) const {
     return layers()->forward(input, biases(), last_epilogue(), keeps);
   }
+  // The same in two halves, with any adapters.
+  TwoLayers::Forward first_half(MlpAdapters& passes, bool keeps, Hidden& between) const;
+  Tensor second_half(Hidden between) const;
+};
+
+// With adapters. Not in FP8.
+struct LoraMlp : Mlp {
+  static constexpr const char* kName = "_lora_mlp";
+
+  static auto fields(auto& x) { return std::tuple_cat(Mlp::fields(x), adapter_fields(x.adapters)); }
+
+  Tensor differentiate(const LoraMlp& to) const;
+  LoraMlp autocast() { return {Mlp::autocast()}; }
 };
 
 // Not in FP8. The result, and the pre-activations as OwnLayers keeps them.

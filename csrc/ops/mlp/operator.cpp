@@ -29,6 +29,12 @@ ResultSpec Mlp::check() const {
   check_if_given("gate_bias", gate_bias, up);
   check_if_given("down_bias", down_bias, down);
   if (given(residual)) check_residual(kName, *residual, input, down);
+  adapters[0].check(kName, input, up);
+  adapters[1].check(kName, input, gate.value_or(Tensor()));
+  // down has the hidden values' type and width.
+  adapters[2].check(kName, down, down);
+  TORCH_CHECK(precision == Precision::Own || !adapter_passes(),
+              "mlp: expected no precision beside adapters, got 'fp8'");
   return {layer_shape(input, down), result_dtype()};
 }
 
@@ -36,6 +42,7 @@ Mlp Mlp::autocast() {
   for (OptionalTensor* addend : {&up_bias, &gate_bias, &down_bias, &residual}) {
     autocast_addend(*addend, input.device().type());
   }
+  for (Adapter& each : adapters) each.autocast();
   Mlp to = *this;
   autocast_pair(input, to.input);
   autocast_pair(up, to.up);
@@ -56,13 +63,53 @@ Mlp Mlp::padded() const {
   return whole;
 }
 
-std::unique_ptr<TwoLayers> Mlp::layers() const {
-  return TwoLayers::in(precision, {up, gate.value_or(Tensor()), down, gating});
+std::unique_ptr<TwoLayers> Mlp::layers(Terms terms, Tensor hidden_grad) const {
+  return TwoLayers::in(precision, {.up = up,
+                                   .gate = gate.value_or(Tensor()),
+                                   .down = down,
+                                   .gating = gating,
+                                   .terms = std::move(terms),
+                                   .hidden_grad = std::move(hidden_grad)});
+}
+
+MlpAdapters Mlp::adapter_passes() const {
+  return {Adapters({adapters.data(), given(gate) ? 2U : 1U}), Adapters({&adapters[2], 1})};
+}
+
+TwoLayers::Forward Mlp::first_half(MlpAdapters& passes, bool keeps, Hidden& between) const {
+  if (!passes) {
+    TwoLayers::Forward pass = layers()->first_forward(input, biases(), keeps);
+    between.values = std::exchange(pass.hidden, {});
+    return pass;
+  }
+  const Tensor rows = as_rows(input);
+  passes.first.forward(rows);
+  const variable_list found = call(MlpHiddenForward{rows, up, gate, up_bias, gate_bias, gating,
+                                                    keeps, passes.first.terms(/*share=*/true)});
+  passes.down.forward(found[0]);
+  between = {{found[0]}, passes.down.terms()};
+  return {.pre_activations = keeps ? found[1] : Tensor()};
+}
+
+Tensor Mlp::second_half(Hidden between) const {
+  if (!adapter_passes())
+    return layers()->down_forward(std::move(between.values), last_epilogue(), input);
+  return call(AdaptedLayer{.input = between.values.values.view_symint(layer_shape(input, up)),
+                           .weight = down,
+                           .residual = residual,
+                           .bias = down_bias,
+                           .out_dtype = result_dtype(),
+                           .terms = between.terms})[0];
 }
 
 Tensor Mlp::run() const {
   const auto [shape, dtype] = check();
   if (input.is_meta()) return at::empty_symint(shape, input.options().dtype(dtype));
+  if (MlpAdapters passes = adapter_passes()) {
+    Hidden between;
+    first_half(passes, /*keeps=*/false, between);
+    return second_half(std::move(between));
+  }
   return (precision == Precision::Fp8 ? padded().forward(false) : forward(false)).result;
 }
 
@@ -85,6 +132,7 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "str activation='silu', Tensor? residual=None, str? precision=None, ",
       kGatingOptions);
   BlockOperator<Mlp>::define(library, positional, keywords);
+  BlockOperator<LoraMlp>::define(library, positional, keywords + ", " + adapters_schema());
   define_step<MlpForward>(library, "(" + positional + ", " + keywords + ") -> (Tensor, Tensor)");
 }
 

@@ -7,6 +7,10 @@
 
 namespace torch_ext::ops {
 
+inline constexpr const char* kMoePositional =
+    "Tensor input, Tensor expert_ids, Tensor expert_weights, Tensor up, Tensor down";
+std::string moe_keywords();
+
 struct Moe {
   static constexpr const char* kName = "moe";
   Tensor input;                       // [..., H]
@@ -29,6 +33,11 @@ struct Moe {
   Tensor unfused() const;
   Tensor differentiate(const Moe& to) const;
   Moe autocast();
+
+  // Of checked arguments, not in FP8.
+  Routing routing() const;
+  TwoLayers::Forward forward(const Routing& sorted, bool keeps,
+                             ExpertAdapters* adapters = nullptr) const;
 
   // In differentiable operators: from the input to the pre-activations, from those to the result,
   // and the last step of that, from the hidden values.
@@ -61,6 +70,8 @@ struct MoeDownBackward {
   // Of down's gradient. A compiler may change the strides of `down` itself.
   bool by_columns;
   bool interleaved;
+  // No argument.
+  ExpertAdapters* adapters = nullptr;
 
   static auto fields(auto& x) {
     return std::tie(x.grad, x.pre_activations, x.expert_ids, x.expert_weights, x.down, x.down_bias,
@@ -81,6 +92,8 @@ struct MoeUpBackward {
   at::TensorList routing;
   OptionalDtype input_dtype, up_dtype, bias_dtype;
   bool by_columns;
+  // No argument.
+  ExpertAdapters* adapters = nullptr;
 
   static auto fields(auto& x) {
     return std::tie(x.grad, x.input, x.up, x.routing, x.input_dtype, x.up_dtype, x.bias_dtype,

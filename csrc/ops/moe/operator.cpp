@@ -108,13 +108,15 @@ Moe Moe::autocast() {
   return to;
 }
 
+std::string moe_keywords() {
+  return c10::str(
+      "str activation='silu', Tensor? up_bias=None, Tensor? down_bias=None, str? precision=None, ",
+      kGatingOptions, ", bool interleaved=False");
+}
+
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  const std::string positional =
-      "Tensor input, Tensor expert_ids, Tensor expert_weights, Tensor up, Tensor down";
+  const std::string positional = kMoePositional, keywords = moe_keywords();
   const std::string gate_options = c10::str(kGatingOptions, ", bool interleaved=False");
-  const std::string keywords =
-      "str activation='silu', Tensor? up_bias=None, Tensor? down_bias=None, str? precision=None, " +
-      gate_options;
   BlockOperator<Moe>::define(library, positional, keywords);
   define_step<MoeForward>(library, "(" + positional + ", " + keywords +
                                        ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");

@@ -5,7 +5,6 @@
 #include "ops/blocks/own_layers.h"
 #include "ops/edges/operators.h"
 #include "ops/moe/moe.h"
-#include "ops/products/grouped_operator.h"
 
 namespace torch_ext::ops {
 namespace {
@@ -24,44 +23,43 @@ Tensor empty_bias_gradient(const Tensor& weight, OptionalDtype dtype) {
   return empty_gradient(weight, weight.sym_sizes().slice(0, 2), dtype);
 }
 
-Routing routing_for(const Moe& args) {
-  return Routing::of(Route{as_rows(args.expert_ids), args.up.sym_size(0)}.run());
-}
-
-TwoLayers::Forward forward_pass(const Moe& args, const Routing& routing, bool keeps) {
-  const at::ScalarType dtype = args.input.scalar_type();
-  const Experts experts{
-      .offsets = routing.offsets,
-      .tokens = routing.tokens,
-      .places = routing.places,
-      .slots_per_token = args.expert_ids.size(-1),
-      .weights = own_weights(args.expert_weights, args.expert_ids, args.up.size(0), dtype)};
-  return OwnLayers({args.up, {}, args.down, args.gating, experts, args.interleaved})
-      .forward(args.input, {args.up_bias.value_or(Tensor())}, {.bias = args.down_bias}, keeps);
-}
-
 }  // namespace
+
+Routing Moe::routing() const {
+  return Routing::of(Route{as_rows(expert_ids), up.sym_size(0)}.run());
+}
+
+TwoLayers::Forward Moe::forward(const Routing& sorted, bool keeps, ExpertAdapters* adapters) const {
+  const Experts experts{
+      .offsets = sorted.offsets,
+      .tokens = sorted.tokens,
+      .places = sorted.places,
+      .slots_per_token = expert_ids.size(-1),
+      .weights = own_weights(expert_weights, expert_ids, up.size(0), input.scalar_type())};
+  return OwnLayers({up, {}, down, gating, experts, interleaved, {}, {}, adapters})
+      .forward(input, {up_bias.value_or(Tensor())}, {.bias = down_bias}, keeps);
+}
 
 Tensor Moe::run() const {
   check();
   if (input.is_meta()) return at::empty_symint(input.sym_sizes(), input.options());
   if (precision == Precision::Fp8) return in_fp8(nullptr);
-  return forward_pass(*this, routing_for(*this), false).result;
+  return forward(routing(), false).result;
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> MoeForward::run() const {
   TORCH_CHECK(precision == Precision::Own, kName, ": expected precision to be None");
   check();
-  const Routing routing = routing_for(*this);
+  const Routing sorted = routing();
   const auto empty = [&](c10::SymIntArrayRef shape) {
     return at::empty_symint(shape, input.options());
   };
   const TwoLayers::Forward pass =
       input.is_meta() ? TwoLayers::Forward{empty(input.sym_sizes()),
                                            empty({expert_ids.sym_numel(), up.sym_size(1)})}
-                      : forward_pass(*this, routing, true);
-  return {pass.result,   pass.pre_activations, routing.offsets,
-          routing.slots, routing.tokens,       routing.places};
+                      : forward(sorted, true);
+  return {pass.result,  pass.pre_activations, sorted.offsets,
+          sorted.slots, sorted.tokens,        sorted.places};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> MoeDownBackward::run() const {
@@ -109,20 +107,19 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> MoeDownBackward::run() const {
     experts.tokens = numbers.narrow(0, 0, count);
   }
 
-  Gradients out = OwnLayers({{}, {}, down, gating, experts, interleaved})
-                      .down_backward(rows, pre_activations,
-                                     {.down = down_dtype,
-                                      .scores = wants_weights && !scores_first,
-                                      .pre_activations = wants_pre_activations,
-                                      .hidden = wants_weights && scores_first,
-                                      .down_by_columns = by_columns});
+  const OwnLayers layers({{}, {}, down, gating, experts, interleaved, {}, {}, adapters});
+  Gradients out = layers.down_backward(rows, pre_activations,
+                                       {.down = down_dtype,
+                                        .scores = wants_weights && !scores_first,
+                                        .pre_activations = wants_pre_activations,
+                                        .hidden = wants_weights && scores_first,
+                                        .down_by_columns = by_columns});
   rows.reset();
   Tensor weights_grad;
   Tensor bias_grad;
   if (wants_weights) {
     if (scores_first) {
-      out.scores = dots_with(run_grouped_gemm({{.a = out.hidden.values, .b = down.mT()}, offsets}),
-                             by_place);
+      out.scores = dots_with(layers.experts_again(out.hidden.values), by_place);
     }
     if (given(down_bias)) out.scores.add_(dots_with(*down_bias, edges));
     weights_grad = call(TakeRows{out.scores, places, 0})
@@ -148,13 +145,13 @@ std::tuple<Tensor, Tensor, Tensor> MoeUpBackward::run() const {
   TORCH_CHECK(each * count == slots.size(0), kName,
               ": expected equally many slots for each token, got ", slots.size(0), " for ", count);
   Gradients out{.pre_activations = {grad.contiguous()}};
-  OwnLayers({.up = up, .experts = {offsets, tokens, places, each}})
-      .first_backward({input}, input.sym_sizes(),
-                      {.input = input_dtype,
-                       .up = up_dtype,
-                       .up_bias = bias_dtype,
-                       .up_by_columns = by_columns},
-                      out);
+  const OwnLayers layers(
+      {.up = up, .experts = {offsets, tokens, places, each}, .expert_adapters = adapters});
+  layers.through_first_adapter(out.pre_activations.values, input);
+  layers.first_backward(
+      {input}, input.sym_sizes(),
+      {.input = input_dtype, .up = up_dtype, .up_bias = bias_dtype, .up_by_columns = by_columns},
+      out);
   return {out.input, out.first.up, out.bias.up};
 }
 

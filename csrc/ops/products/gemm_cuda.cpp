@@ -3,6 +3,7 @@
 
 #include "kernels/gemm/epilogue_backward.h"
 #include "kernels/gemm/segments.h"
+#include "ops/common/steps.h"
 #include "ops/products/epilogue_backward.h"
 #include "ops/products/gemm_operator.h"
 #include "ops/products/planning.h"
@@ -71,6 +72,10 @@ void for_each_problem(const GemmArgs& args, const Tensor& out, Visit visit) {
     add_scales(problem, args, views[kAScale], views[kBScale]);
     visit(problem, context);
   });
+}
+
+gemm::Operand matrix_operand(const Tensor& x) {
+  return {matrix_view(x), Coord{1, 1}, x.size(0), x.size(1)};
 }
 
 // The path, whether an operand is packed, and the plan's fields.
@@ -145,8 +150,7 @@ void epilogue_backward_cuda(const EpilogueBackwardArgs& args, const EpilogueGrad
 gemm::Problem describe_segments(const Segments& segments, const Tensor& out) {
   const auto operand_of = [](at::TensorList tensors, int64_t across) {
     std::vector<gemm::Operand> operands;
-    for (const Tensor& x : tensors)
-      operands.emplace_back(matrix_view(x), Coord{1, 1}, x.size(0), x.size(1));
+    for (const Tensor& x : tensors) operands.push_back(matrix_operand(x));
     return gemm::joined(std::move(operands), static_cast<int>(across));
   };
   const gemm::Operand a = operand_of(segments.inputs, 1);
@@ -159,9 +163,30 @@ gemm::Problem describe_segments(const Segments& segments, const Tensor& out) {
           allows_tf32(segments.inputs[0].scalar_type())};
 }
 
+std::vector<gemm::Term> describe_terms(const Terms& terms) {
+  std::vector<gemm::Term> found;
+  for (size_t i = 0; i < terms.inputs.size(); ++i) {
+    found.push_back({matrix_operand(terms.inputs[i]), matrix_operand(terms.weights[i])});
+  }
+  return found;
+}
+
 void multiply_segments_cuda(const Segments& segments, const Tensor& out) {
   CudaContext context = context_for_products(out);
-  gemm::run(describe_segments(segments, out), {.forced = forced_route()}, context);
+  gemm::run_adapted(describe_segments(segments, out), describe_terms(segments.terms),
+                    forced_route(), context);
+}
+
+void adapted_layer_cuda(const AdaptedLayer& args, const variable_list& results) {
+  const Tensor input = as_rows(args.input), out = as_rows(results[0]);
+  const Tensor c =
+      given(args.residual) ? as_rows(args.residual->expand(results[0].sizes())) : Tensor();
+  gemm::Problem problem = describe_segments({input, args.weight, args.bias}, out);
+  problem.output.c = matrix_view(c);
+  problem.output.activation = args.activation;
+  if (args.keeps) problem.output.pre_activation = matrix_view(as_rows(results[1]));
+  CudaContext context = context_for_products(out);
+  gemm::run_adapted(problem, describe_terms(args.terms), forced_route(), context);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {

@@ -3,7 +3,7 @@
 
 #include <ATen/Context.h>
 
-#include "kernels/gemm/problem.h"
+#include "kernels/gemm/adapted.h"
 #include "ops/common/forced.h"
 #include "ops/common/matrix_cuda.h"
 #include "ops/products/gemm_operator.h"
@@ -44,5 +44,6 @@ void limited_gemm_cuda(const GemmArgs& args, const Tensor& out, const gemm::Limi
 
 // `out` may be undefined.
 gemm::Problem describe_segments(const Segments& segments, const Tensor& out);
+std::vector<gemm::Term> describe_terms(const Terms& terms);
 
 }  // namespace torch_ext::ops

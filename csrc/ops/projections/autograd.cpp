@@ -1,45 +1,15 @@
 // The autograd node of _projections. The input's gradient is one product, with a segment of K for
 // each layer. The norm's result is not kept, since one pass makes it again.
 #include <ATen/SavedTensorHooks.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/zeros.h>
 
 #include "ops/common/layer_checks.h"
 #include "ops/products/gemm_operator.h"
-#include "ops/products/segments.h"
 #include "ops/projections/projections.h"
 #include "ops/splitk/operator.h"
 
 namespace torch_ext::ops {
 namespace {
-
-// The sum of grads[i] @ weights[i].
-Tensor sum_of_layers(variable_list grads, variable_list weights, at::ScalarType dtype) {
-  const auto is_whole = [](const Tensor& x, int64_t count) {
-    return count * x.element_size() % kVectorBytes == 0;
-  };
-  const auto is_apart = [&](const Tensor& x) {
-    return at::isTensorSubclassLike(x) || x.is_meta() || !is_whole(x, x.size(1));
-  };
-  Tensor sum;
-  if (grads.size() == 1 || std::ranges::any_of(grads, is_apart)) {
-    for (size_t i = 0; i < grads.size(); ++i) {
-      sum = run_gemm(
-          {.a = grads[i], .b = weights[i], .scaling = {.c = as_optional(sum)}, .out_dtype = dtype});
-    }
-    return sum;
-  }
-  sum = at::empty({grads[0].size(0), weights[0].size(1)}, grads[0].options().dtype(dtype));
-  for (Tensor& x : grads) {
-    const bool has_rows = x.stride(1) == 1 && x.stride(0) >= x.size(1);
-    if (!has_rows || !is_whole(x, x.stride(0)) || !is_whole(x, x.storage_offset())) {
-      x = x.clone(at::MemoryFormat::Contiguous);
-    }
-  }
-  for (Tensor& x : weights) x = x.t();
-  multiply_segments({grads, weights}, sum);
-  return sum;
-}
 
 // The gradients of the layers' products, as matrices. That of an unused result is undefined.
 struct LayerGradients {
@@ -68,20 +38,23 @@ struct LayerGradients {
 };
 
 struct ProjectionsNode {
-  // The tensors of the operator, and two more that are saved.
+  // The tensors of the operator, two more that are saved, and what any adapters keep.
   static constexpr size_t kInput = 0, kWeights = 1, kBiases = 4, kHeadWeights = 7, kNormWeight = 11,
-                          kNormBias = 12, kJoined = 13, kNormalised = 14;
+                          kNormBias = 12, kAdapters = 13, kJoined = 19, kNormalised = 20,
+                          kKept = 21;
 
   static variable_list forward(AutogradContext* context, const Projections& args,
                                const Projections& to) {
-    const Projections::Forward pass = args.forward();
+    Adapters adapted = args.adapter_pass();
+    const Projections::Forward pass = args.forward(adapted);
     const auto learns = [](const Tensor& x) { return requires_grad(x); };
     const bool passes_on =
         learns(to.layers.input) || learns(to.norm_weight) || learns(to.norm_bias);
     variable_list saved = tensors_of(args);
     saved.push_back(pass.joined);
     if (args.second.copies) saved[kInput] = pass.results.back();
-    const bool weights_learn = std::ranges::any_of(to.layers.weights, learns);
+    const bool weights_learn = std::ranges::any_of(to.layers.weights, learns) ||
+                               std::ranges::any_of(to.adapters, learns, &Adapter::a);
     if (!args.eps && !weights_learn) saved[kInput].reset();
     // A checkpoint has just made it again, and holds it only for one layer.
     const bool keeps = args.eps && weights_learn && at::SavedTensorDefaultHooks::get_hooks();
@@ -90,6 +63,19 @@ struct ProjectionsNode {
       if (!passes_on) saved[kWeights + i].reset();
       saved[kBiases + i].reset();
     }
+    if (adapted) {
+      adapted.keep(saved);
+      save_adapters(context, args.adapters);
+    }
+    variable_list frozen;
+    for (size_t i = 0; !passes_on && i < args.layers.count(); ++i) {
+      const bool has_head_weight = i < Heads::kChanged && learns(tensors_of(to)[kHeadWeights + i]);
+      if (!learns(to.layers.weights.at(i)) && !learns(to.layers.biases.at(i)) &&
+          !to.adapters.at(i).learns() && !has_head_weight) {
+        frozen.push_back(pass.results[i]);
+      }
+    }
+    context->mark_non_differentiable(frozen);
     SavedInputs::save_tensors(context, std::move(saved), {kWeights, kWeights + 1, kWeights + 2});
     const Heads& heads = args.layers.heads;
     // One entry, since each costs the host. Compiled autograd takes the numbers as constants.
@@ -120,8 +106,18 @@ struct ProjectionsNode {
     const auto dtype =
         static_cast<at::ScalarType>(options[7].toSymInt().guard_int(__FILE__, __LINE__));
 
-    const Backward pass{
-        args, inputs, upstream, saved[kJoined], saved[kNormalised], given->options().dtype(dtype)};
+    const bool is_adapted = saved.size() > kKept;
+    if (is_adapted) load_adapters(context, args.adapters);
+    Adapters adapted(args.adapters);
+    if (is_adapted) adapted.restore(at::TensorList(saved).slice(kKept), inputs, kAdapters);
+
+    const Backward pass{args,
+                        adapted,
+                        inputs,
+                        upstream,
+                        saved[kJoined],
+                        saved[kNormalised],
+                        given->options().dtype(dtype)};
     const auto is_tracked = [](const Tensor& x) { return x.defined() && needs_formula(x); };
     if (std::ranges::any_of(upstream, is_tracked)) return pass.by_formula();
     const BackwardGuard guard(*given);
@@ -132,6 +128,7 @@ struct ProjectionsNode {
   struct Backward {
     // With the tensors that were saved.
     const Projections& args;
+    Adapters& adapted;
     const SavedInputs& inputs;
     const variable_list& upstream;
     const Tensor &joined, &normalised;
@@ -152,13 +149,12 @@ struct ProjectionsNode {
       variable_list grads(inputs.count());
       const LayerGradients layers = through_heads(grads);
       const Tensor of_skip = upstream.size() > layers.each.size() ? upstream.back() : Tensor();
-      variable_list rows, weights;
-      for (size_t i = 0; i < layers.each.size(); ++i) {
-        if (!layers.each[i].defined()) continue;
-        rows.push_back(layers.each[i]);
-        weights.push_back(args.layers.weights.at(i));
+      if (std::ranges::none_of(layers.each, &Tensor::defined)) {
+        return {inputs.needs_grad(kInput) ? of_skip : Tensor()};
       }
-      if (rows.empty()) return {inputs.needs_grad(kInput) ? of_skip : Tensor()};
+      const std::array wanted{kInput, kNormWeight, kNormBias};
+      const bool passes_on =
+          std::ranges::any_of(wanted, [&](size_t i) { return inputs.needs_grad(i); });
 
       layers.for_parameters(kBiases, inputs, grads, [](const Tensor& grad, at::ScalarType dtype) {
         return scaled_sum_to(grad, {}, {grad.sym_size(1)}, dtype);
@@ -168,13 +164,16 @@ struct ProjectionsNode {
         if (!input.defined()) input = as_rows(input_of_layers());
         return run_gemm({.a = grad.t(), .b = input, .out_dtype = dtype});
       });
+      adapted.through_b(layers.each, passes_on, grads);
+      if (adapted.wants_input())
+        adapted.through_a(input.defined() ? input : input_of_layers(), grads);
       input.reset();
 
-      const std::array wanted{kInput, kNormWeight, kNormBias};
-      if (std::ranges::none_of(wanted, [&](size_t i) { return inputs.needs_grad(i); }))
-        return grads;
+      if (!passes_on) return grads;
       const auto dtype = args.eps ? options.dtype().toScalarType() : inputs.dtype(kInput);
-      grads[kInput] = sum_of_layers(rows, weights, dtype).view_symint(inputs.shape(kInput));
+      const variable_list weights(args.layers.weights.begin(), args.layers.weights.end());
+      grads[kInput] =
+          adapted.input_gradient(layers.each, weights, dtype).view_symint(inputs.shape(kInput));
       if (!args.eps) return grads;
       NormBackward norm{std::exchange(grads[kInput], {}), args.layers.input, args.norm_weight,
                         of_skip};
@@ -244,13 +243,15 @@ struct ProjectionsNode {
         if (i < kBiases) leading[i] = leading[i].to(options);
       }
       const Columns padded = columns(/*is_padded=*/true);
+      Projections kept = args;
+      for (size_t i = 0; i < kMostAdapters; ++i) kept.adapters.at(i) = adapted.for_formula(i);
       return gradients_by_formula(leading, inputs, upstream, [&](const variable_list& tensors) {
-        const Projections linked = with_tensors(args, tensors);
+        const Projections linked = with_tensors(kept, tensors);
         const Tensor& input = linked.layers.input;
         const Tensor x = args.eps ? call(linked.norm(options.dtype().toScalarType()))[0] : input;
         variable_list results;
         for (size_t i = 0; i < padded.count(); ++i) {
-          Tensor y = linked.layers.layer(x, i);
+          Tensor y = linked.layers.layer(x, i, linked.adapters.at(i));
           if (joined.defined()) y = y.sub(y.detach()).add(padded.part_of(joined, i, 0));
           results.push_back(linked.layers.cut_into_heads(y, i));
         }

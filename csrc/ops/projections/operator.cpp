@@ -46,6 +46,8 @@ void check_layers(const JoinedProjections& args) {
     TORCH_CHECK(size == 0 || weight.size(0) % size == 0, kOp, ": expected whole heads of ", size,
                 ", got a weight of shape ", weight.sym_sizes());
   }
+  args.terms.check(kOp, args.input,
+                   variable_list(args.weights.begin(), args.weights.begin() + args.count()));
 }
 
 // q and k after their norm.
@@ -66,13 +68,17 @@ variable_list project_to(const Projections& args, const Projections& to) {
   TORCH_CHECK(args.layers.count() > 0, "_projections: expected a weight0, got None");
   TORCH_CHECK(args.eps || !args.second.is_given(),
               "_projections: expected a norm beside skips or copies");
+  for (size_t i = args.layers.count(); i < kMostAdapters; ++i) {
+    TORCH_CHECK(!args.adapters.at(i), "_projections: expected a weight beside each adapter");
+  }
   const Heads& heads = args.layers.heads;
   if (has_tangent(args) || tracks_gradient(heads.cos) || tracks_gradient(heads.sin)) {
     return args.unfused();
   }
   if (tracks_gradient(args)) return args.differentiate(to);
   const KernelGuard guard;
-  return args.forward().results;
+  Adapters pass = args.adapter_pass();
+  return args.forward(pass).results;
 }
 
 variable_list project(const Projections& args) { return project_to(args, args); }
@@ -80,6 +86,7 @@ variable_list project(const Projections& args) { return project_to(args, args); 
 // A norm takes its input as it is, and rounds its result.
 variable_list project_with_autocast(Projections args) {
   const c10::impl::ExcludeDispatchKeyGuard once(c10::autocast_dispatch_keyset);
+  for (Adapter& each : args.adapters) each.autocast();
   Projections whole = args;
   JoinedProjections &layers = args.layers, &to = whole.layers;
   if (!args.eps) autocast_pair(layers.input, to.input);
@@ -134,7 +141,7 @@ variable_list JoinedProjections::run() const {
   if (input.is_meta() || joined[0].numel() == 0) return joined;
 
   const variable_list given(weights.begin(), weights.begin() + all.count());
-  multiply_segments({as_rows(input), given, joined_bias(*this, all)}, as_rows(joined[0]));
+  multiply_segments({as_rows(input), given, joined_bias(*this, all), terms}, as_rows(joined[0]));
   if (!heads.changes()) return joined;
   variable_list after = before;
   for (size_t i = 0; heads.normalises() && i < Heads::kChanged; ++i) {
@@ -155,8 +162,9 @@ variable_list JoinedProjections::results_in(const variable_list& joined) const {
   return results;
 }
 
-Tensor JoinedProjections::layer(const Tensor& x, size_t index) const {
-  return run_gemm({.a = x, .b = weights.at(index).t(), .bias = as_optional(biases.at(index))});
+Tensor JoinedProjections::layer(const Tensor& x, size_t index, const Adapter& adapter) const {
+  return adapter.added_to(
+      run_gemm({.a = x, .b = weights.at(index).t(), .bias = as_optional(biases.at(index))}), x);
 }
 
 Tensor JoinedProjections::cut_into_heads(const Tensor& result, size_t index) const {
@@ -194,17 +202,26 @@ Norm Projections::norm(at::ScalarType dtype) const {
           second,       dtype};
 }
 
-Projections::Forward Projections::forward() const {
+Projections::Forward Projections::forward(Adapters& adapted) const {
   JoinedProjections step = layers;
   const variable_list normalised = through_norm(*this);
   step.input = normalised[0];
+  adapted.forward(step.input);
+  step.terms = adapted.terms();
   Forward pass{.input = step.input};
   if (joins) {
     const variable_list joined = call(step);
     pass.results = step.results_in(joined);
     if (step.heads.normalises()) pass.joined = joined[0];
   } else {
-    for (size_t i = 0; i < step.count(); ++i) pass.results.push_back(step.layer(step.input, i));
+    for (size_t i = 0; i < step.count(); ++i) {
+      pass.results.push_back(!adapters.at(i)
+                                 ? step.layer(step.input, i, {})
+                                 : call(AdaptedLayer{.input = step.input,
+                                                     .weight = step.weights.at(i),
+                                                     .bias = as_optional(step.biases.at(i)),
+                                                     .terms = step.terms.of_layer(i)})[0]);
+    }
   }
   if (second.is_given()) pass.results.push_back(normalised[1]);
   return pass;
@@ -214,7 +231,7 @@ variable_list Projections::unfused() const {
   const variable_list normalised = through_norm(*this);
   variable_list results;
   for (size_t i = 0; i < layers.count(); ++i) {
-    results.push_back(layers.cut_into_heads(layers.layer(normalised[0], i), i));
+    results.push_back(layers.cut_into_heads(layers.layer(normalised[0], i, adapters.at(i)), i));
   }
   if (second.is_given()) results.push_back(normalised[1]);
   return results;
@@ -226,7 +243,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "Tensor input, Tensor? weight0, Tensor? weight1, Tensor? weight2, Tensor? bias0, "
       "Tensor? bias1, Tensor? bias2, ",
       kHeadsSchema);
-  define_step<JoinedProjections>(library, "(" + layers + ") -> Tensor[]");
+  define_step<JoinedProjections>(library,
+                                 c10::str("(", layers, ", ", Terms::kSchema, ") -> Tensor[]"));
   define_step<HeadsBackward>(
       library, c10::str("(Tensor q_grad, Tensor k_grad, Tensor? v_grad, Tensor? q_input, "
                         "Tensor? k_input, ScalarType? weight_dtype, ",
@@ -234,8 +252,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   library.def(c10::str("_projections(", layers,
                        ", bool joins=False, Tensor? norm_weight=None, Tensor? norm_bias=None, "
                        "float? eps=None, float offset=0., bool centers=False, bool skips=False, "
-                       "bool copies=False) "
-                       "-> Tensor[]")
+                       "bool copies=False, ",
+                       adapters_schema(), ") -> Tensor[]")
                   .c_str());
   implement_packed<Projections, project>(library, CompositeImplicitAutograd);
   implement_packed<Projections, project_with_autocast>(library, AutocastCUDA);

@@ -2,6 +2,7 @@
 // heads after them. Only the graphs that convert runs call it, and nothing stores those.
 #pragma once
 
+#include "ops/products/adapters.h"
 #include "ops/rows/heads.h"
 #include "ops/rows/norm.h"
 
@@ -29,12 +30,14 @@ struct JoinedProjections {
   Tensor input;
   PerProjection weights, biases;
   Heads heads;
+  Terms terms;
 
-  static auto fields(auto& x) {
+  static auto without_terms(auto& x) {
     return std::tuple_cat(std::tie(x.input, x.weights[0], x.weights[1], x.weights[2], x.biases[0],
                                    x.biases[1], x.biases[2]),
                           Heads::fields(x.heads));
   }
+  static auto fields(auto& x) { return std::tuple_cat(without_terms(x), Terms::fields(x.terms)); }
 
   size_t count() const;
   Columns columns() const;
@@ -42,7 +45,7 @@ struct JoinedProjections {
   // Each layer's, as views of what run() gave.
   variable_list results_in(const variable_list& joined) const;
   // Layer `index` by itself, in differentiable operators, from the normalised input.
-  Tensor layer(const Tensor& x, size_t index) const;
+  Tensor layer(const Tensor& x, size_t index, const Adapter& adapter) const;
   Tensor cut_into_heads(const Tensor& result, size_t index) const;
 };
 
@@ -76,11 +79,13 @@ struct Projections {
   double offset = 0;
   bool centers = false;
   Second second;
+  PerLayer adapters;
 
   static auto fields(auto& x) {
-    return std::tuple_cat(JoinedProjections::fields(x.layers),
+    return std::tuple_cat(JoinedProjections::without_terms(x.layers),
                           std::tie(x.joins, x.norm_weight, x.norm_bias, x.eps, x.offset, x.centers,
-                                   x.second.skips, x.second.copies));
+                                   x.second.skips, x.second.copies),
+                          adapter_fields(x.adapters));
   }
 
   // It rounds to the type of the products.
@@ -93,7 +98,8 @@ struct Projections {
     // With a norm of the heads: all products before it.
     Tensor joined;
   };
-  Forward forward() const;
+  Adapters adapter_pass() const { return Adapters({adapters.data(), layers.count()}); }
+  Forward forward(Adapters& adapted) const;
   variable_list unfused() const;
   variable_list differentiate(const Projections& to) const;
 };

@@ -5,7 +5,7 @@ import torch
 from torch_ext._embedding_bag import EmbeddingBag
 from torch_ext._swap.converter import Converter
 from torch_ext._swap.converters.blocks import TracedConverter
-from torch_ext._swap.converters.experts import ExpertsConverter
+from torch_ext._swap.converters.experts import ExpertAdapterConverter, ExpertsConverter
 from torch_ext._swap.converters.fp8 import Fp8Converter
 from torch_ext._swap.converters.layers import LayerConverter, LinearConverter
 from torch_ext._swap.converters.loss import LossConverter
@@ -16,6 +16,7 @@ CONVERTERS: list[Converter] = [
     LinearConverter(),
     LayerConverter(torch.nn.EmbeddingBag, EmbeddingBag),
     ExpertsConverter(),
+    ExpertAdapterConverter(),
     TracedConverter(),
     Fp8Converter(),
     LossConverter(),

@@ -21,6 +21,7 @@ from torch_ext._swap.structure import (
     has_sides_of_mlp,
     is_block,
     is_group_of_layers,
+    is_lora,
     is_norm,
     kind_of,
 )
@@ -44,13 +45,19 @@ def _can_be_subclassed(module: Module) -> bool:
 def _is_worth_tracing(module: Module) -> bool:
     # Experts choose their way at each call, by what no guard sees.
     is_group = is_group_of_layers(module) and not any(map(is_experts, module.modules()))
-    if not (is_norm(module) or (is_group and _has_converted_layer(module))):
+    if not (is_norm(module) or ((is_group or is_lora(module)) and _has_converted_layer(module))):
         return False
     return not has_foreign_forward(module) and _can_be_subclassed(module)
 
 
 class TracedConverter(BlockConverter):
-    plurals = {"MLP": "MLPs", "norm": "norms", "rotation": "rotations", "layer": None}  # noqa: RUF012
+    plurals = {  # noqa: RUF012
+        "MLP": "MLPs",
+        "norm": "norms",
+        "rotation": "rotations",
+        "adapter": "adapters",
+        "layer": None,
+    }
 
     def match(self, conversion: Conversion) -> Iterator[Module]:
         if conversion.blocks and _has_converted_layer(conversion.model):

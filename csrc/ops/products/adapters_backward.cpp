@@ -1,0 +1,109 @@
+// The backward pass through adapters.
+#include <ATen/ops/addcmul.h>
+#include <ATen/ops/native_dropout_backward.h>
+
+#include "ops/common/steps.h"
+#include "ops/products/adapters.h"
+
+namespace torch_ext::ops {
+
+void Adapters::restore(at::TensorList kept, const SavedInputs& inputs, size_t first) {
+  std::tie(a_, b_, thin_) = std::tie(kept[0], kept[1], kept[2]);
+  for (size_t i = 0; i < each_.size(); ++i) each_[i].mask = kept[3 + i];
+  inputs_ = &inputs;
+  first_ = first;
+}
+
+Adapter Adapters::for_formula(size_t layer) const {
+  Adapter adapter = each_[layer];
+  if (adapter) adapter.thin = own(thin_, 1, layer, /*is_padded=*/false);
+  return adapter;
+}
+
+OptionalDtype Adapters::dtype_if_wanted(size_t layer, size_t factor) const {
+  return each_[layer] ? inputs_->dtype_if_wanted(first_ + 2 * layer + factor) : std::nullopt;
+}
+
+bool Adapters::wants(size_t factor) const {
+  for (size_t i = 0; i < each_.size(); ++i) {
+    if (dtype_if_wanted(i, factor)) return true;
+  }
+  return false;
+}
+
+Tensor Adapters::dropped(const Tensor& input, size_t layer) const {
+  const Adapter& x = each_[layer];
+  return x.mask.defined() ? at::native_dropout_backward(input, x.mask, 1 / (1 - x.dropout)) : input;
+}
+
+void Adapters::through_b(const variable_list& of_layers, bool passes_on, variable_list& grads) {
+  variable_list used, weights;
+  for (size_t i = 0; i < of_layers.size(); ++i) {
+    if (each_[i] && !of_layers[i].defined()) each_[i].b.reset();
+    if (!each_[i].b.defined()) continue;
+    used.push_back(of_layers[i]);
+    weights.push_back(b_of(i));
+    if (const OptionalDtype dtype = dtype_if_wanted(i, 1)) {
+      grads[first_ + 2 * i + 1] = run_gemm({.a = of_layers[i].t(),
+                                            .b = own(thin_, 1, i, /*is_padded=*/false),
+                                            .scaling = {.alpha = {std::nullopt, each_[i].scale}},
+                                            .out_dtype = dtype});
+    }
+  }
+  if (!used.empty() && (passes_on || wants_input())) {
+    thin_grad_ = sum_of_layers(used, weights, thin_.scalar_type());
+  }
+}
+
+void Adapters::through_a(const Tensor& input, variable_list& grads) const {
+  if (!thin_grad_.defined()) return;
+  Tensor all;
+  for (size_t i = 0; i < each_.size(); ++i) {
+    const OptionalDtype dtype = dtype_if_wanted(i, 0);
+    if (!dtype || !each_[i].b.defined()) continue;
+    Tensor& grad = grads[first_ + 2 * i];
+    if (drops()) {
+      grad = run_gemm({.a = own(thin_grad_, 1, i, /*is_padded=*/false).t(),
+                       .b = dropped(as_rows(input), i),
+                       .out_dtype = dtype});
+      continue;
+    }
+    if (!all.defined() || all.scalar_type() != dtype) {
+      all = run_gemm({.a = thin_grad_.t(), .b = as_rows(input), .out_dtype = dtype});
+    }
+    grad = own(all, 0, i, /*is_padded=*/false);
+  }
+}
+
+Terms Adapters::terms_of_gradient() const {
+  return thin_grad_.defined() ? Terms{{thin_grad_}, {a_.t()}} : Terms{};
+}
+
+Tensor Adapters::input_gradient(const variable_list& of_layers, at::TensorList weights,
+                                at::ScalarType dtype) const {
+  variable_list used, matrices;
+  for (size_t i = 0; i < of_layers.size(); ++i) {
+    if (!of_layers[i].defined()) continue;
+    used.push_back(of_layers[i]);
+    matrices.push_back(weights[i]);
+  }
+  if (thin_grad_.defined() && !drops()) {
+    used.push_back(thin_grad_);
+    matrices.push_back(a_);
+  }
+  Tensor sum = sum_of_layers(used, matrices, dtype);
+  for (size_t i = 0; thin_grad_.defined() && drops() && i < each_.size(); ++i) {
+    const Adapter& x = each_[i];
+    if (!x.b.defined()) continue;
+    GemmArgs term{.a = own(thin_grad_, 1, i), .b = own(a_, 0, i), .out_dtype = dtype};
+    if (x.mask.defined()) {
+      sum = at::addcmul(sum, run_gemm(term), x.mask, 1 / (1 - x.dropout));
+    } else {
+      term.scaling.c = sum;
+      sum = run_gemm(term);
+    }
+  }
+  return sum;
+}
+
+}  // namespace torch_ext::ops
