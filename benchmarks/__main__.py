@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.blocks import logprobs, loss_and_mlp, moe, norm
+from benchmarks.blocks import logprobs, lora, loss_and_mlp, moe, norm
 from benchmarks.harness.timing import OURS, REFERENCE, Case, Result, on_other_gpus, race
 from benchmarks.products import awkward, crowded, fp8, fused, gemm, grouped, layers
 from benchmarks.reductions import gather, reduce, segment
@@ -94,6 +94,7 @@ def main() -> None:
     known |= gemm.families(args.seed) | fused.FAMILIES | reduce.FAMILIES | segment.FAMILIES
     known |= crowded.FAMILIES | layers.FAMILIES | BLOCKS | gather.FAMILIES
     known |= grouped.FAMILIES | fp8.FAMILIES | graphs.FAMILIES | norm.FAMILIES | logprobs.FAMILIES
+    known |= lora.FAMILIES
     known |= awkward.families(args.seed) | models.FAMILIES
     known |= {
         f"{x}-elsewhere": partial(on_other_gpus, cases)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from benchmarks.blocks import logprobs, loss_and_mlp, moe, norm
+from benchmarks.blocks import logprobs, lora, loss_and_mlp, moe, norm
 from benchmarks.reductions import gather
 
-BLOCKS = loss_and_mlp.FAMILIES | logprobs.FAMILIES | moe.FAMILIES | norm.FAMILIES
+BLOCKS = loss_and_mlp.FAMILIES | logprobs.FAMILIES | moe.FAMILIES | norm.FAMILIES | lora.FAMILIES
 
 
 def compile_cases(family: str) -> None:

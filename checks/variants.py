@@ -328,6 +328,30 @@ def heads() -> None:
             torch.autograd.backward(results, list(map(torch.ones_like, results)))
 
 
+def adapters() -> None:
+    # More steps of K under each epilogue, beside paired weights too, and the path that adds a term.
+    shapes = [
+        (300, 136),
+        (256, 136),
+        (256, 136),
+        (136, 256),
+        (9, 136),
+        (256, 9),
+        (70, 256),
+        (136, 70),
+    ]
+    x, up, gate, down, *factors = (
+        values(*shape, dtype=torch.bfloat16).requires_grad_() for shape in shapes
+    )
+    names = ["lora_a1", "lora_b1", "lora_a2", "lora_b2"]
+    for plan in (Plan(64, 128, pingpong=True, cluster_rows=2), Plan(64, 128, split_k=2)):
+        with forced(plan):
+            ops._lora_mlp(
+                x, up, down, gate=gate, **dict(zip(names, factors, strict=True))
+            ).sum().backward()
+            tx.linear(x, up, activation="gelu", lora=(factors[0], factors[1], 2.0)).sum().backward()
+
+
 def operators_for(dtype: torch.dtype) -> list[Any]:
     names = ["sum", "min", "max", "prod", "argmin", "argmax"]
     return [*names, "mean", "logsumexp"] if dtype.is_floating_point else names
@@ -445,6 +469,7 @@ def launch_all() -> None:
     if can(torch.device("cuda", 0), "multiply"):
         fp8_blocks()
     heads()
+    adapters()
     torch.use_deterministic_algorithms(False)
     row_kernels()
     dense_reductions()

@@ -1,7 +1,7 @@
 """Fine-tunes a Llama-family model on Python's help text, with Hugging Face's Trainer.
 
 Without --model, it trains a model that is built from a config and reads bytes, and downloads
-nothing: a Llama, or with --mixture a Qwen3-MoE.
+nothing: a Llama, or with --mixture a Qwen3-MoE. --lora needs PEFT, and --qlora bitsandbytes too.
 """
 
 import argparse
@@ -36,6 +36,7 @@ SIZES = {
     "large": Size(width=1024, depth=6, context=512, batch=32, learning_rate=3e-4),
 }
 PRETRAINED_LEARNING_RATE = 5e-5
+RANK, ADAPTERS_LEARN_FASTER_BY = 16, 4
 EXPERTS, EXPERTS_PER_TOKEN = 8, 2
 
 
@@ -85,12 +86,44 @@ def make_config(size: Size, is_mixture: bool) -> Any:
 def load_model(args: argparse.Namespace, size: Size) -> Any:
     # The fused attention kernels add up their gradients in no fixed order.
     options = {"dtype": torch.float32, "attn_implementation": "eager" if args.repeat else None}
-    if args.model:
-        return transformers.AutoModelForCausalLM.from_pretrained(args.model, **options)
-    with torch.device(args.device):
-        return transformers.AutoModelForCausalLM.from_config(
-            make_config(size, args.mixture), **options
+    loader = transformers.AutoModelForCausalLM
+    if args.adapt == "qlora":
+        options["device_map"] = {"": args.device}
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4"
         )
+    if args.model:
+        return loader.from_pretrained(args.model, **options)
+    with torch.device(args.device):
+        model = loader.from_config(
+            make_config(size, args.mixture), attn_implementation=options["attn_implementation"]
+        )
+    if args.adapt != "qlora":
+        return model
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return loader.from_pretrained(folder, **options)
+
+
+def with_adapters(model: Any) -> Any:
+    import peft
+
+    config = peft.LoraConfig(r=RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, config)
+
+
+def check_adapter(trained: Any, args: argparse.Namespace, size: Size, batch: Any) -> None:
+    """Saves it, and loads it into a model that was never converted."""
+    import peft
+
+    transformers.set_seed(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        trained.save_pretrained(folder := args.save or scratch)
+        stock = peft.PeftModel.from_pretrained(load_model(args, size).to(args.device), folder)
+    batch = {name: x.to(args.device) for name, x in batch.items()}
+    with torch.no_grad():
+        losses = [model.train()(**batch).loss for model in (trained, stock)]
+    print(f"loss with the trained adapter: {losses[0]:.4f}, in a stock model: {losses[1]:.4f}")
 
 
 def digest_of(model: torch.nn.Module) -> str:
@@ -122,16 +155,19 @@ def finetune(args: argparse.Namespace, samples: Any, size: Size, converted: bool
     """Every run starts from the same weights and sees the same batches."""
     transformers.set_seed(0)
     model = load_model(args, size)
+    if args.adapt:
+        model = with_adapters(model)
     if converted:
         tx.nn.convert(model, fuse_loss=True)  # The one line that torch_ext adds.
     curve = Curve()
+    rate = PRETRAINED_LEARNING_RATE if args.model else size.learning_rate
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
             max_steps=args.steps,
             per_device_train_batch_size=size.batch,
             dataloader_drop_last=True,
-            learning_rate=PRETRAINED_LEARNING_RATE if args.model else size.learning_rate,
+            learning_rate=rate * (ADAPTERS_LEARN_FASTER_BY if args.adapt else 1),
             warmup_steps=args.steps // 5,
             gradient_checkpointing=True,
             bf16=args.device == "cuda",
@@ -145,6 +181,8 @@ def finetune(args: argparse.Namespace, samples: Any, size: Size, converted: bool
         trainer.train()
     if args.repeat:
         curve.digest = digest_of(model)
+    if args.adapt and converted:
+        check_adapter(model, args, size, collate(samples[: size.batch]))
     return curve
 
 
@@ -164,6 +202,10 @@ def main(argv: list[str] | None = None) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--model", help="a pretrained model's name or folder")
     source.add_argument("--mixture", action="store_true", help="build a mixture of experts")
+    adapt = parser.add_mutually_exclusive_group()
+    for name, what in {"lora": "train adapters", "qlora": "the same, on 4-bit weights"}.items():
+        adapt.add_argument(f"--{name}", dest="adapt", action="store_const", const=name, help=what)
+    parser.add_argument("--save", help="a folder for the trained adapter")
     parser.add_argument("--compare", action="store_true", help="train the stock model too")
     parser.add_argument("--repeat", action="store_true", help="train twice, for the same bits")
     default_device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -174,6 +216,9 @@ def main(argv: list[str] | None = None) -> None:
     size = SIZES[args.size or ("small" if args.device == "cpu" else "large")]
     if args.steps < 1:
         parser.error(f"expected --steps of at least 1, got {args.steps}")
+
+    if args.save and not args.adapt:
+        parser.error("expected --lora or --qlora beside --save")
 
     samples = load_samples(args.model, size)
     names = ["stock", "converted"] if args.compare else ["converted"]

@@ -62,7 +62,7 @@ DESCRIPTIONS = {
 }
 OWN_TABLES = ["loss", "mlp", "grouped", "moe", "gather", "graphs", "fp8", "fp8_layer"]
 OWN_TABLES += ["loss-elsewhere", "mlp-elsewhere", "moe-elsewhere", "norm", "rotary"]
-OWN_TABLES += ["logprobs", "ignored"]
+OWN_TABLES += ["logprobs", "ignored", "lora"]
 # Families that have a mean for each last word of their cases' names.
 PARTS = {
     "logprobs": ["training", "forward"],

@@ -153,6 +153,13 @@ def test_other_methods_stay_right(device, config):
     )
 
 
+def test_a_filter_keeps_an_adapter_in_fp32(device):
+    stock, x = lone_layer(device), torch.randn(9, 16, device=device).bfloat16()
+    ours = tx.nn.convert(copy.deepcopy(stock), lambda name, _: "base_layer" not in name)
+    assert "_lora_linear" not in operators_of(lambda: ours(x))[0]
+    assert_same_bits(ours(x), stock(x))
+
+
 def test_fp32_adapters_keep_their_range_beside_fp16(device):
     stock, tokens = adapted(models.build(models.llama, device).half()), models.tokens(device)
     for name, x in stock.named_parameters():

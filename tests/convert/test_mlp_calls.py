@@ -42,8 +42,8 @@ def as_subclass(layer):
     layer.weight = nn.Parameter(layer.weight.detach().as_subclass(Subclass))
 
 
-def with_lora(model):
-    config = peft.LoraConfig(r=2, target_modules=["up"], init_lora_weights=False)
+def with_dora(model):
+    config = peft.LoraConfig(r=2, target_modules=["up"], init_lora_weights=False, use_dora=True)
     peft.inject_adapter_in_model(config, model)
 
 
@@ -62,7 +62,7 @@ CHANGES = {
     "computes gelu, mul, clamp between": lambda m: setattr(m, "is_clamped", True),
     "computes gelu, mul, dropout": lambda m: setattr(m.drop, "p", 0.5),
     "computes gelu, tanh, mul": lambda m: setattr(m, "up", nn.Sequential(m.up, nn.Tanh())),
-    "up has an adapter": with_lora,
+    "up has an adapter": with_dora,
     "up has a wrapped or replaced forward": offloaded,
     "changes _buffers": lambda m: parametrizations.spectral_norm(m.down),
     "has a weight or an input of a special type": lambda m: as_subclass(m.gate),
@@ -205,9 +205,11 @@ def test_a_patched_forward_is_left_alone(convert_first, on_the_class, monkeypatc
 
 
 @pytest.mark.parametrize("convert_first", [False, True])
-def test_an_adapted_mlp_is_fused_once_merged(device, convert_first):
+def test_an_mlp_with_dora_is_fused_once_merged(device, convert_first):
     model, tokens = models.build(models.llama, device), models.tokens(device)
-    config = peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False)
+    config = peft.LoraConfig(
+        r=2, target_modules=["up_proj"], init_lora_weights=False, use_dora=True
+    )
     model = peft.get_peft_model(tx.nn.convert(model) if convert_first else model, config)
     model = model if convert_first else tx.nn.convert(model)
     assert reasons(model, tokens) == ["up_proj has an adapter"] * 2

@@ -9,6 +9,7 @@ from torch_ext._ops.catalogue import GEMM_OPS, GROUPED_OPS, SCALED_OPS
 
 MLP, LOSS = "torch_ext::mlp", "torch_ext::linear_cross_entropy"
 MOE, PROJECTIONS = "torch_ext::moe", "torch_ext::_projections"
+LORA_MLP = "torch_ext::_lora_mlp"
 PRODUCTS, GROUPED, SCALED = (
     {op.name() for op in ops} for ops in (GEMM_OPS, GROUPED_OPS, SCALED_OPS)
 )
@@ -24,19 +25,20 @@ def is_inside(event, names):
 def count_products():
     """The counts are set on leaving. A dispatch mode would change the path that it observes.
 
-    `mlps`, `losses` and `mixtures` count the calls of the blocks. `count` and `grouped` count the
-    products outside those calls, and `scaled` all those in FP8. `joined` counts the layers that
-    were joined as projections, whose gradients may take fewer products.
+    `mlps`, `adapted_mlps`, `losses` and `mixtures` count the calls of the blocks. `count` and
+    `grouped` count the products outside those calls, and `scaled` all those in FP8. `joined` counts
+    the layers that were joined as projections, whose gradients may take fewer products.
     """
     products = SimpleNamespace()
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
         yield products
     products.scaled = sum(e.name in SCALED and not is_inside(e, SCALED) for e in profile.events())
-    ours = PRODUCTS | GROUPED | SCALED | {MLP, LOSS, MOE, PROJECTIONS}
+    ours = PRODUCTS | GROUPED | SCALED | {MLP, LOSS, MOE, PROJECTIONS, LORA_MLP}
     calls = [e.name for e in profile.events() if e.name in ours and not is_inside(e, ours)]
     products.mlps, products.losses = calls.count(MLP), calls.count(LOSS)
     products.mixtures, products.grouped = calls.count(MOE), sum(name in GROUPED for name in calls)
+    products.adapted_mlps = calls.count(LORA_MLP)
     joined = [e for e in profile.events() if e.name == PROJECTIONS and not is_inside(e, ours)]
     products.joined = sum(bool(shape) for e in joined for shape in e.input_shapes[1:4])
     products.count = products.joined + sum(name in PRODUCTS for name in calls)

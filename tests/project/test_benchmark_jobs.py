@@ -76,7 +76,10 @@ def test_only_what_a_job_changes_runs_again():
     shared = [name for name, owner in owners.items() if owner == "llama-1b"]
     assert shared == ["pytorch", "liger", "expert"]
     assert [name for name in JOBS if "torchao" in entries(name, JOBS)] == list(JOBS)[-2:]
-    assert all(("unsloth" in entries(name, JOBS)) == job.lora for name, job in JOBS.items())
+    assert all(
+        ("unsloth" in entries(name, JOBS)) == (job.lora and "moe" not in name)
+        for name, job in JOBS.items()
+    )
 
 
 @pytest.mark.parametrize(

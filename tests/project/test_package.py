@@ -109,6 +109,26 @@ def test_finetune_llama_tracks_the_stock_layers(device, options, capsys, monkeyp
     assert ours == pytest.approx(stock, rel=0.02)
 
 
+@pytest.mark.parametrize("option", ["--lora", "--qlora"])
+def test_finetune_llama_tracks_peft(device, option, capsys, tmp_path):
+    if option == "--qlora":
+        pytest.importorskip("bitsandbytes")
+    from examples.finetune_llama import main
+
+    main(f"--device {device} --size small --steps 20 --compare --save {tmp_path} {option}".split())
+    output = capsys.readouterr().out
+    rows = re.findall(r"^ *\d+ +([\d.]+) +([\d.]+) ", output, re.MULTILINE)
+    stock, ours = ([float(loss) for loss in curve] for curve in zip(*rows, strict=True))
+    assert ours[-1] < 0.95 * ours[0]
+    assert ours == pytest.approx(stock, rel=0.01)
+    trained, loaded = map(
+        float, re.search(r"adapter: (.*), in a stock model: (.*)", output).groups()
+    )
+    assert trained < 0.95 * ours[0]
+    assert loaded == pytest.approx(trained, rel=0.01)
+    assert (tmp_path / "adapter_model.safetensors").exists()
+
+
 def test_post_training_tracks_trl(device, capsys):
     pytest.importorskip("trl")
     from examples.post_train import main

@@ -5,6 +5,7 @@ import itertools
 from datetime import timedelta
 from functools import partial
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -65,7 +66,9 @@ def check_fsdp_with_checkpointing(mesh, initial, settings, units=lambda model: (
 
     def gradients(model, batch):
         model(batch, labels=batch).loss.backward()
-        return {name: whole(grad) for name, grad in models.gradients(model).items()}
+        return {
+            name: whole(grad) for name, grad in models.gradients(model).items() if grad is not None
+        }
 
     def sharded(model, dtype, reentrant):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -95,6 +98,29 @@ def fsdp_mixtures(mesh):
     settings = [(torch.bfloat16, False)]
     check_fsdp_with_checkpointing(mesh, fused, settings, mixtures.experts_of, mixtures=4)
     check_fsdp_with_checkpointing(mesh, grouped, settings, grouped=16)
+
+
+def adapted_llama(device):
+    config = peft.LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(models.build(models.llama, device), config)
+    return models.with_small_adapters(model).get_base_model()
+
+
+def fsdp_with_adapters(mesh):
+    settings = [(torch.float32, False), (torch.bfloat16, False)]
+    llama = adapted_llama(mesh.device_type)
+    check_fsdp_with_checkpointing(mesh, llama, settings, adapted_mlps=4, losses=1)
+
+
+def ddp_with_adapters(mesh):
+    stock, tokens = adapted_llama(mesh.device_type), models.tokens(mesh.device_type)
+    ours = nn.parallel.DistributedDataParallel(tx.nn.convert(copy.deepcopy(stock)))
+    for _ in range(2):
+        with count_products() as products:
+            models.loss_and_gradients(ours, tokens.chunk(mesh.size())[mesh.get_rank()])
+    assert products.adapted_mlps == 2
+    models.loss_and_gradients(stock, tokens)
+    torch.testing.assert_close(models.gradients(ours.module), models.gradients(stock))
 
 
 def ddp_mixture(mesh):
@@ -277,6 +303,8 @@ CHECKS = [
     fsdp,
     fsdp_llama_with_checkpointing,
     fsdp_mixtures,
+    fsdp_with_adapters,
+    ddp_with_adapters,
     ddp_mixture,
     ddp_with_a_fused_loss,
     fsdp_with_blocks_as_units,

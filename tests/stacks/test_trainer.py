@@ -55,7 +55,8 @@ def test_lora_saved_and_resumed(device, dtype, tmp_path):
     saved = str(tmp_path / "ours/checkpoint-2")
     with count_products() as products:
         resumed = run("resumed", tx.nn.convert, resume=saved)
-    assert products.count > models.count_layers(initial)
+    # Two steps of two batches, through two layers, each of which is computed again.
+    assert products.adapted_mlps == 16
     assert_as_accurate(resumed, stock, exact, dtype)
     resumed_as_stock = run("resumed as stock", lambda model: model, resume=saved)
     assert_as_accurate(resumed_as_stock, stock, exact, dtype)

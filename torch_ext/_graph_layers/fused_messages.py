@@ -44,7 +44,7 @@ def _layer_obstacle(layer: Any, recipe: MessageRecipe) -> Obstacle | None:
         return Obstacle("is being explained", "clear the masks")
     if layer.decomposed_layers != 1:
         return Obstacle("has decomposed_layers", "set it to 1")
-    if as_in_forward(layer, "messages", _has_hooks(layer)):
+    if as_in_forward(layer, "messages", _has_hooks, layer):
         return Obstacle("has a hook on its messages", "remove the hook")
     return call_obstacle(layer.aggr_module, "aggr_module") or global_obstacle()
 

@@ -95,7 +95,7 @@ def prepare_cut(model: Any) -> None:
 
 
 def _obstacle(model: Any, name: str, labels: Any) -> Obstacle | None:
-    if not as_in_forward(model, "training", model.training):
+    if not as_in_forward(model, "training", bool, model.training):
         return _EVALUATES
     if labels is None:
         return _NO_LABELS

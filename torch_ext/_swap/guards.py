@@ -41,11 +41,14 @@ def _code_of(module: Module, name: str) -> Any:
 def _methods(modules: Sequence[Module], traced: Sequence[CodeType]) -> list[tuple[int, str, Any]]:
     """Those that ran. Dynamo does not notice when one is replaced."""
     names = {code.co_name for code in traced if not code.co_name.startswith("__")} | {"forward"}
+    # A trace is only offered to modules of the same classes, and one of each tells its forward.
+    samples = {type(module): index for index, module in enumerate(modules)}.values()
     return [
         (index, name, code)
         for index, module in enumerate(modules)
         for name in {*(x for x in names if hasattr(type(module), x)), *vars(module)}
-        if (code := _code_of(module, name)) and (name == "forward" or code in traced)
+        if (code := _code_of(module, name))
+        and (index in samples if name == "forward" else code in traced)
     ]
 
 

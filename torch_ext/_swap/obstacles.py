@@ -69,7 +69,7 @@ def global_hook_obstacle() -> Obstacle | None:
 
 
 def global_obstacle() -> Obstacle | None:
-    return as_in_forward(None, "hooks", global_hook_obstacle())
+    return as_in_forward(None, "hooks", global_hook_obstacle)
 
 
 def device_obstacle(tensor: Any) -> Obstacle | None:
@@ -87,12 +87,12 @@ def _has_hooks(module: Module) -> bool:
 
 
 def has_hooks(module: Module) -> bool:
-    return as_in_forward(module, "hooks", _has_hooks(module))
+    return as_in_forward(module, "hooks", _has_hooks, module)
 
 
 def call_obstacle(module: Module, name: str, *, allow_fsdp: bool = False) -> Obstacle | None:
     """Whether calling the module does more than its class's ``forward``."""
-    return as_in_forward(module, "call", _call_obstacle(module, name, allow_fsdp))
+    return as_in_forward(module, "call", _call_obstacle, module, name, allow_fsdp)
 
 
 def hook_obstacle(module: Module, name: str) -> Obstacle:

@@ -8,7 +8,7 @@ its first pass saves nothing.
 import inspect
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -35,18 +35,20 @@ def _frame_of(pack_hook: Any) -> tuple[object | None, bool]:
     return None, False
 
 
-def as_in_forward(subject: object, question: str, answer: _Answer) -> _Answer:
-    """``answer``, or in a recomputation what it was at this point of the forward pass."""
+def as_in_forward(
+    subject: object, question: str, ask: Callable[..., _Answer], *args: Any
+) -> _Answer:
+    """``ask(*args)``, or in a recomputation what that gave at this point of the forward pass."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return answer
+        return ask(*args)
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    if hooks is None:
-        return answer
-    frame, recomputes = _frame_of(hooks[0])
-    if frame is None:
-        return answer
+    frame, recomputes = _frame_of(hooks[0]) if hooks else (None, False)
+    if hooks is None or frame is None:
+        return ask(*args)
     answers, key = _ANSWERS.setdefault(frame, defaultdict(list)), (id(subject), question)
     if not recomputes:
-        answers[key].append(answer)
+        answers[key].append(answer := ask(*args))
         return answer
-    return next(_REPLAYS.setdefault(hooks[0], {}).setdefault(key, iter(answers[key])), answer)
+    for answer in _REPLAYS.setdefault(hooks[0], {}).setdefault(key, iter(answers[key])):
+        return answer
+    return ask(*args)

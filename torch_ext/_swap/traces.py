@@ -173,4 +173,4 @@ def _choose(call: Call, inner: list[Module]) -> "Trace | Refusal":
 
 def choose(call: Call, inner: list[Module]) -> "Trace | Refusal":
     """``inner`` are the modules that the call may run. A recomputation gets the same answer."""
-    return as_in_forward(call.module, "trace", _choose(call, inner))
+    return as_in_forward(call.module, "trace", _choose, call, inner)

@@ -67,8 +67,13 @@ def stock_model(job: Job, device: str) -> Any:
     if job.lora:
         import peft
 
+        options = LORA | {"task_type": "CAUSAL_LM"}
+        if "num_experts" in job.config:
+            options["target_modules"] = LORA["target_modules"][:4]
+        if job.adapts_experts:
+            options["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
         with torch.device(device):
-            model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **LORA))
+            model = peft.get_peft_model(model, peft.LoraConfig(**options))
         randomize(model, "lora_A")
     return model.train()
 

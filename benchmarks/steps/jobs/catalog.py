@@ -76,6 +76,8 @@ class Job:
     context: int = 2048
     checkpointed: bool = False
     lora: bool = False
+    # Those of a mixture have none otherwise.
+    adapts_experts: bool = False
     nf4: bool = False
     # One at which the losses of three steps tell of the gradients. Adapters start at zero and need
     # more, and the widest model would learn its batch by heart.
@@ -118,6 +120,8 @@ JOBS = {
     "lora-8b": Job(LLAMA_8B, lora=True, rate=1e-3),
     "chat": Job(QWEN3_CHAT, batch=2, checkpointed=True, lora=True, rate=1e-3, prompt=0.6),
     "qlora-8b": Job(LLAMA_8B, batch=1, checkpointed=True, lora=True, rate=1e-3, nf4=True),
+    "lora-moe": Job(QWEN3_MOE, lora=True, rate=1e-3, adapts_experts=True),
+    "lora-moe-attention": Job(QWEN3_MOE, lora=True, rate=1e-3),
     "other-gpus": Job(LLAMA_1B, other_gpus=True, base="llama-1b"),
     "other-gpus-moe": Job(QWEN3_MOE, other_gpus=True, base="qwen3-moe"),
     "llama-1b-fp8": Job(LLAMA_1B, fp8=True, base="llama-1b"),

@@ -91,7 +91,11 @@ CONTENDERS = {
     "liger": Contender("Liger", [apply_liger], LIGER),
     "expert": Contender("compiled layers", [compile_layers], compiles=True, loss=compiled_loss),
     "unsloth": Contender(
-        "Unsloth", needs="unsloth", compiles=True, joins=lambda job: job.lora, build=unsloth_model
+        "Unsloth",
+        needs="unsloth",
+        compiles=True,
+        joins=lambda job: job.lora and "num_experts" not in job.config,
+        build=unsloth_model,
     ),
     "torchao": Contender(
         "torchao",

@@ -103,7 +103,7 @@ struct LoraNode {
     if (!to.input.requires_grad()) saved[kWeight].reset();
     saved[kResidual] = saved[kBias] = Tensor();
     if (args.activation != Activation::None) saved[kActivated] = results.back();
-    pass.keep(saved);
+    pass.keep(saved, kA);
     SavedInputs::save_tensors(context, std::move(saved), {kWeight});
     save_adapters(context, {&args.adapter, 1});
     context->saved_data["activation"] = std::string(name_of(args.activation).value_or(""));
@@ -115,10 +115,9 @@ struct LoraNode {
     const variable_list saved = inputs.tensors();
     const std::string& name = context->saved_data["activation"].toStringRef();
     const Activation activation = name.empty() ? Activation::None : parse_activation(name);
-    Adapter adapter{saved[kA], saved[kB]};
-    load_adapters(context, {&adapter, 1});
-    Adapters pass({&adapter, 1});
-    pass.restore(at::TensorList(saved).slice(kKept), inputs, kA);
+    Adapter numbers;
+    load_adapters(context, {&numbers, 1});
+    Adapters pass({&numbers, 1}, at::TensorList(saved).slice(kKept), inputs, kA);
     if (needs_formula(upstream)) return by_formula(saved, inputs, pass, activation, upstream);
 
     const BackwardGuard guard(upstream);
@@ -164,8 +163,9 @@ struct LoraNode {
       leading[i] = inputs.zeros_for(i, options.dtype(inputs.dtype(i)));
       if (i <= kWeight) leading[i] = leading[i].to(options);
     }
+    const LoraLinear layer{.out_dtype = grad.scalar_type(),
+                           .adapter = pass.for_formula(0, leading)};
     return gradients_by_formula(leading, inputs, grad, [&](const variable_list& tensors) {
-      const LoraLinear layer{.out_dtype = grad.scalar_type(), .adapter = pass.for_formula(0)};
       const Tensor sum = with_tensors(layer, tensors).unfused();
       if (activation == Activation::None) return sum;
       return activate(activation, sum.sub(sum.detach()).add(saved[kActivated].detach()));

@@ -36,8 +36,8 @@ struct MlpNode {
       saved[kUpBias] = saved[kGateBias] = saved[kInputScales] = Tensor();
     }
     if (passes) {
-      passes.first.keep(saved);
-      passes.down.keep(saved);
+      passes.first.keep(saved, kAdapters);
+      passes.down.keep(saved, kKept - 2);
       save_adapters(context, args.adapters);
     }
     SavedInputs::save_tensors(context, std::move(saved), {kUp, kDown, kGate});
@@ -48,19 +48,17 @@ struct MlpNode {
   static variable_list backward(AutogradContext* context, const SavedInputs& inputs,
                                 const Tensor& grad) {
     const variable_list saved = inputs.tensors();
-    Mlp args = with_tensors(
+    const Mlp args = with_tensors(
         Mlp{.gating = saved_gating(context),
             .precision = saved[kInputScales].defined() ? Precision::Fp8 : Precision::Own},
         at::TensorList(saved).slice(0, kDownBias));
-    const bool is_adapted = saved.size() > kKept;
-    for (size_t i = 0; is_adapted && i < kMostAdapters; ++i) {
-      args.adapters.at(i) = {saved[kAdapters + 2 * i], saved[kAdapters + 2 * i + 1]};
-    }
-    if (is_adapted) load_adapters(context, args.adapters);
     MlpAdapters passes = args.adapter_passes();
-    if (is_adapted) {
-      passes.first.restore(at::TensorList(saved).slice(kKept), inputs, kAdapters);
-      passes.down.restore(at::TensorList(saved).slice(kKept + Adapters::kKept), inputs, kKept - 2);
+    if (saved.size() > kKept) {
+      PerLayer numbers;
+      load_adapters(context, numbers);
+      const at::TensorList kept = at::TensorList(saved).slice(kKept);
+      passes = {{{numbers.data(), given(args.gate) ? 2U : 1U}, kept, inputs, kAdapters},
+                {{&numbers[2], 1}, kept.slice(Adapters::kKept), inputs, kKept - 2}};
     }
     variable_list grads;
     if (needs_formula(grad)) grads = by_formula(args, passes, saved, inputs, grad);
@@ -163,9 +161,9 @@ struct MlpNode {
     }
     LoraMlp kept{args};
     if (passes) {
-      kept.adapters = {passes.first.for_formula(0),
-                       given(args.gate) ? passes.first.for_formula(1) : Adapter{},
-                       passes.down.for_formula(0)};
+      kept.adapters = {passes.first.for_formula(0, leading),
+                       given(args.gate) ? passes.first.for_formula(1, leading) : Adapter{},
+                       passes.down.for_formula(0, leading)};
     }
     if (is_fp8) {
       leading[kInput] =

@@ -105,23 +105,27 @@ void load_adapters(AutogradContext* context, std::span<Adapter> each) {
 
 Adapters::Adapters(std::span<const Adapter> each) : each_(each.begin(), each.end()) {
   for (const Adapter& x : each) {
-    const c10::SymInt rank = x ? x.a.sym_size(0) : 0;
-    cols_.push_back(cols_.back() + (rank + kRankStep - 1) / kRankStep * kRankStep);
-    rows_.push_back(rows_.back() + (x ? x.b.sym_size(0) : 0));
+    x ? add(x.a.sym_size(0), x.b.sym_size(0)) : add(std::nullopt, 0);
   }
 }
 
+void Adapters::add(const std::optional<c10::SymInt>& rank, const c10::SymInt& rows) {
+  ranks_.push_back(rank);
+  cols_.push_back(cols_.back() + (rank.value_or(0) + kRankStep - 1) / kRankStep * kRankStep);
+  rows_.push_back(rows_.back() + rows);
+}
+
 Adapters::operator bool() const {
-  return std::ranges::any_of(each_, [](const Adapter& x) { return static_cast<bool>(x); });
+  return std::ranges::any_of(ranks_, [](const auto& rank) { return rank.has_value(); });
 }
 
 bool Adapters::drops() const {
-  return std::ranges::any_of(each_, [](const Adapter& x) { return x && x.dropout > 0; });
+  return std::ranges::any_of(each_, [](const Adapter& x) { return x.dropout > 0; });
 }
 
 Tensor Adapters::own(const Tensor& x, int64_t dim, size_t layer, bool is_padded) const {
   return x.narrow_symint(dim, cols_[layer],
-                         is_padded ? cols_[layer + 1] - cols_[layer] : each_[layer].a.sym_size(0));
+                         is_padded ? cols_[layer + 1] - cols_[layer] : ranks_[layer].value_or(0));
 }
 
 Tensor Adapters::b_of(size_t layer) const {
@@ -203,7 +207,8 @@ Terms Adapters::terms(bool share) const {
   return found;
 }
 
-void Adapters::keep(variable_list& saved) const {
+void Adapters::keep(variable_list& saved, size_t first) const {
+  for (size_t i = 0; i < 2 * each_.size(); ++i) saved[first + i].reset();
   saved.insert(saved.end(), {a_, b_, thin_});
   for (size_t i = 0; i < kMostAdapters; ++i) {
     saved.push_back(i < each_.size() ? each_[i].mask : Tensor());

@@ -56,14 +56,17 @@ class Adapters {
   void forward(const Tensor& input);
   // With `share`, all have the same first factor, as one launch needs them.
   Terms terms(bool share = false) const;
-  // Appends kKept tensors.
+  // Appends kKept tensors. The packed copies stand for the adapters' own, from `first` on in
+  // `saved`, since each saved tensor costs a checkpoint's host.
   static constexpr size_t kKept = 3 + kMostAdapters;
-  void keep(variable_list& saved) const;
+  void keep(variable_list& saved, size_t first) const;
 
-  // The backward pass. The node's inputs from `first` on are each adapter's a and b.
-  void restore(at::TensorList kept, const SavedInputs& inputs, size_t first);
-  // With what the forward pass kept.
-  Adapter for_formula(size_t layer) const;
+  // For the backward pass. The node's inputs from `first` on are each adapter's a and b, and
+  // `numbers` have the rest.
+  Adapters(std::span<const Adapter> numbers, at::TensorList kept, const SavedInputs& inputs,
+           size_t first);
+  // With what the forward pass kept. Its a and b go into `inputs` too.
+  Adapter for_formula(size_t layer, variable_list& inputs) const;
   bool is_wanted() const { return wants(0) || wants(1); }
   bool wants_input() const { return wants(0); }
   // First, from the gradients of the layers' products, where an unused one is undefined.
@@ -80,6 +83,8 @@ class Adapters {
   variable_list multiply(const Tensor& input);
 
  private:
+  bool has(size_t layer) const { return ranks_[layer].has_value(); }
+  void add(const std::optional<c10::SymInt>& rank, const c10::SymInt& rows);
   // Each adapter has these columns of the thin product. They start on a vector.
   Tensor own(const Tensor& x, int64_t dim, size_t layer, bool is_padded = true) const;
   Tensor b_of(size_t layer) const;
@@ -89,6 +94,9 @@ class Adapters {
   OptionalDtype dtype_if_wanted(size_t layer, size_t factor) const;
 
   c10::SmallVector<Adapter, kMostAdapters> each_;
+  c10::SmallVector<std::optional<c10::SymInt>, kMostAdapters> ranks_;
+  // In the backward pass: whether each adapter's layer has a gradient.
+  std::array<bool, kMostAdapters> is_used_{};
   // Where each adapter's columns start, and its rows of b_. They end with the totals.
   c10::SmallVector<c10::SymInt, kMostAdapters + 1> cols_{0}, rows_{0};
   // In the products' type: all a, one below the other, and all scale * b, along a diagonal.

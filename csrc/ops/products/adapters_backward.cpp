@@ -7,21 +7,36 @@
 
 namespace torch_ext::ops {
 
-void Adapters::restore(at::TensorList kept, const SavedInputs& inputs, size_t first) {
-  std::tie(a_, b_, thin_) = std::tie(kept[0], kept[1], kept[2]);
-  for (size_t i = 0; i < each_.size(); ++i) each_[i].mask = kept[3 + i];
-  inputs_ = &inputs;
-  first_ = first;
+Adapters::Adapters(std::span<const Adapter> numbers, at::TensorList kept, const SavedInputs& inputs,
+                   size_t first)
+    : each_(numbers.begin(), numbers.end()),
+      a_(kept[0]),
+      b_(kept[1]),
+      thin_(kept[2]),
+      inputs_(&inputs),
+      first_(first) {
+  for (size_t i = 0; i < each_.size(); ++i) {
+    const size_t b = first + 2 * i + 1;
+    inputs.is_given(b) ? add(inputs.shape(b)[1], inputs.shape(b)[0]) : add(std::nullopt, 0);
+    each_[i].mask = kept[3 + i];
+  }
 }
 
-Adapter Adapters::for_formula(size_t layer) const {
+Adapter Adapters::for_formula(size_t layer, variable_list& inputs) const {
   Adapter adapter = each_[layer];
-  if (adapter) adapter.thin = own(thin_, 1, layer, /*is_padded=*/false);
+  if (!has(layer)) return adapter;
+  const size_t a = first_ + 2 * layer, b = a + 1;
+  const Tensor scaled = own(b_of(layer), 1, layer, /*is_padded=*/false).to(at::kDouble);
+  adapter.a = inputs[a] =
+      inputs_->in_place_of(a, own(a_, 0, layer, /*is_padded=*/false).to(inputs_->dtype(a)));
+  adapter.b = inputs[b] = inputs_->in_place_of(
+      b, scaled.div(adapter.scale == 0 ? 1 : adapter.scale).to(inputs_->dtype(b)));
+  adapter.thin = own(thin_, 1, layer, /*is_padded=*/false);
   return adapter;
 }
 
 OptionalDtype Adapters::dtype_if_wanted(size_t layer, size_t factor) const {
-  return each_[layer] ? inputs_->dtype_if_wanted(first_ + 2 * layer + factor) : std::nullopt;
+  return has(layer) ? inputs_->dtype_if_wanted(first_ + 2 * layer + factor) : std::nullopt;
 }
 
 bool Adapters::wants(size_t factor) const {
@@ -39,8 +54,8 @@ Tensor Adapters::dropped(const Tensor& input, size_t layer) const {
 void Adapters::through_b(const variable_list& of_layers, bool passes_on, variable_list& grads) {
   variable_list used, weights;
   for (size_t i = 0; i < of_layers.size(); ++i) {
-    if (each_[i] && !of_layers[i].defined()) each_[i].b.reset();
-    if (!each_[i].b.defined()) continue;
+    is_used_.at(i) = has(i) && of_layers[i].defined();
+    if (!is_used_.at(i)) continue;
     used.push_back(of_layers[i]);
     weights.push_back(b_of(i));
     if (const OptionalDtype dtype = dtype_if_wanted(i, 1)) {
@@ -60,7 +75,7 @@ void Adapters::through_a(const Tensor& input, variable_list& grads) const {
   Tensor all;
   for (size_t i = 0; i < each_.size(); ++i) {
     const OptionalDtype dtype = dtype_if_wanted(i, 0);
-    if (!dtype || !each_[i].b.defined()) continue;
+    if (!dtype || !is_used_.at(i)) continue;
     Tensor& grad = grads[first_ + 2 * i];
     if (drops()) {
       grad = run_gemm({.a = own(thin_grad_, 1, i, /*is_padded=*/false).t(),
@@ -94,7 +109,7 @@ Tensor Adapters::input_gradient(const variable_list& of_layers, at::TensorList w
   Tensor sum = sum_of_layers(used, matrices, dtype);
   for (size_t i = 0; thin_grad_.defined() && drops() && i < each_.size(); ++i) {
     const Adapter& x = each_[i];
-    if (!x.b.defined()) continue;
+    if (!is_used_.at(i)) continue;
     GemmArgs term{.a = own(thin_grad_, 1, i), .b = own(a_, 0, i), .out_dtype = dtype};
     if (x.mask.defined()) {
       sum = at::addcmul(sum, run_gemm(term), x.mask, 1 / (1 - x.dropout));

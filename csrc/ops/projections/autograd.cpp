@@ -64,7 +64,7 @@ struct ProjectionsNode {
       saved[kBiases + i].reset();
     }
     if (adapted) {
-      adapted.keep(saved);
+      adapted.keep(saved, kAdapters);
       save_adapters(context, args.adapters);
     }
     variable_list frozen;
@@ -106,10 +106,11 @@ struct ProjectionsNode {
     const auto dtype =
         static_cast<at::ScalarType>(options[7].toSymInt().guard_int(__FILE__, __LINE__));
 
-    const bool is_adapted = saved.size() > kKept;
-    if (is_adapted) load_adapters(context, args.adapters);
     Adapters adapted(args.adapters);
-    if (is_adapted) adapted.restore(at::TensorList(saved).slice(kKept), inputs, kAdapters);
+    if (saved.size() > kKept) {
+      load_adapters(context, args.adapters);
+      adapted = {args.adapters, at::TensorList(saved).slice(kKept), inputs, kAdapters};
+    }
 
     const Backward pass{args,
                         adapted,
@@ -244,7 +245,8 @@ struct ProjectionsNode {
       }
       const Columns padded = columns(/*is_padded=*/true);
       Projections kept = args;
-      for (size_t i = 0; i < kMostAdapters; ++i) kept.adapters.at(i) = adapted.for_formula(i);
+      for (size_t i = 0; i < kMostAdapters; ++i)
+        kept.adapters.at(i) = adapted.for_formula(i, leading);
       return gradients_by_formula(leading, inputs, upstream, [&](const variable_list& tensors) {
         const Projections linked = with_tensors(kept, tensors);
         const Tensor& input = linked.layers.input;
