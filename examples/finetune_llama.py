@@ -85,7 +85,10 @@ def make_config(size: Size, is_mixture: bool) -> Any:
 
 def load_model(args: argparse.Namespace, size: Size) -> Any:
     # The fused attention kernels add up their gradients in no fixed order.
-    options = {"dtype": torch.float32, "attn_implementation": "eager" if args.repeat else None}
+    options: dict[str, Any] = {
+        "dtype": torch.float32,
+        "attn_implementation": "eager" if args.repeat else None,
+    }
     loader = transformers.AutoModelForCausalLM
     if args.adapt == "qlora":
         options["device_map"] = {"": args.device}

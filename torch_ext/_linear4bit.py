@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-import bitsandbytes
 import torch
+from bitsandbytes.nn import modules
 from torch import Tensor
 
 from torch_ext._library import ops
@@ -13,15 +13,17 @@ from torch_ext._ops.devices import product_dtype
 from torch_ext._ops.products import plain_linear
 from torch_ext._ops.tracing import OUR_TRACES
 
-_STOCK: Any = bitsandbytes.nn.Linear4bit
+_STOCK: Any = modules.Linear4bit
 # As in a step of decoding.
 _FEW_ROWS = 64
 _dequantized = ops._dequantized.default
 
 
-@torch.compiler.assume_constant_result
 def _is_our_trace() -> bool:
     return bool(OUR_TRACES)
+
+
+torch.compiler.assume_constant_result(_is_our_trace)
 
 
 def _state_for(layer: Any, x: Tensor) -> Any:
@@ -60,7 +62,8 @@ class Linear4bit(_STOCK):  # type: ignore[misc]
             bias = bias.to(dtype)
         inner = state.state2 if state.nested else None
         weight = _dequantized(
-            self.weight,
+            # Its storage may have a floating type, and so be unfrozen with the others.
+            self.weight.detach() if self.weight.requires_grad else self.weight,
             state.absmax,
             *((inner.absmax, inner.code, state.offset) if inner else (None, None, None)),
             state.blocksize,

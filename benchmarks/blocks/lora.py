@@ -36,7 +36,8 @@ def lora_case(size: tuple[int, int, int, int]) -> Case:
     config = peft.LoraConfig(
         r=rank, lora_alpha=SCALE * rank, target_modules=["0"], init_lora_weights=False
     )
-    stock: Any = peft.get_peft_model(torch.nn.Sequential(layer), config).get_base_model()[0]
+    stock: Any = peft.get_peft_model(torch.nn.Sequential(layer), config).get_base_model()
+    stock = stock[0]
 
     def formula(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return F.linear(x, layer.weight.to(x.dtype)) + SCALE * F.linear(F.linear(x, a), b)

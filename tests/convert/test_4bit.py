@@ -27,12 +27,13 @@ WHOLE = "Fused: 2 of 2 MLPs, 5 of 5 norms, 2 of 2 rotations, 14 of 14 adapters"
 def load(device, tmp_path):
     models.build(qwen2, "cpu").save_pretrained(tmp_path)
 
-    def load(dtype=torch.bfloat16, quant_type="nf4", nested=False):
+    def load(dtype=torch.bfloat16, quant_type="nf4", nested=False, storage=torch.uint8):
         config = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type=quant_type,
             bnb_4bit_use_double_quant=nested,
             bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_quant_storage=storage,
         )
         options = {"quantization_config": config, "dtype": dtype, "device_map": {"": device}}
         return transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options).train()
@@ -157,6 +158,12 @@ def test_copies_and_the_way_back(load, device):
     for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert_same_bits(other(x), layer(x))
     assert_same_bits(tx.nn.revert(ours)(tokens).logits, stock(tokens).logits)
+
+
+def test_a_floating_storage_may_be_unfrozen(load, device):
+    ours, stock = (load(torch.float32, storage=torch.bfloat16).requires_grad_() for _ in range(2))
+    tokens = models.tokens(device)
+    torch.testing.assert_close(step(tx.nn.convert(ours), tokens), step(stock, tokens))
 
 
 def test_fp8_is_refused_with_its_reason(load):

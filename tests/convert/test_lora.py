@@ -25,8 +25,7 @@ CONFIGS = {
     "biases": {"lora_bias": True, "bias": "all"},
     "ranks by layer": {"rank_pattern": {"k_proj": 9, "layers.1.mlp.up_proj": 1}},
     "only some": {"target_modules": ["q_proj", "v_proj", "gate_proj"], "layers_to_transform": [1]},
-    # The operator draws the mask of up before that of the gate.
-    "dropout": {"lora_dropout": 0.25, "exclude_modules": ["gate_proj"]},
+    "dropout": {"lora_dropout": 0.25},
 }
 
 
@@ -105,6 +104,78 @@ def test_new_adapters_change_no_bit(device, precision, options):
         assert_same_bits(logits, plain(tokens).logits)
         with torch.no_grad(), ours.disable_adapter():
             assert_same_bits(logits, ours(tokens).logits)
+
+
+def with_two_adapters(base):
+    options = {"init_lora_weights": True, "lora_dropout": 0.1}
+    model = adapted(base, **options)
+    model.add_adapter("other", peft.LoraConfig(**ALL | options))
+    model.base_model.set_adapter(["default", "other"])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "adapt"),
+    [
+        (models.gpt2, lambda x: adapted(x, init_lora_weights=True, fan_in_fan_out=True)),
+        (models.phi3, lambda x: adapted(x, init_lora_weights=True, lora_dropout=0.1)),
+        (
+            qwen3,
+            lambda x: peft.get_peft_model(
+                x, peft.AdaLoraConfig(total_step=9, target_modules="all-linear")
+            ),
+        ),
+        (qwen3, with_two_adapters),
+    ],
+    ids=["Conv1D", "a joined gate with dropout", "AdaLoRA", "two with dropout"],
+)
+def test_a_reference_pass_rounds_as_a_new_policy(device, family, adapt):
+    model = tx.nn.convert(adapt(models.build(family, device).bfloat16()))
+    logits = model(tokens := models.tokens(device)).logits
+    with torch.no_grad(), model.disable_adapter():
+        assert_same_bits(logits, model(tokens).logits)
+
+
+def test_a_joined_gate_has_one_mask(device):
+    stock, tokens = (
+        adapted(models.build(models.phi3, device), lora_dropout=0.25),
+        models.tokens(device),
+    )
+    ours = tx.nn.convert(copy.deepcopy(stock))
+    torch.testing.assert_close(step(ours, tokens), step(stock, tokens))
+    assert "2 of 2 MLPs" in summary(ours, tokens)
+
+
+class Block(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(16, 16) for _ in range(3))
+        self.formula = formula
+
+    def forward(self, x):
+        return self.formula(self, x)
+
+
+def keys_first(m, x):
+    k, q = m.k(h := x.tanh()), m.q(x)
+    return F.scaled_dot_product_attention(q, k, m.v(h))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        keys_first,
+        lambda m, x: m.v(m.q(x) * F.silu(m.k(x))),
+        lambda m, x: m.q(x) + F.dropout(x),
+        lambda m, x: m.q(x) * torch.rand_like(x) * m.k(x),
+    ],
+    ids=["keys first", "up first", "a residual's dropout", "noise between"],
+)
+def test_masks_are_drawn_in_the_programs_order(device, formula):
+    stock = adapted(Block(formula).to(device), target_modules=["q", "k", "v"], lora_dropout=0.3)
+    ours, x = tx.nn.convert(copy.deepcopy(stock)), torch.randn(2, 5, 16, device=device)
+    results = [torch.manual_seed(1) and model(x.requires_grad_()) for model in (ours, stock)]
+    torch.testing.assert_close(*results)
 
 
 def test_changes_take_effect_at_once(device):
@@ -214,7 +285,16 @@ def in_place(m, x):
     return y
 
 
+def masked(x):
+    masked = x.clone()
+    masked[..., :8] = 0
+    return masked
+
+
 FORMULAS = {
+    "a masked input": (lambda m, x: m.base(x) + m.b(m.a(masked(x))), False),
+    "a masked base": (lambda m, x: m.base(masked(x)) + m.b(m.a(x)), False),
+    "a quantised base": (lambda m, x: m.base(x.to(torch.int8).to(x.dtype)) + m.b(m.a(x)), False),
     "layers": (lambda m, x: m.base(x) + 2.0 * m.b(m.a(x)), True),
     "matrices": (lambda m, x: (x @ m.a.weight.T @ m.b.weight.T) * 8 / 3 + m.base(x), True),
     "scaled inside": (

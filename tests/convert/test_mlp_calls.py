@@ -42,8 +42,8 @@ def as_subclass(layer):
     layer.weight = nn.Parameter(layer.weight.detach().as_subclass(Subclass))
 
 
-def with_dora(model):
-    config = peft.LoraConfig(r=2, target_modules=["up"], init_lora_weights=False, use_dora=True)
+def with_ia3(model):
+    config = peft.IA3Config(target_modules=["up"], feedforward_modules=[], init_ia3_weights=False)
     peft.inject_adapter_in_model(config, model)
 
 
@@ -62,7 +62,7 @@ CHANGES = {
     "computes gelu, mul, clamp between": lambda m: setattr(m, "is_clamped", True),
     "computes gelu, mul, dropout": lambda m: setattr(m.drop, "p", 0.5),
     "computes gelu, tanh, mul": lambda m: setattr(m, "up", nn.Sequential(m.up, nn.Tanh())),
-    "up has an adapter": with_dora,
+    "up has an adapter": with_ia3,
     "up has a wrapped or replaced forward": offloaded,
     "changes _buffers": lambda m: parametrizations.spectral_norm(m.down),
     "has a weight or an input of a special type": lambda m: as_subclass(m.gate),
@@ -205,10 +205,10 @@ def test_a_patched_forward_is_left_alone(convert_first, on_the_class, monkeypatc
 
 
 @pytest.mark.parametrize("convert_first", [False, True])
-def test_an_mlp_with_dora_is_fused_once_merged(device, convert_first):
+def test_an_mlp_with_ia3_is_fused_once_merged(device, convert_first):
     model, tokens = models.build(models.llama, device), models.tokens(device)
-    config = peft.LoraConfig(
-        r=2, target_modules=["up_proj"], init_lora_weights=False, use_dora=True
+    config = peft.IA3Config(
+        target_modules=["up_proj"], feedforward_modules=[], init_ia3_weights=False
     )
     model = peft.get_peft_model(tx.nn.convert(model) if convert_first else model, config)
     model = model if convert_first else tx.nn.convert(model)

@@ -88,11 +88,11 @@ class LoraMlp(Mlp):
             keys = [f"lora_{x}{LAYERS.index(name)}" for x in ("a", "b", "scale", "dropout")]
             return result + term(x, *map(given.get, keys)) if keys[0] in given else result
 
-        activate, hidden = ACTIVATIONS[activation], layer("up", input)
+        activate = ACTIVATIONS[activation]
         if "gate" in given:
-            hidden = gated(activate, layer("gate", input), hidden, limit, up_offset)
+            hidden = gated(activate, layer("gate", input), layer("up", input), limit, up_offset)
         else:
-            hidden = activate(hidden)
+            hidden = activate(layer("up", input))
         return layer("down", hidden) + given.get("residual", 0)
 
     def bounds(self, exact):

@@ -89,7 +89,8 @@ def test_any_tensors_may_be_frozen(device):
     call = Lora((30, 16, 24, 4), torch.float32, device, BOTH, activation="gelu")
     everything = call.check()
     for count in (1, 2):
-        for call.trained in itertools.combinations(call.tensors, count):
+        for trained in itertools.combinations(call.tensors, count):
+            call.trained = trained
             assert_same_bits(call.outcome(), {x: everything[x] for x in ("result", *call.trained)})
 
 
@@ -120,9 +121,18 @@ def test_a_b_of_zeros_changes_no_bit(gemm_device, size, dtype, options):
     if gemm_device == "cpu" and size[0] > 1000:
         pytest.skip("only a GPU has plans that depend on such sizes")
     call = Lora(size, dtype, gemm_device, BOTH, torch.float32, **options)
+    call.tensors = {name: x.contiguous() for name, x in call.tensors.items()}
     expected = tx.linear(**with_zeros(call))
     assert_same_bits(call.outcome()["result"], expected)
     assert_same_bits(call.ours(**call.tensors, **call.options), expected)
+
+
+@pytest.mark.parametrize("name", ["input", "residual"])
+def test_zeros_change_no_bit_where_rows_do_not_merge(gemm_device, name):
+    call = Lora((2, 100, 4096, 256, 8), torch.bfloat16, gemm_device, BOTH)
+    call.tensors = {key: x if key == name else x.contiguous() for key, x in call.tensors.items()}
+    expected = tx.linear(**with_zeros(call))
+    assert_same_bits(call.outcome()["result"], expected)
 
 
 def test_with_split_k_a_row_does_not_depend_on_its_batch(gemm_device):

@@ -132,6 +132,13 @@ def test_changes_of_the_experts_adapters_take_effect_at_once(device):
         torch.testing.assert_close(ours(tokens).logits, stock(tokens).logits)
 
 
+def test_adapters_on_the_experts_are_not_traced_for_each_call(device, monkeypatch):
+    model = converted(adapted(build(mixtures.qwen3, device)))
+    step(model, models.tokens(device))
+    monkeypatch.delattr("torch_ext._swap.traces._new_trace")
+    assert count_calls(model, ["torch_ext::_lora_moe_backward"]) != [0]
+
+
 def test_new_adapters_on_the_experts_change_no_bit(device):
     model = converted(adapted(build(mixtures.qwen3, device).bfloat16(), init_lora_weights=True))
     logits = model(tokens := models.tokens(device)).logits

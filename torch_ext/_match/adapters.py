@@ -1,7 +1,7 @@
 """Finds ``layer(x) + scale * b(a(dropout(x)))`` in Dynamo's graph, from the layer."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch.fx import Node
 from torch_ext._library import ops
 from torch_ext._match.block import ProductBlock
 from torch_ext._match.calls import call_of, constant, only_reader, value_readers
-from torch_ext._match.effects import may_alias
+from torch_ext._match.draws import reorders_draws
+from torch_ext._match.effects import first_writer, may_alias
 from torch_ext._match.graph import insert, is_tensor, other_operand, same_shape, value
 from torch_ext._match.layers import (
     Layer,
@@ -23,6 +24,7 @@ from torch_ext._match.layers import (
 )
 from torch_ext._match.saved import WAS_NOT_SAVED
 from torch_ext._match.sizes import Sizes
+from torch_ext._match.steps import change_of_state
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Term:
     dropout: float
     #: What dropout or a reads, and then each node that this is a copy of.
     sources: list[Node]
+    #: The node that it and its base are both copies of, and all steps from there.
+    inputs: Sequence[Node] = ()
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,15 @@ class Adapted(ProductBlock):
         return are_factors and takes_all and all(x.dtype in types for x in self._thin_layers)
 
     def interruptions(self) -> str | None:
-        return super(ProductBlock, self).interruptions()
+        inputs = {node for term in self.terms for node in term.inputs}
+        copies = [node for node in inputs if keeps_rows(node) and call_of(node).input in inputs]
+        if not all(map(self.layers[0].takes, copies)):
+            return "its layers read different roundings"
+        if copies and (writer := first_writer(min(copies), self.last, inputs)):
+            return f"{writer} may change one of its inputs"
+        if reorders_draws(sorted(self.nodes), self.last):
+            return "something random comes between its steps"
+        return change_of_state([*copies, self.last]) or super(ProductBlock, self).interruptions()
 
     def _note_unsaved_input(self) -> None:
         """PEFT saves a copy of it in fp32 or after dropout, so the program may overwrite it."""
@@ -128,14 +140,12 @@ def _factor(node: Node) -> tuple[Node, float] | None:
     name = call_of(node).name
     if name not in ("mul", "div") or len(node.args) != 2:
         return None
-    for tensor, number in (node.args, node.args[::-1])[: 2 if name == "mul" else 1]:
-        if (
-            isinstance(tensor, Node)
-            and is_tensor(tensor)
-            and (found := constant(number)) is not None
-        ):
-            if math.isfinite(found) and (name == "mul" or found):
-                return tensor, float(found) if name == "mul" else 1 / found
+    orders: Any = (node.args, node.args[::-1]) if name == "mul" else (node.args,)
+    for tensor, given in orders:
+        number = constant(given)
+        if is_tensor(tensor) and number is not None and (name == "mul" or number):
+            factor = float(number) if name == "mul" else 1 / number
+            return (tensor, factor) if math.isfinite(factor) else None
     return None
 
 
@@ -169,12 +179,15 @@ def _term_at(end: Node) -> Term | None:
     return Term(nodes, a, b, outer_scale * inner_scale, outer_scale, dropout, sources)
 
 
-def _own_sources(term: Term, base: Layer) -> list[Node] | None:
-    """The steps from the base's input to the adapter's. None if they have different inputs."""
+def _beside(term: Term, base: Layer) -> Term | None:
+    """With only its own sources. None if the two have different inputs."""
     # A 4-bit layer may round its input first.
-    shared = {*backwards(base.input)}
-    index = next((i for i, node in enumerate(term.sources) if node in shared), None)
-    return None if index is None else term.sources[:index]
+    of_base = backwards(base.input)
+    shared = next((node for node in term.sources if node in of_base), None)
+    if shared is None:
+        return None
+    own = term.sources[: term.sources.index(shared)]
+    return replace(term, sources=own, inputs=[shared, *own, *of_base[: of_base.index(shared)]])
 
 
 def _with_next_term(block: Adapted) -> Adapted | None:
@@ -186,12 +199,10 @@ def _with_next_term(block: Adapted) -> Adapted | None:
     if not is_tensor(other) or (term := _term_at(other)) is None:
         return None
     fits = all(same_shape(value(x).shape, value(total).shape) for x in (other, path[-1]))
-    if not fits or (sources := _own_sources(term, base)) is None:
+    if not fits or (term := _beside(term, base)) is None:
         return None
     return replace(
-        block,
-        nodes=block.nodes | {*path, total} | term.nodes,
-        terms=[*block.terms, replace(term, sources=sources)],
+        block, nodes=block.nodes | {*path, total} | term.nodes, terms=[*block.terms, term]
     )
 
 
@@ -212,7 +223,7 @@ def _completed(block: Adapted) -> Adapted:
 
 
 def find_adapters(product: Node) -> Iterator[Adapted]:
-    """The layer with all of its adapters, and then with fewer. Each mask needs a product of its own."""
+    """The layer with all of its adapters, and then with fewer. One with dropout joins no other."""
     base = layer_at(product)
     if base is None or not base.is_ours or base.precision or base.adapter:
         return

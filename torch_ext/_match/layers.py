@@ -112,8 +112,11 @@ def _with_late_bias(layer: Layer) -> Layer:
 
 
 def is_linear_of_ours(node: Node) -> bool:
-    """With a weight as in nn.Linear, and not in FP8."""
-    return call_of(node).name in ("_linear", "_lora_linear")
+    """Not in FP8. A Conv1D does not count with an adapter, since it does not without one."""
+    call = call_of(node)
+    return (
+        call.name in ("_linear", "_lora_linear") and call.arguments["weight"].target is not torch.t
+    )
 
 
 def layer_at(product: Node) -> Layer | None:

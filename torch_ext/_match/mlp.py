@@ -12,6 +12,7 @@ from torch_ext._library import ops
 from torch_ext._match.block import ProductBlock
 from torch_ext._match.calls import call_of, only_reader, spelling, value_readers
 from torch_ext._match.channels import halves_of, parts_of
+from torch_ext._match.draws import reorders_draws
 from torch_ext._match.gates import Hidden, find_hidden
 from torch_ext._match.graph import (
     insert,
@@ -75,7 +76,8 @@ class Mlp(ProductBlock):
         *gate, up, down = [layer.adapter for layer in self.layers]
         if self.gate_half is not None and up and up.b:
             halves = [up._replace(b=half) for half in _insert_halves(up.b)]
-            gate, up = [halves[self.gate_half]], halves[1 - self.gate_half]
+            adapters = [halves[1 - self.gate_half], halves[self.gate_half], down]
+            return adapter_arguments(adapters) | {"is_joined": True}
         return adapter_arguments([up, gate[0] if gate else None, down])
 
     def features(self) -> dict[str, Any]:
@@ -92,9 +94,8 @@ class Mlp(ProductBlock):
         }
 
     def own_obstacle(self) -> str | None:
-        first = self.layers[0].adapter
-        if self.gate_half is not None and first and first.dropout:
-            return "its joined first layer has an adapter with dropout"
+        if reorders_draws([layer.product for layer in self.layers], self.last):
+            return "its adapters' masks would be drawn in another order"
         is_mixed = len({layer.precision for layer in self.layers}) > 1
         return "has only some layers in FP8" if is_mixed else None
 

@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from torch_ext._library import ops
 from torch_ext._match import graph as graphs
 from torch_ext._match.calls import call_of, constant, value_readers
+from torch_ext._match.draws import reorders_draws
 from torch_ext._match.effects import first_writer, is_plain, tensors_of
 from torch_ext._match.graph import insert, insert_permuted, recorded, steps_from, value
 from torch_ext._match.heads import Branch, branches_from
@@ -80,6 +81,7 @@ class Projections:
             and all(map(is_plain, tensors_of(operands)))
             and all(sizes.knows(tensor.shape) for tensor in tensors_of(nodes))
             and not change_of_state([*nodes, place.prev])
+            and not reorders_draws([each.product for each in self.branches], place)
             and not first_writer(first, last, operands)
         )
 

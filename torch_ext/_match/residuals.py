@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from torch_ext._library import ops
 from torch_ext._match import graph as graphs
 from torch_ext._match.calls import call_of, only_reader
+from torch_ext._match.draws import reorders_draws
 from torch_ext._match.effects import first_writer
 from torch_ext._match.graph import is_dense, is_tensor, other_operand, same_shape, value
 from torch_ext._match.layers import is_linear_of_ours, layer_at, onwards
@@ -42,6 +43,8 @@ def _fold(product: Node) -> None:
     if len(kinds) > 1 or not (fits and is_dense(residual) and Sizes(product).knows(result.shape)):
         return
     if change_of_state([*path, total]) or first_writer(product, total, product.all_input_nodes):
+        return
+    if reorders_draws([product], total):
         return
     detach_metadata_readers(path, Sizes(product))
     with in_place_of(product, before=total):

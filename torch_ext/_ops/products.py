@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -40,8 +40,10 @@ def check_precision(function: str, precision: object) -> None:
 def _check_lora(lora: object) -> None:
     is_sequence = isinstance(lora, tuple | list)
     given = [*lora] if isinstance(lora, tuple | list) else [lora]
-    kinds = (Tensor, Tensor, (*_NUMBERS, torch.SymFloat))
-    if len(given) != len(kinds) or not all(map(isinstance, given, kinds)):
+    kinds: Any = (Tensor, Tensor, (*_NUMBERS, torch.SymFloat))
+    if len(given) != len(kinds) or not all(
+        isinstance(*each) for each in zip(given, kinds, strict=True)
+    ):
         names = ", ".join(type(each).__name__ for each in given)
         raise TypeError(
             "linear: expected lora to be (a, b, scale), two tensors and a number, got "
@@ -151,12 +153,11 @@ def linear(
     if precision is not None:
         check_precision("linear", precision)
     layer = (input, weight, residual, bias, *_factors(alpha, beta), out_dtype, split_k, activation)
-    result: Tensor
-    if lora is None:
-        result = (_linear if precision is None else ops._fp8_linear.default)(*layer)
-    else:
+    if lora is not None:
         _check_lora(lora)
-        result = ops._lora_linear.default(*layer, *lora, precision=precision)
+        adapted: Tensor = ops._lora_linear.default(*layer, *lora, precision=precision)
+        return adapted
+    result: Tensor = (_linear if precision is None else ops._fp8_linear.default)(*layer)
     return result
 
 

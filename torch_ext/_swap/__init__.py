@@ -53,7 +53,9 @@ def _linear_layers() -> dict[type, type]:
         from torch_ext._conv1d import Conv1D
 
         classes[hugging_face.Conv1D] = Conv1D
-    if bitsandbytes := sys.modules.get("bitsandbytes.nn"):
+    bitsandbytes = sys.modules.get("bitsandbytes.nn")
+    # Its older releases have no operators.
+    if bitsandbytes and hasattr(torch.ops.bitsandbytes, "dequantize_4bit"):
         from torch_ext._linear4bit import Linear4bit
 
         classes[bitsandbytes.Linear4bit] = Linear4bit

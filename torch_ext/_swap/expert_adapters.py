@@ -1,4 +1,4 @@
-"""PEFT's LoRA on experts. It puts W + BA in their weights' place for each call, which ours never forms."""
+"""PEFT's LoRA on experts. It parametrises their weights as W + BA, and we take the factors."""
 
 import functools
 import sys
@@ -30,7 +30,7 @@ def without_adapter(experts: Module, name: str) -> Any:
 
 def adapters_of(experts: Any) -> dict[str, Any]:
     """As the operator's keywords. Empty without adapters."""
-    keywords = {}
+    keywords: dict[str, Any] = {}
     for index, name in enumerate(("gate_up_proj", "down_proj")):
         if proxy := _proxy_of(experts, name):
             a, b = (proxy.lhs.mT, proxy.rhs.mT) if experts.is_transposed else (proxy.rhs, proxy.lhs)

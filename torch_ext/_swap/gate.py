@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 from torch_ext._ops.products import Activation
 from torch_ext._swap import traces
@@ -29,8 +30,19 @@ def _probe(experts: Any, probe: Tensor) -> Any:
     return ask(ask_for_gate, probe, experts._apply_gate(probe))
 
 
+def _unparametrised(experts: Any) -> Any:
+    """A stand-in. PEFT parametrises experts for each call, which gives them a new class."""
+    if not parametrize.is_parametrized(experts):
+        return experts
+    bare: Any = object.__new__(parametrize.type_before_parametrizations(experts))
+    inner = {name: x for name, x in experts._modules.items() if name != "parametrizations"}
+    vars(bare).update(vars(experts), _modules=inner)
+    return bare
+
+
 @traces.never_traced
 def _traced(experts: Any, probe: Tensor) -> Any:
+    experts = _unparametrised(experts)
     call = traces.Call(_probe, experts, (probe,), {})
     trace = traces.choose(call, inner_modules(experts))
     if isinstance(trace, traces.Refusal):

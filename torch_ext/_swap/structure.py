@@ -40,20 +40,22 @@ def is_adapter(module: Module) -> bool:
 
 
 def is_lora(module: Module) -> bool:
-    """PEFT's plain LoRA on a linear layer, in types that let it join that layer's product."""
-    if (
-        "lora_A" not in module._modules
-        or not _is_layer(module)
-        or getattr(module, "lora_variant", None)
-    ):
+    """PEFT's plain LoRA on a linear layer, in a form that can join that layer's product."""
+    given: Any = module
+    is_of_peft = {"base_layer", "lora_A", "lora_dropout"} <= module._modules.keys()
+    if not is_of_peft or "lora_E" in module._modules or not _is_layer(module):
         return False
-    base = _without_adapter(module)
+    dropouts = [given.lora_dropout[x] for x in given.active_adapters if x in given.lora_dropout]
+    has_several_masks = len(dropouts) > 1 and any(getattr(each, "p", 0) for each in dropouts)
     types = {x.dtype for x in module.parameters()}
     lacks_range = {
         torch.float16,
         torch.float32,
     } <= types and not torch._C._is_any_autocast_enabled()
-    return not (wants_fp8(base) or lacks_range)
+    is_variant = getattr(module, "lora_variant", None)
+    return not (
+        is_variant or has_several_masks or lacks_range or wants_fp8(_without_adapter(module))
+    )
 
 
 def _without_adapter(module: Module) -> Any:

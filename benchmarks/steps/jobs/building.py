@@ -67,7 +67,7 @@ def stock_model(job: Job, device: str) -> Any:
     if job.lora:
         import peft
 
-        options = LORA | {"task_type": "CAUSAL_LM"}
+        options: dict[str, Any] = LORA | {"task_type": "CAUSAL_LM"}
         if "num_experts" in job.config:
             options["target_modules"] = LORA["target_modules"][:4]
         if job.adapts_experts:

@@ -35,7 +35,21 @@ void add_term(const Problem& layer, const Term& term, const Output& output, cons
   run({layer.size, term.a, term.b, output, layer.allow_tf32}, {.forced = forced}, context);
 }
 
-// The activation must see sums that were never rounded.
+// A wide pre-activation is not rounded, and plays no part in the layer's route.
+void run_through_pre_activation(Problem layer, const Term& term, const Forced& forced,
+                                Context& context) {
+  Output& first = layer.output;
+  const MatrixView sums =
+      allocate_matrix(layer.size, first.out.dtype, size_of(first.out.dtype), context);
+  const Output last{.out = first.out,
+                    .c = sums,
+                    .activation = first.activation,
+                    .pre_activation = std::exchange(first.pre_activation, sums)};
+  run(layer, {.forced = forced}, context);
+  add_term(layer, term, last, forced, context);
+}
+
+// A smooth activation must see sums that were never rounded.
 void run_through_sums(Problem layer, const Term& term, const Forced& forced, Context& context) {
   const DType wide = layer.a.view.dtype == DType::Double ? DType::Double : DType::Float;
   const MatrixView sums = allocate_matrix(layer.size, wide, kVectorBytes, context);
@@ -68,6 +82,9 @@ void run_layer(const Problem& layer, const Term& term, const Forced& forced, Con
     run(layer, {.forced = forced}, context);
   } else if (takes_more_steps(layer, forced, context)) {
     run_in_order(layer, term, forced, context);
+  } else if (layer.output.activation != Activation::None &&
+             size_of(layer.output.out.dtype) >= std::max(size_of(layer.a.view.dtype), 4)) {
+    run_through_pre_activation(layer, term, forced, context);
   } else if (is_smooth(layer.output.activation)) {
     run_through_sums(layer, term, forced, context);
   } else {

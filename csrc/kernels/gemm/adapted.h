@@ -19,7 +19,7 @@ struct Term {
 Problem with_terms(Problem problem, std::span<const Term> terms);
 
 // `problem` is one matrix with an alpha of 1 and one segment of K. It has a term for each segment
-// of N, or none at all.
+// of N, or none at all. With an activation, its result is contiguous.
 void run_adapted(const Problem& problem, std::span<const Term> terms, const Forced& forced,
                  Context& context);
 

@@ -31,7 +31,7 @@ Tensor OwnLayers::adapted_forward(size_t layer, const Tensor& rows,
 }
 
 Tensor OwnLayers::experts_again(const Tensor& hidden) const {
-  Tensor product = grouped(hidden, down.mT());
+  Tensor product = run_grouped_gemm({{.a = hidden, .b = down.mT()}, experts.offsets});
   if (const ExpertAdapter* adapter = adapter_of(1))
     add_grouped(product, adapter->thin, adapter->b.mT());
   return product;

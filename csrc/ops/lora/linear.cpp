@@ -166,7 +166,7 @@ struct LoraNode {
     const LoraLinear layer{.out_dtype = grad.scalar_type(),
                            .adapter = pass.for_formula(0, leading)};
     return gradients_by_formula(leading, inputs, grad, [&](const variable_list& tensors) {
-      const Tensor sum = with_tensors(layer, tensors).unfused();
+      Tensor sum = with_tensors(layer, tensors).unfused();
       if (activation == Activation::None) return sum;
       return activate(activation, sum.sub(sum.detach()).add(saved[kActivated].detach()));
     });

@@ -1,4 +1,6 @@
 // mlp in differentiable operators.
+#include <ATen/ops/native_dropout.h>
+
 #include "ops/common/layer_checks.h"
 #include "ops/mlp/mlp.h"
 
@@ -33,13 +35,17 @@ Tensor Mlp::unfused() const {
                          Activation activation = {}) {
     return run_gemm({.a = rows, .b = weight.t(), .bias = bias, .activation = activation});
   };
-  const auto first = [&](size_t index, const Tensor& weight, const OptionalTensor& bias) {
-    return adapters.at(index).added_to(layer(weight, bias), rows);
+  const auto factors = [&] {
+    Adapter of_up = adapters[0], of_gate = adapters[1];
+    if (is_joined && of_up.dropout > 0) {
+      of_up.mask = of_gate.mask =
+          std::get<1>(at::native_dropout(as_rows(rows).detach(), of_up.dropout, true));
+    }
+    const Tensor gates = given(gate) ? of_gate.added_to(layer(*gate, gate_bias), rows) : Tensor();
+    return Factors{of_up.added_to(layer(up, up_bias), rows), gates};
   };
   const Tensor hidden =
-      adapters[0] || adapters[1] || gating.changes_factors()
-          ? hidden_of(gating,
-                      {first(0, up, up_bias), given(gate) ? first(1, *gate, gate_bias) : Tensor()})
+      adapters[0] || adapters[1] || gating.changes_factors() ? hidden_of(gating, factors())
       : given(gate) ? layer(*gate, gate_bias, gating.activation).mul(layer(up, up_bias))
                     : layer(up, up_bias, gating.activation);
   const Tensor result = adapters[2].added_to(run_gemm({.a = hidden,

@@ -32,6 +32,8 @@ struct Mlp {
   Hidden* hidden = nullptr;
   // Of up, the gate and down. They are arguments only of LoraMlp.
   PerLayer adapters;
+  // The first two are the halves of one. Otherwise the gate's mask is drawn first.
+  bool is_joined = false;
 
   static auto fields(auto& x) {
     return std::tie(x.input, x.up, x.down, x.gate, x.up_bias, x.gate_bias, x.down_bias,
@@ -70,7 +72,9 @@ struct Mlp {
 struct LoraMlp : Mlp {
   static constexpr const char* kName = "_lora_mlp";
 
-  static auto fields(auto& x) { return std::tuple_cat(Mlp::fields(x), adapter_fields(x.adapters)); }
+  static auto fields(auto& x) {
+    return std::tuple_cat(Mlp::fields(x), adapter_fields(x.adapters), std::tie(x.is_joined));
+  }
 
   Tensor differentiate(const LoraMlp& to) const;
   LoraMlp autocast() { return {Mlp::autocast()}; }

@@ -31,6 +31,9 @@ ResultSpec Mlp::check() const {
   if (given(residual)) check_residual(kName, *residual, input, down);
   adapters[0].check(kName, input, up);
   adapters[1].check(kName, input, gate.value_or(Tensor()));
+  TORCH_CHECK(
+      !is_joined || (adapters[0] && adapters[1] && adapters[0].dropout == adapters[1].dropout),
+      "mlp: expected two adapters with one dropout beside is_joined");
   // down has the hidden values' type and width.
   adapters[2].check(kName, down, down);
   TORCH_CHECK(precision == Precision::Own || !adapter_passes(),
@@ -83,7 +86,7 @@ TwoLayers::Forward Mlp::first_half(MlpAdapters& passes, bool keeps, Hidden& betw
     return pass;
   }
   const Tensor rows = as_rows(input);
-  passes.first.forward(rows);
+  passes.first.forward(rows, is_joined ? Draw::Once : Draw::LastFirst);
   const variable_list found = call(MlpHiddenForward{rows, up, gate, up_bias, gate_bias, gating,
                                                     keeps, passes.first.terms(/*share=*/true)});
   passes.down.forward(found[0]);
@@ -94,12 +97,14 @@ TwoLayers::Forward Mlp::first_half(MlpAdapters& passes, bool keeps, Hidden& betw
 Tensor Mlp::second_half(Hidden between) const {
   if (!adapter_passes())
     return layers()->down_forward(std::move(between.values), last_epilogue(), input);
-  return call(AdaptedLayer{.input = between.values.values.view_symint(layer_shape(input, up)),
-                           .weight = down,
-                           .residual = residual,
-                           .bias = down_bias,
-                           .out_dtype = result_dtype(),
-                           .terms = between.terms})[0];
+  const c10::SymDimVector shape = layer_shape(input, down);
+  AdaptedLayer layer{.input = between.values.values,
+                     .weight = down,
+                     .bias = down_bias,
+                     .out_dtype = result_dtype(),
+                     .terms = between.terms};
+  if (given(residual)) layer.residual = as_rows(residual->expand_symint(shape));
+  return call(layer)[0].view_symint(shape);
 }
 
 Tensor Mlp::run() const {
@@ -132,7 +137,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "str activation='silu', Tensor? residual=None, str? precision=None, ",
       kGatingOptions);
   BlockOperator<Mlp>::define(library, positional, keywords);
-  BlockOperator<LoraMlp>::define(library, positional, keywords + ", " + adapters_schema());
+  BlockOperator<LoraMlp>::define(library, positional,
+                                 keywords + ", " + adapters_schema() + ", bool is_joined=False");
   define_step<MlpForward>(library, "(" + positional + ", " + keywords + ") -> (Tensor, Tensor)");
 }
 

@@ -1,10 +1,25 @@
 // One layer with its epilogue and an adapter's term.
+#include <ATen/TensorUtils.h>
+
 #include "ops/common/layer_checks.h"
 #include "ops/common/steps.h"
 #include "ops/products/segments.h"
 
 namespace torch_ext::ops {
 namespace {
+
+// Otherwise the layer alone is a batch of products, which has another plan than one matrix.
+bool has_rows(const Tensor& x) {
+  const int64_t rows = c10::multiply_integers(x.sizes().slice(0, x.dim() - 1));
+  return at::detail::computeStride(x.sizes(), x.strides(), at::IntArrayRef{rows, x.size(-1)})
+      .has_value();
+}
+
+bool is_one_matrix(const AdaptedLayer& args) {
+  return has_rows(args.input) &&
+         (!given(args.residual) ||
+          has_rows(args.residual->expand_symint(layer_shape(args.input, args.weight))));
+}
 
 // The layer comes first, so that it has its own bits.
 variable_list layer_then_term(const AdaptedLayer& args, at::ScalarType dtype) {
@@ -42,7 +57,8 @@ variable_list AdaptedLayer::run() const {
   if (given(bias)) check_bias(kName, {"bias", *bias}, weight.sym_size(0), {"input", input});
   TORCH_CHECK(!keeps || activation != Activation::None, kName, ": expected an activation to keep");
   terms.check(kName, input, weight);
-  if (input.is_cpu() || (!input.is_meta() && !terms)) return layer_then_term(*this, dtype);
+  if (input.is_cpu() || (!input.is_meta() && !(terms && is_one_matrix(*this))))
+    return layer_then_term(*this, dtype);
   variable_list results(keeps ? 2 : 1);
   for (Tensor& x : results) {
     x = at::empty_symint(layer_shape(input, weight), input.options().dtype(dtype));

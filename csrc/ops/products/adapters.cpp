@@ -18,20 +18,21 @@ Tensor at_least(const Tensor& x, at::ScalarType dtype) {
   return x.to(c10::promoteTypes(x.scalar_type(), dtype));
 }
 
-// It gives the packed a and b, the thin product, and the mask of each adapter that has dropout.
+// It gives the packed a and b, the thin product, and each mask that it draws.
 struct ThinProducts {
   static constexpr const char* kName = "_thin_products";
   Tensor input;
+  int64_t draw = 0;
   PerLayer adapters;
 
   static auto fields(auto& x) {
-    return std::tuple_cat(std::tie(x.input), adapter_fields(x.adapters));
+    return std::tuple_cat(std::tie(x.input, x.draw), adapter_fields(x.adapters));
   }
 
   variable_list run() const {
     TORCH_CHECK(input.dim() == 2, kName, ": expected a matrix, got shape ", input.sym_sizes());
     for (const Adapter& each : adapters) each.check(kName, input, each.b);
-    return Adapters(adapters).multiply(input);
+    return Adapters(adapters).multiply(input, static_cast<Draw>(draw));
   }
 };
 
@@ -152,7 +153,15 @@ void Adapters::pack() {
   }
 }
 
-variable_list Adapters::multiply(const Tensor& input) {
+c10::SmallVector<size_t, kMostAdapters> Adapters::in_order(Draw draw) const {
+  c10::SmallVector<size_t, kMostAdapters> layers;
+  for (size_t i = 0; i < each_.size(); ++i) {
+    if (has(i)) layers.insert(draw == Draw::LastFirst ? layers.begin() : layers.end(), i);
+  }
+  return layers;
+}
+
+variable_list Adapters::multiply(const Tensor& input, Draw draw) {
   const auto empty = [&](const c10::SymInt& rows, const c10::SymInt& cols, at::ScalarType dtype) {
     return at::empty_symint({rows, cols}, input.options().dtype(dtype));
   };
@@ -161,37 +170,39 @@ variable_list Adapters::multiply(const Tensor& input) {
   b_ = empty(rows_.back(), cols_.back(), input.scalar_type());
   thin_ = empty(rows, cols_.back(), input.scalar_type());
   variable_list results{a_, b_, thin_};
-  if (input.is_meta()) {
-    for (const Adapter& x : each_) {
-      if (x && x.dropout > 0) results.push_back(empty(rows, k, at::kBool));
-    }
+  if (!input.is_meta()) pack();
+  if (!drops()) {
+    if (!input.is_meta()) run_gemm_into({.a = input, .b = a_.t()}, thin_);
     return results;
   }
-  pack();
-  if (!drops()) run_gemm_into({.a = input, .b = a_.t()}, thin_);
-  for (size_t i = 0; drops() && i < each_.size(); ++i) {
-    if (!each_[i]) continue;
+  for (const size_t i : in_order(draw)) {
     Tensor dropped = input;
-    if (each_[i].dropout > 0) {
+    if (each_[i].dropout > 0 && input.is_meta()) {
+      results.push_back(empty(rows, k, at::kBool));
+    } else if (each_[i].dropout > 0) {
       const auto [values, mask] = at::native_dropout(input.contiguous(), each_[i].dropout, true);
       dropped = values;
       // An empty input gets an empty mask of its own type.
       results.push_back(mask.to(at::kBool));
     }
-    run_gemm_into({.a = dropped, .b = own(a_, 0, i).t()}, own(thin_, 1, i));
+    const auto part = [&](const Tensor& x, int64_t dim) {
+      return draw == Draw::Once ? x : own(x, dim, i);
+    };
+    if (!input.is_meta()) run_gemm_into({.a = dropped, .b = part(a_, 0).t()}, part(thin_, 1));
+    if (draw == Draw::Once) break;
   }
   return results;
 }
 
-void Adapters::forward(const Tensor& input) {
+void Adapters::forward(const Tensor& input, Draw draw) {
   if (!*this) return;
-  ThinProducts step{as_rows(input)};
+  ThinProducts step{as_rows(input), static_cast<int64_t>(draw)};
   std::ranges::copy(each_, step.adapters.begin());
   const variable_list found = call(step);
   std::tie(a_, b_, thin_) = std::tie(found[0], found[1], found[2]);
-  auto mask = found.begin() + 3;
-  for (Adapter& x : each_) {
-    if (x && x.dropout > 0) x.mask = *mask++;
+  size_t next = 3;
+  for (const size_t i : in_order(draw)) {
+    if (each_[i].dropout > 0) each_[i].mask = found.at(draw == Draw::Once ? next : next++);
   }
 }
 
@@ -216,7 +227,8 @@ void Adapters::keep(variable_list& saved, size_t first) const {
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  define_step<ThinProducts>(library, "(Tensor input, " + adapters_schema() + ") -> Tensor[]");
+  define_step<ThinProducts>(library,
+                            "(Tensor input, int draw, " + adapters_schema() + ") -> Tensor[]");
 }
 
 }  // namespace torch_ext::ops

@@ -46,6 +46,10 @@ std::string adapters_schema();
 void save_adapters(AutogradContext* context, std::span<const Adapter> each);
 void load_adapters(AutogradContext* context, std::span<Adapter> each);
 
+// A reentrant checkpoint may run one of its passes unfused, so masks are drawn as the program
+// draws them. One layer that is cut in two has one mask for both parts.
+enum class Draw : uint8_t { InOrder, LastFirst, Once };
+
 // One pass through the adapters of layers that share their input. Some layers may have none.
 class Adapters {
  public:
@@ -53,7 +57,7 @@ class Adapters {
   explicit operator bool() const;
   bool drops() const;
 
-  void forward(const Tensor& input);
+  void forward(const Tensor& input, Draw draw = Draw::InOrder);
   // With `share`, all have the same first factor, as one launch needs them.
   Terms terms(bool share = false) const;
   // Appends kKept tensors. The packed copies stand for the adapters' own, from `first` on in
@@ -80,7 +84,7 @@ class Adapters {
                         at::ScalarType dtype) const;
 
   // As _thin_products runs it. The pass then has its tensors.
-  variable_list multiply(const Tensor& input);
+  variable_list multiply(const Tensor& input, Draw draw);
 
  private:
   bool has(size_t layer) const { return ranks_[layer].has_value(); }
@@ -90,6 +94,8 @@ class Adapters {
   Tensor b_of(size_t layer) const;
   Tensor dropped(const Tensor& input, size_t layer) const;
   void pack();
+  // The layers that have an adapter, in the order of their masks.
+  c10::SmallVector<size_t, kMostAdapters> in_order(Draw draw) const;
   bool wants(size_t factor) const;
   OptionalDtype dtype_if_wanted(size_t layer, size_t factor) const;
 

@@ -165,6 +165,7 @@ gemm::Problem describe_segments(const Segments& segments, const Tensor& out) {
 
 std::vector<gemm::Term> describe_terms(const Terms& terms) {
   std::vector<gemm::Term> found;
+  found.reserve(terms.inputs.size());
   for (size_t i = 0; i < terms.inputs.size(); ++i) {
     found.push_back({matrix_operand(terms.inputs[i]), matrix_operand(terms.weights[i])});
   }
