@@ -79,6 +79,32 @@ def test_options(device, config, convert_first):
     )
 
 
+def batched_gradients(loss, leaves):
+    return torch.autograd.grad(loss, leaves, loss.new_tensor([1, -2]), is_grads_batched=True)
+
+
+def second_derivatives(loss, leaves):
+    grads = torch.autograd.grad(loss, leaves, create_graph=True)
+    return torch.autograd.grad(sum(x.square().sum() for x in grads), leaves)
+
+
+@pytest.mark.parametrize("derive", [batched_gradients, second_derivatives])
+@pytest.mark.parametrize("config", ["plain", "biases", "dropout"])
+def test_derivatives_beyond_a_plain_backward_pass(device, config, derive):
+    base, tokens = models.build(qwen2, device), models.tokens(device)
+    base.set_attn_implementation("eager")
+    stock = adapted(base, **CONFIGS[config])
+
+    def derivatives(model):
+        torch.manual_seed(1)
+        leaves = [x for x in model.parameters() if x.requires_grad]
+        return derive(model(tokens, labels=tokens).loss, leaves)
+
+    ours = tx.nn.convert(copy.deepcopy(stock))
+    for actual, expected in zip(derivatives(ours), derivatives(stock), strict=True):
+        assert (actual - expected).norm() <= 1e-4 * expected.norm()
+
+
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_a_layer_is_a_few_operators(device, dropout):
     model = tx.nn.convert(adapted(models.build(qwen3, device).bfloat16(), lora_dropout=dropout))

@@ -42,7 +42,7 @@ def is_adapter(module: Module) -> bool:
 def is_lora(module: Module) -> bool:
     """PEFT's plain LoRA on a linear layer, in a form that can join that layer's product."""
     given: Any = module
-    is_of_peft = {"base_layer", "lora_A", "lora_dropout"} <= module._modules.keys()
+    is_of_peft = all(name in module._modules for name in ("base_layer", "lora_A", "lora_dropout"))
     if not is_of_peft or "lora_E" in module._modules or not _is_layer(module):
         return False
     dropouts = [given.lora_dropout[x] for x in given.active_adapters if x in given.lora_dropout]

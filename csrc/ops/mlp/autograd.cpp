@@ -2,6 +2,7 @@
 // sake. In FP8 it keeps the input only transposed and quantised.
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
 #include "ops/common/layer_checks.h"
@@ -157,7 +158,7 @@ struct MlpNode {
     variable_list leading(saved.begin(), saved.begin() + static_cast<int64_t>(inputs.count()));
     // The two addends get their gradients elsewhere, and the formula does not read them.
     for (const Input addend : {kDownBias, kResidual}) {
-      leading[addend] = inputs.needs_grad(addend) ? grad.new_empty({0}) : Tensor();
+      leading[addend] = inputs.needs_grad(addend) ? at::empty({0}, grad.options()) : Tensor();
     }
     LoraMlp kept{args};
     if (passes) {
