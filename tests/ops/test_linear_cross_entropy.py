@@ -184,6 +184,18 @@ def test_many_chunks_are_as_accurate_as_one(gemm_device, dtype, reduction):
         assert errors[0] <= 1.1 * errors[1], name
 
 
+@pytest.mark.parametrize("labelled", [0, 100, 256, 257, 330])
+@pytest.mark.parametrize(("hidden", "classes"), [(64, 200), (43, 200), (72, 251)])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_few_tokens_past_the_bound(device, hidden, classes, labelled, bias):
+    """256 are kept, and on Hopper the others join them in one product."""
+    size = 330, hidden, classes
+    call = Loss(size, torch.bfloat16, device, bias, ignoring=False, reduction="none")
+    call.tensors["target"][torch.randperm(330)[labelled:]] = IGNORED
+    with logits_limited(300 * 256 * 2):
+        call.check()
+
+
 @pytest.mark.parametrize("cublas", [False, True])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_more_than_2_to_the_31_logits(roomy_cuda, cublas, reduction):

@@ -50,6 +50,14 @@ c10::SymInt equal_chunks(const c10::SymInt& tokens, const c10::SymInt& most) {
   return ((equal + kTileRows - 1) / kTileRows * kTileRows).min(most).min(tokens);
 }
 
+// 1 if the logits of all tokens past `most` take no more room than the weight's fp32 sums, and
+// else 0. The device's count runs on through both chunks only if the first has whole tiles.
+c10::SymInt others_replace_sums(const Loss& args, const c10::SymInt& most) {
+  if (args.input.scalar_type() != at::kBFloat16 || !has_same_bits_in_any_chunk(args)) return 0;
+  const c10::SymInt room = args.weight.sym_size(1) * size_of_sums(args) / args.input.element_size();
+  return (most + room + 1 - args.target.sym_numel()).min(most / kTileRows).max(0).min(1);
+}
+
 }  // namespace
 
 bool is_fused(const Loss& args) {
@@ -90,11 +98,16 @@ c10::SymInt chunk_tokens_for(const Loss& args, Learns learns) {
   const c10::SymInt room = args.input.scalar_type() == at::kHalf
                                ? most / 2
                                : over.max(most / 8 * over.min(1)).min(most / 2);
-  c10::SymInt kept = (most - room).min(tokens);
+  const c10::SymInt needs_room = learns[1] ? 1 - others_replace_sums(args, most) : 1;
+  c10::SymInt kept = (most - needs_room * room).min(tokens);
   if (is_free) return kept;
   // Whole pieces, or all tokens.
   const c10::SymInt step = piece.max(1), has_others = (tokens - kept).min(1);
   return (kept - has_others * (kept % step)).max(piece);
+}
+
+bool sums_in_one_product(const Loss& args, int64_t kept) {
+  return kept == most_rows(args, logit_bytes.load(), 1) && others_replace_sums(args, kept) == 1;
 }
 
 int64_t recomputed_tokens_for(const Loss& args, int64_t kept) {

@@ -18,7 +18,9 @@ c10::SymInt piece_tokens_for(const Loss& args);
 // In the forward pass. The first so many are kept if the weight or the bias gets a gradient.
 c10::SymInt chunk_tokens_for(const Loss& args, Learns wanted);
 
-// In a backward pass that computes the others again, beside those that were kept.
+// In a backward pass that computes the others again, beside those that were kept: whether they are
+// one chunk, in the place of the weight's fp32 sums, and else how many a chunk has.
+bool sums_in_one_product(const Loss& args, int64_t kept);
 int64_t recomputed_tokens_for(const Loss& args, int64_t kept);
 
 // In a backward pass with a gradient of the entropy.

@@ -128,9 +128,9 @@ void Chunk::multiply_rows(const GemmArgs& product, const Tensor& out) const {
   run_gemm_into(product, out);
 }
 
-void Chunk::sum_over_rows(const GemmArgs& product, const Tensor& out) const {
+void Chunk::sum_over_rows(const GemmArgs& product, const Tensor& out, const Terms& next) const {
   if constexpr (kHasCuda) {
-    if (leaves_out_rows()) return sum_over_rows_cuda(*this, product, out);
+    if (next || leaves_out_rows()) return sum_over_rows_cuda(*this, product, out, next);
   }
   run_gemm_into(product, out);
 }

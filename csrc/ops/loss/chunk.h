@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/loss/labelled.h"
-#include "ops/products/gemm_operator.h"
+#include "ops/products/segments.h"
 
 namespace torch_ext::ops {
 
@@ -43,8 +43,8 @@ struct Chunk {
   // For a product whose `a` is the logit gradients.
   void multiply_rows(const GemmArgs& product, const Tensor& out) const;
   // For one whose `a` is their transpose. If rows are left out, an empty chunk other than the first
-  // writes nothing.
-  void sum_over_rows(const GemmArgs& product, const Tensor& out) const;
+  // writes nothing. On Hopper, `next` may have the operands of the chunk after it.
+  void sum_over_rows(const GemmArgs& product, const Tensor& out, const Terms& next = {}) const;
 };
 
 // Of `size` rows from `first` on, and a shorter one at the end.
@@ -54,6 +54,7 @@ std::vector<Chunk> chunks_from(const Loss& args, const Labelled& labelled, int64
 // A pass may take so many bytes of fp32 logits beside the chunk's.
 void loss_chunk_cuda(const Chunk& chunk, const ChunkResults& results, int64_t sums_bytes);
 void multiply_rows_cuda(const Chunk& chunk, const GemmArgs& product, const Tensor& out);
-void sum_over_rows_cuda(const Chunk& chunk, const GemmArgs& product, const Tensor& out);
+void sum_over_rows_cuda(const Chunk& chunk, const GemmArgs& product, const Tensor& out,
+                        const Terms& next);
 
 }  // namespace torch_ext::ops

@@ -70,10 +70,17 @@ void multiply_rows_cuda(const Chunk& chunk, const GemmArgs& product, const Tenso
   limited_gemm_cuda(product, out, limit);
 }
 
-void sum_over_rows_cuda(const Chunk& chunk, const GemmArgs& product, const Tensor& out) {
+void sum_over_rows_cuda(const Chunk& chunk, const GemmArgs& product, const Tensor& out,
+                        const Terms& next) {
   gemm::Limit limit = limit_of(chunk, gemm::Limit::Side::Sum);
   if (chunk.begin > 0) limit.least = 1;
-  limited_gemm_cuda(product, out, limit);
+  if (!next) return limited_gemm_cuda(product, out, limit);
+  gemm::Problem problem =
+      describe_segments({{product.a, next.inputs[0]}, {product.b.t(), next.weights[0]}}, out);
+  problem.a.limit = limit;
+  problem.output.alpha = to_scale(product.scaling.alpha);
+  CudaContext context = context_for_products(out);
+  gemm::run(problem, {.forced = forced_route()}, context);
 }
 
 void scale_rows_cuda(const ScaledRows& rows, const Tensor& out) {

@@ -75,6 +75,11 @@ bool scales_logit_grads(const Loss& args) {
   return args.reduction == LossReduction::None && args.input.scalar_type() == at::kHalf;
 }
 
+// What a chunk's logit gradients are multiplied by, for the weight or for the bias.
+Tensor other_operand(const Chunk& chunk, const Tensor& factors, bool is_for_bias) {
+  return is_for_bias ? factors.to(chunk.args.input.dtype()).unsqueeze(1) : chunk.input(factors);
+}
+
 // to = scale * (the chunk's products + before). It may overwrite `scratch`, which is as large as a
 // chunk's logit gradients if those are scaled.
 void add_chunk(const Chunk& chunk, Tensor logit_grads, Tensor factors, const Factor& scale,
@@ -90,7 +95,7 @@ void add_chunk(const Chunk& chunk, Tensor logit_grads, Tensor factors, const Fac
   }
   for (const size_t i : {0, 1}) {
     if (!to[i].defined()) continue;
-    const Tensor b = i == 0 ? chunk.input(factors) : factors.to(logit_grads.dtype()).unsqueeze(1);
+    const Tensor b = other_operand(chunk, factors, i == 1);
     chunk.sum_over_rows(
         {.a = logit_grads.t(), .b = b, .scaling = {as_optional(before[i]), scale, of_before}},
         to[i]);
@@ -220,18 +225,40 @@ void from_state(const Loss& args, int64_t chunk_tokens, const Tensor& grad, at::
 
   const bool has_others = chunk_tokens < args.target.numel();
   const bool computes_again = has_others && own.defined();
-  const int64_t again = computes_again ? recomputed_tokens_for(args, chunk_tokens) : 0;
+  const bool is_one_product =
+      computes_again && wanted[1] && sums_in_one_product(args, chunk_tokens);
+  const int64_t again = is_one_product   ? args.target.numel() - chunk_tokens
+                        : computes_again ? recomputed_tokens_for(args, chunk_tokens)
+                                         : 0;
   const Tensor buffer = state[kKeptChunk].new_empty_symint(
       {state_sizes(args, scales_logit_grads(args) ? chunk_tokens : again, wanted)[kKeptChunk]});
+  const auto computed_again = [&](const Chunk& chunk) {
+    ChunkResults results{grad.new_empty({1, chunk.rows()}), logit_grads_in(buffer, chunk),
+                         grad.new_empty({chunk.rows()})};
+    chunk.run(results);
+    results.row_factors.mul_(chunk.of(own));
+    return results;
+  };
+  const ParameterSums to = as_matrices(grads);
+  if (is_one_product) {
+    const Chunk rest{args, labelled, chunk_tokens, chunk_tokens + again};
+    const ChunkResults others = computed_again(rest);
+    for (const size_t i : {0, 1}) {
+      if (!to[i].defined()) continue;
+      kept.sum_over_rows(
+          {.a = logit_grads_in(state[kKeptChunk], kept).t(),
+           .b = other_operand(kept, kept.of(factors), i == 1),
+           .scaling = {.alpha = {scale}}},
+          to[i], {{others.logit_grads.t()}, {other_operand(rest, others.row_factors, i == 1).t()}});
+    }
+    return;
+  }
   ParameterSums before;
   if (computes_again) {
     const ParameterSums sums = new_sums(args, grads);
     for (const Chunk& chunk : chunks_from(args, labelled, chunk_tokens, again)) {
-      const ChunkResults results{grad.new_empty({1, chunk.rows()}), logit_grads_in(buffer, chunk),
-                                 grad.new_empty({chunk.rows()})};
-      chunk.run(results);
-      add_chunk(chunk, results.logit_grads, results.row_factors.mul_(chunk.of(own)), {}, before,
-                sums, buffer);
+      const ChunkResults results = computed_again(chunk);
+      add_chunk(chunk, results.logit_grads, results.row_factors, {}, before, sums, buffer);
       before = sums;
     }
   } else if (has_others) {
@@ -241,7 +268,6 @@ void from_state(const Loss& args, int64_t chunk_tokens, const Tensor& grad, at::
     add_chunk(kept, logit_grads_in(state[kKeptChunk], kept), kept.of(each), all, before, to,
               buffer);
   };
-  const ParameterSums to = as_matrices(grads);
   const at::ScalarType dtype = args.input.scalar_type();
   if (!is_fused(args) || can(grad.device(), Ability::Multiply, dtype)) {
     return add_kept(factors, {scale}, to);
