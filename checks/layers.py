@@ -8,7 +8,7 @@ from pathlib import Path
 
 # From the bottom up. Those on one level do not use each other.
 LEVELS = {
-    "csrc/kernels": ["core", "reduce", "gemm rows", "epilogues", "blocks", "fp8"],
+    "csrc/kernels": ["core", "reduce", "gemm rows lora", "epilogues", "blocks", "fp8"],
     "csrc/ops": [
         "common",
         "reduce splitk rows",

@@ -350,6 +350,17 @@ def adapters() -> None:
                 x, up, down, gate=gate, **dict(zip(names, factors, strict=True))
             ).sum().backward()
             tx.linear(x, up, activation="gelu", lora=(factors[0], factors[1], 2.0)).sum().backward()
+    # The thin gradients' kernels, with a ragged last band and slice.
+    for dtype, rank in itertools.product((torch.bfloat16, torch.half, torch.double), (9, 20)):
+        sizes = (300, 24), (584, 24), (rank, 24), (584, rank)
+        x, weight, a, b = (values(*size, dtype=dtype).requires_grad_() for size in sizes)
+        tx.linear(x, weight, lora=(a, b, 2.0)).square().sum().backward()
+    # Terms of experts.
+    sizes = (70, 72), (70, 2), (3, 128, 72), (3, 72, 64), (3, 8, 72), (3, 128, 8)
+    x, scores, up, down, a, b = (values(*size, dtype=torch.bfloat16) for size in sizes)
+    ids = torch.randint(-1, 3, (70, 2), device="cuda")
+    adapter = {"lora_a0": a.requires_grad_(), "lora_b0": b}
+    ops._lora_moe(x.requires_grad_(), ids, scores, up, down, **adapter).sum().backward()
 
 
 def operators_for(dtype: torch.dtype) -> list[Any]:

@@ -84,12 +84,14 @@ def test_against_bitsandbytes(load, device, quant_type, nested, setting):
 class Scratch(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.made = []
+        self.made, self.most_alive = [], 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        if op is torch.ops.torch_ext._dequantized.default:
+        # A deferred weight has no memory yet.
+        if op is torch.ops.torch_ext._dequantized.default and any(result.stride()):
             self.made.append(StorageWeakRef(result.untyped_storage()))
+            self.most_alive = max(self.most_alive, sum(not x.expired() for x in self.made))
         return result
 
 
@@ -110,6 +112,15 @@ def test_no_dequantised_weight_is_kept(load, device, checkpoints):
         {k: x for k, x in models.gradients(model).items() if x is not None},
         {k: x for k, x in expected.items() if k != "loss"},
     )
+
+
+def test_an_mlp_has_the_weights_of_one_half_at_a_time(load, device):
+    mlp = tx.nn.convert(adapted(load())).base_model.model.model.layers[0].mlp
+    x = torch.randn(2, 9, 64, device=device).bfloat16().requires_grad_()
+    mlp(x)
+    with Scratch() as scratch:
+        mlp(x).sum().backward()
+    assert (len(scratch.made), scratch.most_alive) == (6, 2)
 
 
 def test_a_layer_is_a_few_operators(load, device):

@@ -53,6 +53,7 @@ class Mlp(ProductBlock):
 
     def insert_arguments(self, sizes: Sizes) -> tuple[list[Node], dict[str, Any]]:
         *gate, up, down = [(layer.insert_weight(), layer.bias) for layer in self.layers]
+        self._defer_weights()
         if self.gate_half is not None:
             (weight, bias), half = up, self.gate_half
             weights, biases = _insert_halves(weight), _insert_halves(bias) if bias else [None] * 2
@@ -71,6 +72,16 @@ class Mlp(ProductBlock):
             "up_offset": self.hidden.up_offset,
             **self._insert_adapters(),
         }
+
+    def _defer_weights(self) -> None:
+        """With adapters, the operator dequantises each 4-bit weight only for its own product."""
+        whole = self.layers if self.gate_half is None else self.layers[-1:]
+        for layer in whole if self.op is ops._lora_mlp.default else ():
+            weight = layer.matrix
+            is_own = layer.is_like_linear and set(weight.users) <= self.nodes
+            is_uncast = value(weight).dtype == layer.dtype
+            if is_own and is_uncast and weight.target is ops._dequantized.default:
+                weight.update_kwarg("deferred", True)
 
     def _insert_adapters(self) -> dict[str, Any]:
         *gate, up, down = [layer.adapter for layer in self.layers]

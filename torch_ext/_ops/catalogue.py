@@ -67,6 +67,13 @@ def _thin_products(input: Shape, **given: Any) -> int:
     return sum(_linear(input, factor) for factor in _factors(given))
 
 
+def _thin_gradients(
+    grads: Sequence[Shape], ranks: Shape, b_dtype: torch.dtype | None, wants_thin: bool, **_: Any
+) -> int:
+    each = sum(2 * math.prod(grad) * rank for grad, rank in zip(grads, ranks, strict=True))
+    return ((b_dtype is not None) + wants_thin) * each
+
+
 def _with_adapters(formula: Callable[..., int]) -> Callable[..., int]:
     return lambda **given: formula(**given) + _thin_products(**given)
 
@@ -160,6 +167,7 @@ OPERATORS = (
     Operator(ops._lora_linear.default, "lora", _with_adapters(_linear)),
     Operator(ops._lora_mlp.default, "lora", _with_adapters(_mlp)),
     Operator(ops._thin_products.default, "lora", _thin_products),
+    Operator(ops._thin_gradients.default, "lora", _thin_gradients, is_backward=True),
     Operator(ops._adapted_layer.default, "adapted", _linear),
     Operator(ops._mlp_hidden_forward.default, "adapted", _mlp_hidden_forward),
     Operator(ops.mlp.default, "mlp", _mlp),

@@ -140,7 +140,14 @@ void Launcher::run_dense(const Launch<hopper::DenseParams>& launch) {
 }
 
 hopper::GroupedParams Launcher::prepare_grouped() {
-  return hopper::prepare_grouped(fused_problem(), product_.groups.value(), plan_.value(), context_);
+  std::vector<gemm::Term> terms = product_.terms;
+  if (!terms.empty() && product_.factors) {
+    const auto [a, b] = terms[0];
+    const auto [first, second] = product_.factors->first_col;
+    terms = {{a, rows_of(b, first, cols())}, {a, rows_of(b, second, cols())}};
+  }
+  return hopper::prepare_grouped(gemm::with_terms(fused_problem(), terms), product_.groups.value(),
+                                 plan_.value(), context_);
 }
 
 void Launcher::run_passes(const MatrixView& room, const Launch<Placement>& launch) {
@@ -154,7 +161,7 @@ void Launcher::run_passes(const MatrixView& room, const Launch<Placement>& launc
                : allocate_matrix(problem.size, out.dtype, kLineBytes, context_, /*is_result=*/true);
   }
   if (product_.groups && !product_.is_done) {
-    gemm::run_grouped(problem, *product_.groups, product_.forced, context_);
+    gemm::run_grouped(problem, *product_.groups, product_.forced, context_, product_.terms);
   } else if (!product_.is_done) {
     gemm::run_adapted(problem, product_.terms, product_.forced, context_);
   }

@@ -32,7 +32,7 @@ struct Product {
   // If not 0, the fused kernel is chosen as for so many rows. Equal rows of two such products then
   // get the same bits.
   int64_t planned_rows = 0;
-  // As run_adapted takes them, for a rounded product without groups. They play no part in the plan.
+  // For a rounded product, as run_adapted or run_grouped takes them. They play no part in the plan.
   std::vector<gemm::Term> terms;
 };
 

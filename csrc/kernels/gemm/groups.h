@@ -2,8 +2,7 @@
 #pragma once
 
 #include "kernels/core/context.h"
-#include "kernels/gemm/plan.h"
-#include "kernels/gemm/problem.h"
+#include "kernels/gemm/adapted.h"
 #include "kernels/reduce/indices.h"
 
 namespace torch_ext::gemm {
@@ -25,8 +24,10 @@ constexpr bool group_tile(Math math, ConsumerShape shape) {
          (traits_of(math).bytes() <= 2 && shape == ConsumerShape{64, 256});
 }
 
-// Where path_for gives Hopper. No operand is empty.
-void run_grouped(Problem problem, const Groups& groups, const Forced& forced, Context& context);
+// Where path_for gives Hopper. No operand is empty. There may be a term if the groups cut the rows
+// of an `a` of 16 bits that is not gathered.
+void run_grouped(Problem problem, const Groups& groups, const Forced& forced, Context& context,
+                 std::span<const Term> terms = {});
 
 // These two go before and after another library's product. The first checks the offsets. The second
 // writes zeros for the rows in no group, or for the empty groups, which are whole vectors each.

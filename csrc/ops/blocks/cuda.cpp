@@ -34,7 +34,8 @@ epilogues::Product describe_layer(const Layer& layer, const Tensor& product) {
   return {.problem = problem,
           .forced = forced_route(),
           .groups = groups,
-          .is_done = !layer.is_left_to_step()};
+          .is_done = !layer.is_left_to_step(),
+          .terms = describe_terms(terms)};
 }
 
 }  // namespace
@@ -63,6 +64,15 @@ void step_backward_cuda(const Layer& layer, const Tensor& product, const Gating&
        matrix_view(out.grads.up), matrix_view(out.grads.gate), matrix_view(out.hidden),
        matrix_view(out.bias_grads), to_buffer(layer.experts.scores), to_buffer(out.score_grads)},
       context);
+}
+
+Tensor adapted_experts_cuda(const Layer& layer) {
+  const Tensor& rows = layer.input.values;
+  Tensor out = at::empty({rows.size(0), layer.weight.size(1)}, rows.options());
+  const epilogues::Product x = describe_layer(layer, out);
+  CudaContext context = context_for_products(out);
+  gemm::run_grouped(x.problem, x.groups.value(), x.forced, context, x.terms);
+  return out;
 }
 
 Tensor sum_over_gathered_cuda(const Operand& x, const Operand& y, const Experts& experts,

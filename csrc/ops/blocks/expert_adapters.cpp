@@ -1,5 +1,5 @@
-// The steps through the adapters of experts. Their terms are added to products in memory, since the
-// grouped kernels take no segments.
+// The steps through the adapters of experts. On Hopper in 16 bits, a term is one more step of the
+// grouped product. Elsewhere it is added to that product in memory.
 #include "ops/blocks/own_layers.h"
 #include "ops/common/steps.h"
 #include "ops/products/grouped_operator.h"
@@ -11,37 +11,36 @@ ExpertAdapter* OwnLayers::adapter_of(size_t layer) const {
   return is_given ? &expert_adapters->at(layer) : nullptr;
 }
 
-void OwnLayers::add_grouped(const Tensor& product, const Tensor& a, const Tensor& b) const {
-  if (!can(a.device(), Ability::Multiply, a.scalar_type())) {
-    product.add_(grouped(a, b));
-    return;
-  }
-  const GroupedGemmArgs args{{.a = a, .b = b, .scaling = {.c = product}}, experts.offsets};
-  call_flat(args, ScaledOperator<GroupedGemmArgs>::call_out, product);
+Terms OwnLayers::term_of(size_t layer, const Tensor& rows) const {
+  ExpertAdapter* adapter = adapter_of(layer);
+  if (adapter == nullptr) return {};
+  if (!adapter->thin.defined()) adapter->thin = grouped(rows, adapter->a.mT());
+  return {{adapter->thin}, {adapter->b}};
 }
 
-Tensor OwnLayers::adapted_forward(size_t layer, const Tensor& rows,
-                                  const OptionalTensor& bias) const {
-  Tensor product = grouped(rows, (layer == 0 ? up : down).mT(), bias);
-  if (ExpertAdapter* adapter = adapter_of(layer)) {
-    adapter->thin = grouped(rows, adapter->a.mT());
-    add_grouped(product, adapter->thin, adapter->b.mT());
+Terms OwnLayers::term_of_gradient(size_t layer) const {
+  const ExpertAdapter* adapter = adapter_of(layer);
+  return adapter != nullptr ? Terms{{adapter->thin_grad}, {adapter->a.mT()}} : Terms{};
+}
+
+Tensor OwnLayers::adapted(const Tensor& rows, const Tensor& weight, const OptionalTensor& bias,
+                          const Terms& term) const {
+  if (!term) return grouped(rows, weight.mT(), bias);
+  if constexpr (kHasCuda) {
+    const Operand input{rows};
+    const Layer layer{input, weight, {}, bias, experts, false, term};
+    if (rows.numel() > 0 && layer.is_left_to_step()) return adapted_experts_cuda(layer);
   }
+  Tensor product = grouped(rows, weight.mT(), bias);
+  const Tensor &a = term.inputs[0], b = term.weights[0].mT();
+  if (!can(a.device(), Ability::Multiply, a.scalar_type())) return product.add_(grouped(a, b));
+  const GroupedGemmArgs args{{.a = a, .b = b, .scaling = {.c = product}}, experts.offsets};
+  call_flat(args, ScaledOperator<GroupedGemmArgs>::call_out, product);
   return product;
 }
 
 Tensor OwnLayers::experts_again(const Tensor& hidden) const {
-  Tensor product = run_grouped_gemm({{.a = hidden, .b = down.mT()}, experts.offsets});
-  if (const ExpertAdapter* adapter = adapter_of(1))
-    add_grouped(product, adapter->thin, adapter->b.mT());
-  return product;
-}
-
-Tensor OwnLayers::adapted_backward(size_t layer, const Tensor& grad) const {
-  Tensor product = grouped(grad, layer == 0 ? up : down);
-  if (const ExpertAdapter* adapter = adapter_of(layer))
-    add_grouped(product, adapter->thin_grad, adapter->a);
-  return product;
+  return adapted(hidden, down, {}, term_of(1, hidden));
 }
 
 void OwnLayers::through_first_adapter(const Tensor& grad, const Tensor& input) const {

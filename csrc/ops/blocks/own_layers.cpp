@@ -18,17 +18,6 @@ Tensor with_cleared_padding(const Tensor& matrices, const c10::SymInt& inner) {
   return matrices;
 }
 
-// Or else a copy, since no address or stride may change the bits.
-Tensor with_aligned_rows(const Tensor& x) {
-  const auto is_whole = [&](int64_t stride) {
-    return stride * x.element_size() % kVectorBytes == 0;
-  };
-  const bool is_usable = x.stride(-1) == 1 && x.stride(-2) >= x.size(-1) &&
-                         std::ranges::all_of(x.strides().slice(0, x.dim() - 1), is_whole) &&
-                         is_aligned(x.const_data_ptr(), kVectorBytes);
-  return is_usable ? x : on_vector_boundary(x.contiguous(), x.size(-1));
-}
-
 // Gathering slows a product that is bound by arithmetic by about a tenth. A copy costs less than
 // that where each row meets so many columns.
 bool gains_from_copy(const Experts& experts, int64_t cols) {
@@ -70,7 +59,8 @@ void finish_step_backward(const Layer& layer, const Tensor& product, const Gatin
 bool Layer::is_left_to_step() const {
   if (is_done) return false;
   if (!experts) return weight.is_cuda();
-  return weight.numel() > 0 && can(weight.device(), Ability::Multiply, weight.scalar_type());
+  return weight.numel() > 0 &&
+         can(weight.device(), terms ? Ability::Fuse : Ability::Multiply, weight.scalar_type());
 }
 
 Tensor empty_pre_activations(int64_t count, const c10::SymInt& tokens, const c10::SymInt& inner,
@@ -134,16 +124,19 @@ std::pair<Tensor, Operand> OwnLayers::to_hidden(const Operand& input, const Fact
   const int64_t rows = (experts ? experts.tokens : input.values).size(0);
   const int64_t inner = inner_width().expect_int();
   const int64_t pitch = padded_to_lines(inner, up.scalar_type()).expect_int();
-  const Layer layer{input,   up,
-                    gate,    joined_bias(bias.up, bias.gate, pitch - inner),
-                    experts, is_interleaved,
-                    terms,   adapter_of(0) != nullptr};
+  const Layer layer{input,
+                    up,
+                    gate,
+                    joined_bias(bias.up, bias.gate, pitch - inner),
+                    experts,
+                    is_interleaved,
+                    experts ? term_of(0, input.values) : terms};
   const bool is_left = layer.is_left_to_step();
   // As the operator returns them, and as one matrix.
   Tensor pre_activations;
   Tensor product;
   if (experts && !is_left) {
-    pre_activations = product = adapted_forward(0, input.values, layer.bias);
+    pre_activations = product = adapted(input.values, up, layer.bias, layer.terms);
   } else if (experts && keeps) {
     pre_activations = product = empty_between(2, rows, up);
   } else if (!experts && (keeps || !is_left)) {
@@ -165,7 +158,7 @@ std::pair<Tensor, Operand> OwnLayers::to_hidden(const Operand& input, const Fact
 
 Tensor OwnLayers::from_hidden(const Operand& hidden, const GemmArgs& last,
                               const Tensor& like) const {
-  if (experts) return adapted_forward(1, hidden.values, last.bias);
+  if (experts) return adapted(hidden.values, down, last.bias, term_of(1, hidden.values));
   Tensor out = at::empty_symint(layer_shape(like, down), like.options().dtype(last.out_dtype));
   GemmArgs args{.a = hidden.values, .b = down.t(), .bias = last.bias};
   if (given(last.scaling.c)) args.scaling.c = as_rows(last.scaling.c->expand(out.sizes()));
@@ -188,13 +181,19 @@ std::tuple<Tensor, Tensor, Tensor> OwnLayers::step_backward(const Operand& grad,
   if (down.is_meta()) return {grads, hidden, sums};
   if (grads.numel() == 0) return {grads, hidden, sums.defined() ? sums.zero_() : sums};
 
-  const Layer layer{grad,    down.mT(), {},    {},
-                    experts, false,     terms, hidden_grad.defined() || adapter_of(1) != nullptr};
+  const Layer layer{grad,
+                    down.mT(),
+                    {},
+                    {},
+                    experts,
+                    false,
+                    experts ? term_of_gradient(1) : terms,
+                    hidden_grad.defined()};
   Tensor product = hidden_grad;
   if (!layer.is_left_to_step() && !product.defined()) {
     product =
         experts
-            ? adapted_backward(1, grad.values)
+            ? adapted(grad.values, layer.weight, {}, layer.terms)
             : AdaptedLayer{.input = grad.values, .weight = layer.weight, .terms = terms}.run()[0];
   }
   finish_step_backward(layer, product, gating,
@@ -230,7 +229,7 @@ Gradients OwnLayers::through_hidden(Operand& grad, const Tensor& pre_activations
 }
 
 Tensor OwnLayers::to_input(Operand& grads, at::ScalarType dtype) const {
-  if (experts) return adapted_backward(0, grads.values);
+  if (experts) return adapted(grads.values, up.mT(), {}, term_of_gradient(0));
   if (is_gated()) return call(MlpInputBackward{grads.values, up, gate, dtype});
   return run_gemm({.a = matrix_in(grads.values), .b = up, .out_dtype = dtype});
 }

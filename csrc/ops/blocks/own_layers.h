@@ -15,6 +15,7 @@ struct Layer {
   OptionalTensor bias;
   const Experts& experts;
   bool is_interleaved = false;
+  // Experts have at most one, with a weight for each.
   Terms terms;
   bool is_done = false;
 
@@ -33,6 +34,8 @@ void step_forward_cuda(const Layer& layer, const Tensor& product, const Gating& 
                        const Tensor& hidden);
 void step_backward_cuda(const Layer& layer, const Tensor& product, const Gating& gating,
                         const StepGradients& out);
+// The product of experts with a term, which is left to it.
+Tensor adapted_experts_cuda(const Layer& layer);
 // x.T @ y for each group, where one of the two is gathered.
 Tensor sum_over_gathered_cuda(const Operand& x, const Operand& y, const Experts& experts,
                               at::ScalarType dtype);
@@ -73,10 +76,13 @@ class OwnLayers final : public TwoLayers {
 
   // Null if that layer of the experts has none.
   ExpertAdapter* adapter_of(size_t layer) const;
-  void add_grouped(const Tensor& product, const Tensor& a, const Tensor& b) const;
-  // A layer of experts, and the gradient of its input, each with what its adapter adds.
-  Tensor adapted_forward(size_t layer, const Tensor& rows, const OptionalTensor& bias) const;
-  Tensor adapted_backward(size_t layer, const Tensor& grad) const;
+  // What that adapter adds to its layer, for which it first makes its thin product, and to the
+  // gradient of the layer's input.
+  Terms term_of(size_t layer, const Tensor& rows) const;
+  Terms term_of_gradient(size_t layer) const;
+  // rows @ weight.mT + bias for each expert, with any term.
+  Tensor adapted(const Tensor& rows, const Tensor& weight, const OptionalTensor& bias,
+                 const Terms& term) const;
 
   Tensor empty_between(int64_t count, const c10::SymInt& rows, const Tensor& like) const;
   Tensor unpadded(const Tensor& matrices) const;

@@ -80,14 +80,20 @@ void SavedInputs::save_tensors(AutogradContext* context, variable_list tensors,
   context->save_for_backward(std::move(tensors));
 }
 
-variable_list SavedInputs::tensors() const {
+Tensor SavedInputs::weight(const variable_list& tensors, size_t i) const {
+  const auto found = context_->saved_data.find("recipes");
+  if (tensors[i].defined() || found == context_->saved_data.end()) return tensors[i];
+  const auto& recipes = found->second.toTupleRef().elements();
+  for (size_t at = 0; at < recipes.size(); at += 2) {
+    if (recipes[at].toSymInt() == static_cast<int64_t>(i)) return made_again(recipes[at + 1]);
+  }
+  return {};
+}
+
+variable_list SavedInputs::tensors(bool makes_again) const {
   variable_list tensors = context_->get_saved_variables();
-  if (const auto found = context_->saved_data.find("recipes");
-      found != context_->saved_data.end()) {
-    const auto& recipes = found->second.toTupleRef().elements();
-    for (size_t i = 0; i < recipes.size(); i += 2) {
-      tensors[recipes[i].toSymInt().guard_int(__FILE__, __LINE__)] = made_again(recipes[i + 1]);
-    }
+  if (makes_again && context_->saved_data.count("recipes") > 0) {
+    for (size_t i = 0; i < tensors.size(); ++i) tensors[i] = weight(tensors, i);
   }
   const auto entry = context_->saved_data.find("views");
   if (entry == context_->saved_data.end()) return tensors;

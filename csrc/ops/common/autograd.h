@@ -68,7 +68,10 @@ class SavedInputs {
   // that was dequantised is made again.
   static void save_tensors(AutogradContext* context, variable_list tensors,
                            std::initializer_list<size_t> weights);
-  variable_list tensors() const;
+  // Without `makes_again` such a weight is undefined, for a pass that wants one at a time.
+  variable_list tensors(bool makes_again = true) const;
+  // `tensors[i]`, or that weight if it was left undefined.
+  Tensor weight(const variable_list& tensors, size_t i) const;
 
   // `values` in the place of an input that was not kept itself. Second derivatives flow on to that.
   Tensor in_place_of(size_t input, const Tensor& values) const;

@@ -12,4 +12,8 @@ namespace torch_ext::ops {
 c10::IValue recipe_for(const Tensor& weight);
 Tensor made_again(const c10::IValue& recipe);
 
+// A `deferred` weight has only its shape and its recipe, until this makes it. Only _lora_mlp may be
+// given one. Any other tensor passes through.
+Tensor in_memory(const Tensor& weight);
+
 }  // namespace torch_ext::ops

@@ -48,17 +48,18 @@ struct MlpNode {
 
   static variable_list backward(AutogradContext* context, const SavedInputs& inputs,
                                 const Tensor& grad) {
-    const variable_list saved = inputs.tensors();
+    const bool is_adapted = context->saved_data.count("adapters") > 0;
+    variable_list saved = inputs.tensors(/*makes_again=*/!is_adapted || needs_formula(grad));
     const Mlp args = with_tensors(
         Mlp{.gating = saved_gating(context),
             .precision = saved[kInputScales].defined() ? Precision::Fp8 : Precision::Own},
         at::TensorList(saved).slice(0, kDownBias));
     MlpAdapters passes = args.adapter_passes();
-    if (saved.size() > kKept) {
+    if (is_adapted) {
       PerLayer numbers;
       load_adapters(context, numbers);
       const at::TensorList kept = at::TensorList(saved).slice(kKept);
-      passes = {{{numbers.data(), given(args.gate) ? 2U : 1U}, kept, inputs, kAdapters},
+      passes = {{{numbers.data(), inputs.is_given(kGate) ? 2U : 1U}, kept, inputs, kAdapters},
                 {{&numbers[2], 1}, kept.slice(Adapters::kKept), inputs, kKept - 2}};
     }
     variable_list grads;
@@ -93,10 +94,11 @@ struct MlpNode {
     return {result, pre_activations};
   }
 
-  static variable_list through_layers(const Mlp& args, MlpAdapters& passes,
-                                      const variable_list& saved, const SavedInputs& inputs,
-                                      const Tensor& grad) {
+  // Dequantised weights are large, so each layer's are there only for its half.
+  static variable_list through_layers(Mlp args, MlpAdapters& passes, variable_list& saved,
+                                      const SavedInputs& inputs, const Tensor& grad) {
     const auto dtype = [&](Input input) { return inputs.dtype_if_wanted(input); };
+    args.down = inputs.weight(saved, kDown);
     Request wanted{.input = dtype(kInput),
                    .up = dtype(kUp),
                    .gate = dtype(kGate),
@@ -105,7 +107,6 @@ struct MlpNode {
                    .gate_bias = dtype(kGateBias),
                    .pre_activations = passes.first.is_wanted(),
                    .hidden = passes.down.wants_input(),
-                   .up_by_columns = is_by_columns(args.up),
                    .down_by_columns = is_by_columns(args.down)};
     const Operand input =
         args.precision == Precision::Fp8
@@ -115,6 +116,11 @@ struct MlpNode {
     Gradients out = passes.down
                         ? through_adapted_down(args, passes.down, grad, saved, wanted, grads)
                         : args.layers()->down_backward(grad, saved[kPreActivations], wanted);
+    saved[kPreActivations].reset();
+    args.down = saved[kDown];
+    args.up = inputs.weight(saved, kUp);
+    args.gate = as_optional(inputs.weight(saved, kGate));
+    wanted.up_by_columns = is_by_columns(args.up);
     if (passes.first && (wanted.pre_activations || wanted.input)) {
       const Tensor both = out.pre_activations.values.slice_symint(-1, 0, args.up.sym_size(0));
       variable_list factors{both[0]};
@@ -122,8 +128,9 @@ struct MlpNode {
       passes.first.through_b(factors, wanted.input.has_value(), grads);
       passes.first.through_a(args.input, grads);
       if (const OptionalDtype of_input = std::exchange(wanted.input, {})) {
-        out.input = passes.first.input_gradient(factors, {args.up, saved[kGate]}, *of_input)
-                        .view_symint(inputs.shape(kInput));
+        out.input =
+            passes.first.input_gradient(factors, {args.up, args.gate.value_or(Tensor())}, *of_input)
+                .view_symint(inputs.shape(kInput));
       }
     }
     args.layers()->first_backward(input, inputs.shape(kInput), wanted, out);

@@ -1,6 +1,7 @@
 // mlp in differentiable operators.
 #include <ATen/ops/native_dropout.h>
 
+#include "ops/common/dequantized.h"
 #include "ops/common/layer_checks.h"
 #include "ops/mlp/mlp.h"
 
@@ -55,6 +56,12 @@ Tensor Mlp::unfused() const {
                                                        .out_dtype = result_dtype()}),
                                              hidden);
   return is_vector ? result.select(0, 0) : result;
+}
+
+Tensor LoraMlp::unfused() const {
+  return with_tensors<Mlp>(
+             *this, {input, in_memory(up), in_memory(down), in_memory(gate.value_or(Tensor()))})
+      .unfused();
 }
 
 }  // namespace torch_ext::ops

@@ -68,7 +68,7 @@ struct Mlp {
   Tensor second_half(Hidden between) const;
 };
 
-// With adapters. Not in FP8.
+// With adapters. Not in FP8. Its weights may be deferred, as in dequantized.h.
 struct LoraMlp : Mlp {
   static constexpr const char* kName = "_lora_mlp";
 
@@ -76,6 +76,7 @@ struct LoraMlp : Mlp {
     return std::tuple_cat(Mlp::fields(x), adapter_fields(x.adapters), std::tie(x.is_joined));
   }
 
+  Tensor unfused() const;
   Tensor differentiate(const LoraMlp& to) const;
   LoraMlp autocast() { return {Mlp::autocast()}; }
 };

@@ -1,6 +1,7 @@
 // Schemas, checks, autocast and kernels of mlp.
 #include "ops/blocks/fp8_layers.h"
 #include "ops/blocks/own_layers.h"
+#include "ops/common/dequantized.h"
 #include "ops/common/layer_checks.h"
 #include "ops/mlp/mlp.h"
 
@@ -87,8 +88,9 @@ TwoLayers::Forward Mlp::first_half(MlpAdapters& passes, bool keeps, Hidden& betw
   }
   const Tensor rows = as_rows(input);
   passes.first.forward(rows, is_joined ? Draw::Once : Draw::LastFirst);
-  const variable_list found = call(MlpHiddenForward{rows, up, gate, up_bias, gate_bias, gating,
-                                                    keeps, passes.first.terms(/*share=*/true)});
+  const variable_list found =
+      call(MlpHiddenForward{rows, in_memory(up), in_memory(gate.value_or(Tensor())), up_bias,
+                            gate_bias, gating, keeps, passes.first.terms(/*share=*/true)});
   passes.down.forward(found[0]);
   between = {{found[0]}, passes.down.terms()};
   return {.pre_activations = keeps ? found[1] : Tensor()};
@@ -99,7 +101,7 @@ Tensor Mlp::second_half(Hidden between) const {
     return layers()->down_forward(std::move(between.values), last_epilogue(), input);
   const c10::SymDimVector shape = layer_shape(input, down);
   AdaptedLayer layer{.input = between.values.values,
-                     .weight = down,
+                     .weight = in_memory(down),
                      .bias = down_bias,
                      .out_dtype = result_dtype(),
                      .terms = between.terms};

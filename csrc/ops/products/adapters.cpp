@@ -2,7 +2,6 @@
 #include "ops/products/adapters.h"
 
 #include <ATen/ScalarOps.h>
-#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/mul.h>
 #include <ATen/ops/native_dropout.h>
@@ -16,6 +15,14 @@ namespace {
 
 Tensor at_least(const Tensor& x, at::ScalarType dtype) {
   return x.to(c10::promoteTypes(x.scalar_type(), dtype));
+}
+
+// Each view costs the host, and a lone adapter's part is the whole.
+Tensor part_of(const Tensor& x, int64_t dim, const c10::SymInt& first, const c10::SymInt& count) {
+  const std::optional<int64_t> known = count.maybe_as_int();
+  return known && known == x.sym_size(dim).maybe_as_int()
+             ? x
+             : x.slice_symint(dim, first, first + count);
 }
 
 // It gives the packed a and b, the thin product, and each mask that it draws.
@@ -125,28 +132,23 @@ bool Adapters::drops() const {
 }
 
 Tensor Adapters::own(const Tensor& x, int64_t dim, size_t layer, bool is_padded) const {
-  return x.narrow_symint(dim, cols_[layer],
-                         is_padded ? cols_[layer + 1] - cols_[layer] : ranks_[layer].value_or(0));
+  return part_of(x, dim, cols_[layer],
+                 is_padded ? cols_[layer + 1] - cols_[layer] : ranks_[layer].value_or(0));
 }
 
 Tensor Adapters::b_of(size_t layer) const {
-  return b_.narrow_symint(0, rows_[layer], rows_[layer + 1] - rows_[layer]);
+  return part_of(b_, 0, rows_[layer], rows_[layer + 1] - rows_[layer]);
 }
 
 void Adapters::pack() {
-  variable_list places, given;
-  int64_t ranks = 0;
-  for (size_t i = 0; i < each_.size(); ++i) {
-    if (!each_[i]) continue;
-    places.push_back(own(a_, 0, i, /*is_padded=*/false));
-    ranks += given.emplace_back(each_[i].a).size(0);
+  if constexpr (kHasCuda) {
+    if (can(a_.device(), Ability::Run)) return pack_cuda();
   }
-  if (given.empty()) return;
-  if (ranks < a_.size(0)) a_.zero_();
-  if (ranks < a_.size(0) || given.size() > 1) b_.zero_();
-  at::_foreach_copy_(places, given);
+  a_.zero_();
+  b_.zero_();
   for (size_t i = 0; i < each_.size(); ++i) {
     if (!each_[i]) continue;
+    own(a_, 0, i, /*is_padded=*/false).copy_(each_[i].a);
     Tensor place = own(b_of(i), 1, i, /*is_padded=*/false);
     at::mul_out(place, at_least(each_[i].b, b_.scalar_type()),
                 at::native::wrapped_scalar_tensor(each_[i].scale));

@@ -4,13 +4,13 @@
 
 #include <span>
 
+#include "kernels/lora/limits.h"
 #include "ops/products/gemm_operator.h"
 #include "ops/products/segments.h"
 
 namespace torch_ext::ops {
 
-// Ranks are padded to a vector of the narrowest type.
-inline constexpr int64_t kRankStep = 8;
+inline constexpr int64_t kRankStep = lora::kRankStep;
 
 // It adds scale * dropout(input) @ a.T @ b.T.
 struct Adapter {
@@ -33,7 +33,7 @@ struct Adapter {
   Tensor added_to(const Tensor& sum, const Tensor& input, GemmArgs last = {}) const;
 };
 
-inline constexpr size_t kMostAdapters = 3;
+inline constexpr size_t kMostAdapters = lora::kMostAdapters;
 using PerLayer = std::array<Adapter, kMostAdapters>;
 
 auto adapter_fields(auto& each) {
@@ -94,6 +94,7 @@ class Adapters {
   Tensor b_of(size_t layer) const;
   Tensor dropped(const Tensor& input, size_t layer) const;
   void pack();
+  void pack_cuda() const;
   // The layers that have an adapter, in the order of their masks.
   c10::SmallVector<size_t, kMostAdapters> in_order(Draw draw) const;
   bool wants(size_t factor) const;

@@ -4,6 +4,7 @@
 
 #include "ops/common/steps.h"
 #include "ops/products/adapters.h"
+#include "ops/products/thin_gradients.h"
 
 namespace torch_ext::ops {
 
@@ -52,22 +53,32 @@ Tensor Adapters::dropped(const Tensor& input, size_t layer) const {
 }
 
 void Adapters::through_b(const variable_list& of_layers, bool passes_on, variable_list& grads) {
-  variable_list used, weights;
+  variable_list used;
+  c10::SmallVector<c10::SymInt, kMostAdapters> first_rows, first_cols, ranks;
+  c10::SmallVector<double, kMostAdapters> scales;
+  OptionalDtype dtype;
   for (size_t i = 0; i < of_layers.size(); ++i) {
     is_used_.at(i) = has(i) && of_layers[i].defined();
     if (!is_used_.at(i)) continue;
     used.push_back(of_layers[i]);
-    weights.push_back(b_of(i));
-    if (const OptionalDtype dtype = dtype_if_wanted(i, 1)) {
-      grads[first_ + 2 * i + 1] = run_gemm({.a = of_layers[i].t(),
-                                            .b = own(thin_, 1, i, /*is_padded=*/false),
-                                            .scaling = {.alpha = {std::nullopt, each_[i].scale}},
-                                            .out_dtype = dtype});
+    first_rows.push_back(rows_[i]);
+    first_cols.push_back(cols_[i]);
+    ranks.push_back(ranks_[i].value_or(0));
+    scales.push_back(each_[i].scale);
+    if (const OptionalDtype own = dtype_if_wanted(i, 1)) {
+      dtype = c10::promoteTypes(dtype.value_or(*own), *own);
     }
   }
-  if (!used.empty() && (passes_on || wants_input())) {
-    thin_grad_ = sum_of_layers(used, weights, thin_.scalar_type());
+  const bool wants_thin = passes_on || wants_input();
+  if (used.empty() || (!dtype && !wants_thin)) return;
+  const variable_list found = call(
+      ThinGradients{used, b_, thin_, first_rows, first_cols, ranks, scales, dtype, wants_thin});
+  for (size_t i = 0, next = 0; dtype && i < of_layers.size(); ++i) {
+    if (!is_used_.at(i)) continue;
+    if (dtype_if_wanted(i, 1)) grads[first_ + 2 * i + 1] = found[next];
+    ++next;
   }
+  if (wants_thin) thin_grad_ = found.back();
 }
 
 void Adapters::through_a(const Tensor& input, variable_list& grads) const {

@@ -167,7 +167,10 @@ std::vector<gemm::Term> describe_terms(const Terms& terms) {
   std::vector<gemm::Term> found;
   found.reserve(terms.inputs.size());
   for (size_t i = 0; i < terms.inputs.size(); ++i) {
-    found.push_back({matrix_operand(terms.inputs[i]), matrix_operand(terms.weights[i])});
+    const Tensor& b = terms.weights[i];
+    const Coord groups{1, b.dim() > 2 ? b.size(0) : 1};
+    found.push_back(
+        {matrix_operand(terms.inputs[i]), {batch_view(b), groups, b.size(-2), b.size(-1)}});
   }
   return found;
 }

@@ -57,6 +57,17 @@ inline Tensor on_vector_boundary(const Tensor& tensor, int64_t width) {
   return strays ? tensor.clone() : tensor;
 }
 
+// Or else a copy, since no address or stride may change the bits.
+inline Tensor with_aligned_rows(const Tensor& x) {
+  const auto is_whole = [&](int64_t stride) {
+    return stride * x.element_size() % kVectorBytes == 0;
+  };
+  const bool is_usable = x.stride(-1) == 1 && x.stride(-2) >= x.size(-1) &&
+                         std::ranges::all_of(x.strides().slice(0, x.dim() - 1), is_whole) &&
+                         is_aligned(x.const_data_ptr(), kVectorBytes);
+  return is_usable ? x : on_vector_boundary(x.contiguous(), x.size(-1));
+}
+
 // An fp64 result is accumulated in fp64.
 inline Tensor values_for(const Tensor& x, const Tensor& out) {
   return out.scalar_type() == at::kDouble ? x.to(at::kDouble) : x;

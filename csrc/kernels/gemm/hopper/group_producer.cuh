@@ -1,5 +1,5 @@
 // The producer of a grouped product. One operand of 16 bits may be gathered, by warps of its own.
-// Where the groups cut the rows, b may have segments of N.
+// Where the groups cut the rows, b may have segments of N, and ungathered operands segments of K.
 #pragma once
 
 #include "kernels/core/stream.cuh"
@@ -127,12 +127,17 @@ class GroupProducer : TmaProducer<kMath, kInSegments> {
 
   template <class Callback>
   TX_DEVICE void load(const WorkTile& tile, StageWriter& stages, Callback before_loading) const {
-    auto run = this->run_from(tile, 0, tile.k_blocks);
-    (this->k_major() ? run.at.x : run.at.y) += tile.k_first - tile.k_begin;
-    run.at.z = (params_.cuts_sum ? tile.k_begin : tile.origin.outer) * this->job_.inner_step;
-    run.at.w = 0;
-    before_loading();
-    this->load_run(stages, run);
+    int k_block = 0;
+#pragma unroll 1
+    do {
+      auto run = this->run_from(tile, k_block, tile.k_blocks);
+      (this->k_major() ? run.at.x : run.at.y) += tile.k_first - tile.k_begin;
+      run.at.z = (params_.cuts_sum ? tile.k_begin : tile.origin.outer) * this->job_.inner_step;
+      run.at.w = 0;
+      if (k_block == 0) before_loading();
+      k_block += run.count;
+      this->load_run(stages, run);
+    } while (kInSegments && k_block < tile.k_blocks);
   }
 
   TX_DEVICE static bool copies(const Params& params) requires(traits_of(kMath).bytes() == 2) {

@@ -1,5 +1,6 @@
 // The direct kernel: a block multiplies one slice of one tile with mma, from operands of any
 // alignment. fp32 is multiplied in fp64, for which the tensor cores are as fast as plain fp32.
+#include "kernels/core/ptx/mma.cuh"
 #include "kernels/gemm/light/staged_operand.cuh"
 #include "kernels/gemm/light/staged_result.cuh"
 
@@ -17,26 +18,6 @@ struct DirectParams {
   int64_t outer;
 };
 
-// Of 16 rows by 8 columns. `upper` and `lower` are eight rows of a each.
-template <class T, class Sum, class Word>
-TX_DEVICE void mma(Fragment<Sum, 4>& d, const Fragment<Word, 2>& upper,
-                   const Fragment<Word, 2>& lower, const Fragment<Word, 2>& b) {
-#define TX_MMA(shape, sum, word)                                   \
-  asm("mma.sync.aligned.m16n8" shape                               \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"             \
-      " {%0, %1, %2, %3};"                                         \
-      : "+" sum(d[0]), "+" sum(d[1]), "+" sum(d[2]), "+" sum(d[3]) \
-      : word(upper[0]), word(lower[0]), word(upper[1]), word(lower[1]), word(b[0]), word(b[1]))
-  if constexpr (std::is_same_v<T, __half>) {
-    TX_MMA("k16.row.col.f32.f16.f16.f32", "f", "r");
-  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    TX_MMA("k16.row.col.f32.bf16.bf16.f32", "f", "r");
-  } else {
-    TX_MMA("k8.row.col.f64.f64.f64.f64", "d", "d");
-  }
-#undef TX_MMA
-}
-
 // A warp's part of the tile.
 template <class T, int kCols>
 class WarpSums {
@@ -50,7 +31,7 @@ class WarpSums {
     const auto of_b = b.template read<kGroups>(own_b, k);
 #pragma unroll
     for (int i = 0; i < kBands * kGroups; ++i) {
-      mma<T>(sums_[i], of_a[i % kBands * 2], of_a[i % kBands * 2 + 1], of_b[i / kBands]);
+      ptx::mma<T>(sums_[i], of_a[i % kBands * 2], of_a[i % kBands * 2 + 1], of_b[i / kBands]);
     }
   }
 

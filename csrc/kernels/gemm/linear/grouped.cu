@@ -17,7 +17,8 @@ constexpr auto grouped_launch =
 
 }  // namespace
 
-void run_grouped(Problem problem, const Groups& groups, const Forced& forced, Context& context) {
+void run_grouped(Problem problem, const Groups& groups, const Forced& forced, Context& context,
+                 std::span<const Term> terms) {
   using namespace hopper;
   // The kernel stores rows fastest, and takes the bias along them.
   if (groups.cut_sum && problem.output.out.stride.row == 1 && problem.size.col > 1 &&
@@ -32,7 +33,8 @@ void run_grouped(Problem problem, const Groups& groups, const Forced& forced, Co
                       : math == Math::Tf32 ? grouped_launch<Math::Tf32>
                       : math == Math::Fp8  ? grouped_launch<Math::Fp8>
                                            : grouped_launch<Math::Fp32>;
-  launch(plan.consumer, prepare_grouped(problem, groups, plan, context), context);
+  launch(plan.consumer, prepare_grouped(with_terms(problem, terms), groups, plan, context),
+         context);
 }
 
 }  // namespace torch_ext::gemm
