@@ -158,8 +158,11 @@ def test_the_adapter_is_a_step_of_its_layer(hopper):
     call = Lora((4096, 512, 1024, 16), torch.bfloat16, hopper, BOTH, activation="gelu")
     call.trained = ["input", "a", "b"]
     with forced(Plan(64, 128)):
-        # The thin product and the layer. Then the thin gradient, and those of a, b and the input.
-        assert count_our_products(kernel_names(call.outcome)) == 2 + 4
+        names = kernel_names(call.outcome)
+    # The thin product and the layer. Then the gradients of a and the input, and one pass for the
+    # two products that read the result's gradient.
+    assert count_our_products(names) == 2 + 2
+    assert sum("thin_gradients" in name for name in names) == 1
 
 
 def test_flops(device):

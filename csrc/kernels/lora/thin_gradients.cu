@@ -39,18 +39,68 @@ struct PassParams {
   float *thin_partials, *b_partials;
 };
 
-// The matrices in 16 rows of a thin operand, as they lie. Those outside it are zeros.
+// Goes down a thin operand, 16 rows at a time. Rows past its end are zeros. A group of columns past
+// its rank repeats the last, and feeds no sum that is stored.
 template <int kGroups>
-TX_DEVICE Fragment<Pair, kGroups> load_thin(const MatrixView& x, int64_t first, int64_t end,
-                                            int rank) {
-  return make_fragment<kGroups>([&](int group) {
-    return make_fragment<2>([&](int half) {
-      const int64_t row = first + half * kMatrix + lane_id() / 4;
-      const auto* words = static_cast<const uint32_t*>(x.data) + row * x.stride.row / 2;
-      return row < end && group * kMatrix < rank ? words[group * 4 + lane_id() % 4] : 0U;
-    });
-  });
+class ThinReader {
+ public:
+  TX_DEVICE ThinReader(const MatrixView& x, int64_t first, int rows, int rank)
+      : next_(reinterpret_cast<const uint32_t*>(x.address({.row = first + lane_id() / 4})) +
+              lane_id() % 4),
+        step_(opaque(static_cast<int>(x.stride.row) * kMatrix / 2)),
+        left_(rows - lane_id() / 4),
+        last_word_(opaque((rank - 1) / kMatrix * 4)) {}
+
+  // Its matrices, as they lie.
+  TX_DEVICE Fragment<Pair, kGroups> read() {
+    Fragment<Pair, kGroups> x;
+#pragma unroll
+    for (int half = 0; half < 2; ++half, next_ += step_, left_ -= kMatrix) {
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) x[i][half] = left_ > 0 ? next_[min(4 * i, last_word_)] : 0U;
+    }
+    return x;
+  }
+
+ private:
+  const uint32_t* next_;
+  int step_, left_, last_word_;
+};
+
+TX_DEVICE unsigned place_of(unsigned row, unsigned vector) {
+  return row * kLineBytes + (vector ^ row % kMatrix) * kVectorBytes;
 }
+
+// Goes down a warp's line of the gradient's rows, a step at a time.
+class GradientLoader {
+  static constexpr int kLanesPerRow = kLineBytes / kVectorBytes;
+  static constexpr int kRowStep = kWarpSize / kLanesPerRow;
+
+ public:
+  TX_DEVICE GradientLoader(const MatrixView& x, const Coord& corner, int rows, int cols)
+      : row_(lane_id() / kLanesPerRow),
+        vector_(lane_id() % kLanesPerRow),
+        next_(x.address({.row = corner.row + row_, .col = corner.col + vector_ * kMatrix})),
+        step_(x.stride.row * kRowStep * 2),
+        left_(vector_ * kMatrix < cols ? rows - row_ : 0) {}
+
+  TX_DEVICE void start(uint32_t to) {
+#pragma unroll
+    for (int i = 0; i < kStepRows; i += kRowStep, next_ = advance(next_, step_)) {
+      const unsigned place =
+          place_of(row_ + i % kMatrix, vector_) + i / kMatrix * kMatrix * kLineBytes;
+      ptx::copy_vector_or_zeros(to + place, next_, i < left_);
+    }
+    ptx::commit_copies();
+    left_ -= kStepRows;
+  }
+
+ private:
+  int row_, vector_;
+  const char* next_;
+  int64_t step_;
+  int left_;
+};
 
 // mma wants neighbours along the sum in one register.
 template <int kGroups>
@@ -60,20 +110,16 @@ TX_DEVICE Fragment<Pair, kGroups> as_second_factor(const Fragment<Pair, kGroups>
   });
 }
 
-// One mma's result, at that corner of `to`.
+// One mma's result, in a matrix that has so many rows from that corner on.
 template <int kRank>
-TX_DEVICE void store_sums(float* to, int64_t first, int64_t end, int group, const Sums& x) {
+TX_DEVICE void store_sums(float* corner, int rows, const Sums& x) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int64_t row = first + half * kMatrix + lane_id() / 4;
-    if (row >= end) continue;
-    store_vector(to + row * kRank + group * kMatrix + lane_id() % 4 * 2,
+    const int row = half * kMatrix + lane_id() / 4;
+    if (row >= rows) continue;
+    store_vector(corner + row * kRank + lane_id() % 4 * 2,
                  Fragment<float, 2>{x[2 * half], x[2 * half + 1]});
   }
-}
-
-TX_DEVICE unsigned place_of(int row, int vector) {
-  return row * kLineBytes + (vector ^ row % kMatrix) * kVectorBytes;
 }
 
 template <class T, int kRank>
@@ -93,46 +139,31 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm(kRank))
   const ThinLayer& layer = params.layers[index];
   const int64_t col =
       int64_t{band - (index > 0 ? params.band_ends[index - 1] : 0)} * kBandCols + warp * kWarpCols;
-  const int64_t begin = slice * params.slice_rows,
-                end = min(begin + params.slice_rows, params.rows);
-
-  const auto start_loading = [&](int64_t first, int stage) {
-    constexpr int kLanesPerRow = kLineBytes / kVectorBytes, kRowStep = kWarpSize / kLanesPerRow;
-    const int vector = lane % kLanesPerRow, own_row = lane / kLanesPerRow;
-    const int64_t own_col = col + vector * kVectorSize<T>;
-    const int64_t stride = layer.grad.stride.row;
-    const T* from = static_cast<const T*>(layer.grad.data) + (first + own_row) * stride + own_col;
-    const int64_t rows = own_col < layer.cols ? end - first : 0;
-    const uint32_t to = first_stage + stage * kStageBytes + warp * kWarpBytes;
-    if (first < end) {
-#pragma unroll
-      for (int i = 0; i < kStepRows; i += kRowStep) {
-        ptx::copy_vector_or_zeros(to + place_of(own_row + i, vector), from + i * stride,
-                                  own_row + i < rows);
-      }
-    }
-    ptx::commit_copies();
-  };
-  const auto thin_from = [&](int64_t first) {
-    return make_fragment<kDown>([&](int i) {
-      return load_thin<kGroups>(layer.thin, first + i * kSquare, end, layer.rank);
-    });
-  };
+  const int64_t begin = slice * params.slice_rows;
+  const auto rows = static_cast<int>(min(params.slice_rows, params.rows - begin));
+  const auto cols = static_cast<int>(min(layer.cols - col, int64_t{kWarpCols}));
+  GradientLoader loader(layer.grad, {.row = begin, .col = col}, rows, cols);
+  ThinReader<kGroups> of_thin(layer.thin, begin, rows, layer.rank);
+  ThinReader<kGroups> of_b(layer.b, col, cols, layer.rank);
+  // The warp adds up these of each step's sums, if there are so many.
+  const int own_square = warp / kGroups, own_group = warp % kGroups;
+  float* totals = params.thin_partials +
+                  (band * params.rows + begin + own_square * kSquare) * kRank + own_group * kMatrix;
 
   wait_for_previous_kernel();
-  for (int stage = 0; stage < kStages - 1; ++stage) start_loading(begin + stage * kStepRows, stage);
-  auto next_thin = thin_from(begin);
-  auto b = make_fragment<kAcross>([&](int j) {
-    return load_thin<kGroups>(layer.b, col + j * kSquare, layer.cols, layer.rank);
-  });
+  for (int stage = 0; stage < kStages - 1; ++stage) {
+    loader.start(first_stage + stage * kStageBytes + warp * kWarpBytes);
+  }
+  auto next_thin = make_fragment<kDown>([&](int) { return of_thin.read(); });
+  auto b = make_fragment<kAcross>([&](int) { return of_b.read(); });
   b = make_fragment<kAcross>([&](int j) { return as_second_factor(b[j]); });
   Fragment<Fragment<Sums, kGroups>, kAcross> b_sums{};
 
   int stage = 0;
 #pragma unroll 1
-  for (int64_t first = begin; first < end; first += kStepRows, stage = (stage + 1) % kStages) {
+  for (int left = rows; left > 0; left -= kStepRows, totals += kStepRows * kRank) {
     const auto thin = make_fragment<kDown>([&](int i) { return as_second_factor(next_thin[i]); });
-    next_thin = thin_from(first + kStepRows);
+    next_thin = make_fragment<kDown>([&](int) { return of_thin.read(); });
     ptx::wait_for_copies<kStages - 2>();
     __syncwarp();
 #pragma unroll
@@ -162,26 +193,28 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm(kRank))
     }
     // Past it, no warp reads the sums of the step before.
     __syncthreads();
-    start_loading(first + (kStages - 1) * kStepRows, (stage + kStages - 1) % kStages);
-    if (warp >= kDown * kGroups) continue;
-    const int i = warp / kGroups, group = warp % kGroups;
-    const uint32_t parts = first_stage + stage * kStageBytes + i * kSquareRowBytes +
-                           group * kGroupBytes + lane * sizeof(Sums);
+    loader.start(first_stage + (stage > 0 ? stage - 1 : kStages - 1) * kStageBytes +
+                 warp * kWarpBytes);
+    const uint32_t parts = first_stage + stage * kStageBytes + own_square * kSquareRowBytes +
+                           own_group * kGroupBytes + lane * sizeof(Sums);
+    stage = stage + 1 < kStages ? stage + 1 : 0;
+    if (own_square >= kDown) continue;
     Sums total{};
 #pragma unroll
     for (int other = 0; other < kWarps; ++other) {
       total = add(total, ptx::load_shared<4>(parts + other * kWarpBytes));
     }
-    store_sums<kRank>(params.thin_partials + band * params.rows * kRank, first + i * kSquare, end,
-                      group, total);
+    store_sums<kRank>(totals, left - own_square * kSquare, total);
   }
+  ptx::wait_for_copies<0>();
 
   float* const own = params.b_partials + (int64_t{blockIdx.x} * kWarps + warp) * kWarpCols * kRank;
 #pragma unroll
   for (int j = 0; j < kAcross; ++j) {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      store_sums<kRank>(own, j * kSquare, layer.cols - col, group, b_sums[j][group]);
+      store_sums<kRank>(own + j * kSquare * kRank + group * kMatrix, cols - j * kSquare,
+                        b_sums[j][group]);
     }
   }
 }
@@ -232,7 +265,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // Each slice has partials of its own, so they are short only where SMs would stay idle otherwise.
 int64_t slice_rows_for(int64_t rows, int bands, int rank, int sms) {
-  constexpr int kLongSlice = 256, kShortSlice = 64;
+  constexpr int kLongSlice = 128, kShortSlice = 64;
   const auto fitting = [&](int blocks, int least) {
     return std::min<int64_t>(blocks / bands, ceil_div(rows, least));
   };

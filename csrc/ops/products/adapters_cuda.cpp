@@ -39,6 +39,7 @@ void thin_gradients_cuda(const ThinGradients& args, const variable_list& results
   c10::SmallVector<lora::ThinLayer, kMostAdapters> layers;
   for (size_t i = 0; i < args.grads.size(); ++i) {
     const c10::SymInt& col = args.first_cols[i];
+    check_dimensions(args.thin.size(0), args.grads[i].size(1), 1);
     layers.push_back(
         {.grad = matrix_view(args.grads[i]),
          .b = view_from(args.b, args.first_rows[i], col),

@@ -76,8 +76,8 @@ variable_list ThinGradients::run() const {
     if (wants_thin && cols < thin.size(1)) results.back().zero_();
     ThinGradients args = *this;
     args.grads = aligned;
-    args.b = with_aligned_rows(b);
-    args.thin = with_aligned_rows(thin);
+    args.b = on_vector_boundary(b.contiguous(), b.size(1));
+    args.thin = on_vector_boundary(thin.contiguous(), thin.size(1));
     thin_gradients_cuda(args, results);
   }
   return results;
