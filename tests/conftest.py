@@ -98,3 +98,10 @@ def rewrites_of_a_gpu(monkeypatch):
     """convert makes them on the CPU too, where they gain nothing."""
     monkeypatch.setattr("torch_ext._match.graph.is_on_gpu", lambda _: True)
     monkeypatch.setattr("torch_ext._swap.traces._TRACES", {})
+
+
+@pytest.fixture
+def fp8_at_any_size(monkeypatch):
+    """Lets the tiny models' layers and batches count as large enough."""
+    monkeypatch.setattr("torch_ext._layers.precision.MIN_WIDTH", 0)
+    monkeypatch.setattr("torch_ext._layers.precision.MIN_ROWS", 0)

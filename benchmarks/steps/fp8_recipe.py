@@ -9,22 +9,30 @@ from torch import Tensor
 
 from torch_ext._layers.precision import MIN_WIDTH
 
-BLOCK = 128
+BLOCK, FAINT = 128, 2**-11
 Grain = tuple[int | None, int | None]
 
 
-def rounded(x: Tensor, grain: Grain, dtype: torch.dtype = torch.float8_e4m3fn) -> Tensor:
-    """`grain` is the rows and columns that share a scale, with None for all."""
+def rounded(
+    x: Tensor, grain: Grain, dtype: torch.dtype = torch.float8_e4m3fn, faint: float = 0
+) -> Tensor:
+    """`grain` is the rows and columns that share a scale, with None for all. A column whose values
+    are under the share `faint` of its block's has a scale of its own.
+    """
     rows, cols = (span or size for span, size in zip(grain, x.shape, strict=True))
     padded = F.pad(x.float(), (0, -x.shape[1] % cols, 0, -x.shape[0] % rows))
     blocks = padded.view(-1, rows, padded.shape[1] // cols, cols)
-    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-30) / torch.finfo(dtype).max
+    largest = blocks.abs().amax((1, 3), keepdim=True)
+    if faint:
+        own = blocks.abs().amax(1, keepdim=True)
+        largest = torch.where(own < faint * largest, own, largest)
+    scales = largest.clamp(min=1e-30) / torch.finfo(dtype).max
     values = (blocks / scales).to(dtype).float() * scales
     return values.view(padded.shape)[: x.shape[0], : x.shape[1]]
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
-    return rounded(a, (1, BLOCK)).to(a.dtype) @ rounded(b, (BLOCK, BLOCK)).to(b.dtype)
+def product(a: Tensor, b: Tensor, faint: float = 0) -> Tensor:
+    return rounded(a, (1, BLOCK)).to(a.dtype) @ rounded(b, (BLOCK, BLOCK), faint=faint).to(b.dtype)
 
 
 class RoundedLinear(torch.autograd.Function):
@@ -37,7 +45,7 @@ class RoundedLinear(torch.autograd.Function):
     def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         weight, x = context.saved_tensors
         rows = grad.flatten(0, -2)
-        return product(rows.T, x.flatten(0, -2)), product(rows, weight).view_as(x)
+        return product(rows.T, x.flatten(0, -2), FAINT), product(rows, weight).view_as(x)
 
 
 def emulate_fp8(model: Any) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 import torch
@@ -9,21 +10,16 @@ import transformers
 from torch import nn
 
 import torch_ext as tx
+from benchmarks.steps.fp8_recipe import emulate_fp8
 from tests.helpers import mixtures, models
 from tests.helpers.fp8 import error_of
 from tests.helpers.products import count_products
 from torch_ext._layers import precision
 
-# test_convert_warnings.py has those.
+# test_warnings.py has those.
 pytestmark = pytest.mark.filterwarnings("ignore:torch_ext. .* is not honoured")
 
 TOO_SMALL, OUTPUT, ROUTER = "is too small to gain", "is the output layer", "is a router"
-
-
-@pytest.fixture
-def any_width(monkeypatch):
-    """Lets the tiny models' layers count as large enough."""
-    monkeypatch.setattr(precision, "MIN_WIDTH", 0)
 
 
 def in_fp8(model, **options):
@@ -32,6 +28,11 @@ def in_fp8(model, **options):
 
 def left_out(model, *inputs):
     return {each.name: each.reason for each in tx.nn.coverage(model, *inputs).not_fp8}
+
+
+def errors_of(model, stock):
+    found, wanted = map(models.gradients, (model, stock))
+    return {k: float(error_of(found[k], x.double())) for k, x in wanted.items() if x is not None}
 
 
 def assert_follows(ours, stock, tokens, bound=0.15):
@@ -43,9 +44,30 @@ def assert_follows(ours, stock, tokens, bound=0.15):
         for m in (ours, stock)
     )
     assert 0.002 < error_of(found, wanted.double()) < bound
+    for name, error in errors_of(ours, stock).items():
+        # The softmax magnifies the errors of q and k.
+        assert error < (2 if re.search(r"\.[qk]_", name) else 1.25) * bound, name
 
 
-def test_a_llama_of_real_width(device):
+def test_a_step_of_real_size_against_bf16(hopper):
+    """Each tensor is as close to bf16's as the recipe in plain PyTorch brings it."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**sizes, num_key_value_heads=8, vocab_size=4096)
+    with torch.device(hopper):
+        stock = transformers.LlamaForCausalLM(config).bfloat16()
+        tokens = torch.randint(4096, (2, 2048))
+    ours, recipe = in_fp8(stock, fuse_loss=True), copy.deepcopy(stock)
+    emulate_fp8(recipe)
+    losses = [model(tokens, labels=tokens).loss for model in (ours, recipe, stock)]
+    sum(losses).backward()
+    assert losses[0].item() == pytest.approx(losses[2].item(), rel=0.001)
+    inherent = errors_of(recipe, stock)
+    for name, error in errors_of(ours, stock).items():
+        assert 0.02 < error < min(1.15 * inherent[name], 0.3), name
+
+
+def test_a_llama_of_real_width(device, monkeypatch):
+    monkeypatch.setattr(precision, "MIN_ROWS", 0)
     sizes = {"hidden_size": 1664, "intermediate_size": 1664, "vocab_size": 1700}
     config = transformers.LlamaConfig(**models.DECODER | sizes | {"num_hidden_layers": 1})
     stock = transformers.LlamaForCausalLM(config).to(device)
@@ -70,7 +92,7 @@ def test_a_llama_of_real_width(device):
 
 @pytest.mark.parametrize("family", [models.llama, models.gpt2, models.phi3, models.gemma2])
 @pytest.mark.parametrize("blocks", [True, False])
-def test_families(device, any_width, family, blocks):
+def test_families(device, fp8_at_any_size, family, blocks):
     stock, tokens = models.build(family, device), models.tokens(device)
     ours = in_fp8(stock, blocks=blocks)
     assert left_out(ours, tokens) == {"lm_head": OUTPUT}
@@ -81,7 +103,7 @@ def test_families(device, any_width, family, blocks):
 
 
 @pytest.mark.parametrize("family", [mixtures.qwen3, mixtures.gpt_oss])
-def test_experts(device, any_width, family):
+def test_experts(device, fp8_at_any_size, family):
     stock, tokens = mixtures.build(family, device), models.tokens(device)
     ours = in_fp8(stock)
     assert sum(name.endswith("experts") for name in tx.nn.coverage(ours, tokens).fp8) == 2
@@ -117,7 +139,7 @@ class Handmade(nn.Module):
         return self.own(self.gate(x))
 
 
-def test_which_layers_stay(any_width):
+def test_which_layers_stay(fp8_at_any_size):
     model = in_fp8(Handmade(), filter=lambda name, layer: name != "skipped")
     report = tx.nn.coverage(model, torch.randn(3, 8))
     assert report.fp8 == ("mixture.experts.0", "gate")
@@ -129,7 +151,7 @@ def test_which_layers_stay(any_width):
     assert tx.nn.revert(model).own.precision == "highest"
 
 
-def test_a_block_alone_has_no_output_layer(device, any_width):
+def test_a_block_alone_has_no_output_layer(device, fp8_at_any_size):
     block = in_fp8(nn.Sequential(nn.Linear(20, 50), nn.GELU(), nn.Linear(50, 20)).to(device))
     up, _, down = block
     x = torch.randn(9, 20, device=device)
@@ -144,7 +166,7 @@ def test_a_block_alone_has_no_output_layer(device, any_width):
     assert left_out(block.double(), x.double()) == {"0": precision.SPECIAL}
 
 
-def test_copies_a_second_convert_and_revert(device, any_width):
+def test_copies_a_second_convert_and_revert(device, fp8_at_any_size):
     stock, tokens = mixtures.build(mixtures.mixtral, device), models.tokens(device)
     ours = in_fp8(stock)
     logits = ours(tokens).logits
@@ -159,7 +181,7 @@ def test_copies_a_second_convert_and_revert(device, any_width):
     assert [set(vars(m)) for m in ours.modules()] == [set(vars(m)) for m in stock.modules()]
 
 
-def test_a_head_in_fp8_keeps_the_loss_apart(any_width):
+def test_a_head_in_fp8_keeps_the_loss_apart(fp8_at_any_size):
     model, tokens = in_fp8(models.llama(), fuse_loss=True), models.tokens("cpu")
     model.lm_head.precision = "fp8"
     assert [each.reason for each in tx.nn.coverage(model, tokens, labels=tokens).unfused] == [
@@ -167,7 +189,7 @@ def test_a_head_in_fp8_keeps_the_loss_apart(any_width):
     ]
 
 
-def test_lora(device, monkeypatch):
+def test_lora(device, fp8_at_any_size, monkeypatch):
     peft = pytest.importorskip("peft")
     monkeypatch.setattr(precision, "MIN_WIDTH", 8)
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
@@ -180,7 +202,7 @@ def test_lora(device, monkeypatch):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_changes_no_bit(device, any_width, reentrant):
+def test_checkpointing_changes_no_bit(device, fp8_at_any_size, reentrant):
     ours, tokens = in_fp8(models.build(models.llama, device)), models.tokens(device)
     saving = copy.deepcopy(ours)
     saving.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -190,7 +212,7 @@ def test_checkpointing_changes_no_bit(device, any_width, reentrant):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "torch_ext"])
-def test_compiled(device, any_width, fresh_compiler, backend):
+def test_compiled(device, fp8_at_any_size, fresh_compiler, backend):
     stock, tokens = models.build(models.llama, device), models.tokens(device)
     ours = in_fp8(stock, fuse_loss=True)
     ours.compile(backend=backend, fullgraph=True)
@@ -200,7 +222,42 @@ def test_compiled(device, any_width, fresh_compiler, backend):
     assert products.scaled == 2 * (4 + 2)
 
 
-def test_a_grad_scaler_sees_an_overflow(device, any_width):
+@pytest.mark.parametrize("family", [models.llama, models.gpt2, mixtures.qwen3])
+def test_a_call_with_few_rows_runs_in_16_bits(hopper, fp8_at_any_size, monkeypatch, family):
+    stock, tokens = models.build(family, hopper).bfloat16(), models.tokens(hopper)
+    monkeypatch.setattr(precision, "MIN_ROWS", tokens.numel() // 2)
+    ours, plain = in_fp8(stock), tx.nn.convert(stock)
+    for batch, are_few in (tokens, True), (tokens.repeat(16, 1), False), (tokens, True):
+        with count_products() as products:
+            logits = ours(batch).logits
+        assert (products.scaled == 0, torch.equal(logits, plain(batch).logits)) == (are_few,) * 2
+        report = tx.nn.coverage(ours, batch)
+        reasons = {each.reason for each in report.not_fp8}
+        assert (not report.fp8, precision.FEW_ROWS in reasons) == (are_few,) * 2
+    options = {"max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(*(each.eval().generate(tokens, **options) for each in (ours, plain)))
+
+
+def test_few_rows_stay_in_fp8_where_that_was_asked_for(hopper, monkeypatch):
+    monkeypatch.setattr(precision, "MIN_WIDTH", 0)
+    x, invariant = torch.randn(3, 8, device=hopper), tx.nn.Linear(8, 8, split_k=1, device=hopper)
+    for layer in tx.nn.Linear(8, 8, precision="fp8", device=hopper), in_fp8(invariant):
+        with count_products() as products:
+            layer(x)
+        assert products.scaled == 1
+
+
+def test_compiled_and_exported_with_any_count_of_rows(device, monkeypatch, fresh_compiler):
+    monkeypatch.setattr(precision, "MIN_WIDTH", 0)
+    monkeypatch.setattr(precision, "MIN_ROWS", 2)
+    layer, x = in_fp8(nn.Linear(16, 16, device=device)), torch.randn(9, 16, device=device)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert all(torch.equal(compiled(x[:rows]), layer(x[:rows])) for rows in (9, 3, 8))
+    program = torch.export.export(layer, (x[:3],), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    assert torch.equal(program.module()(x), layer(x))
+
+
+def test_a_grad_scaler_sees_an_overflow(device, fp8_at_any_size):
     model, tokens = in_fp8(models.build(models.llama, device)), models.tokens(device)
     optimizer, scaler = (
         torch.optim.SGD(model.parameters(), 0.1),

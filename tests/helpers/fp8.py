@@ -13,10 +13,14 @@ SCALINGS = {
     "row": ((1, None), (1, None)),
     "block": ((1, BLOCK), (BLOCK, BLOCK)),
     "fine": ((1, BLOCK), (1, BLOCK)),
+    # Most columns of b have the scale of their block's first.
+    "shared": ((1, BLOCK), (1, BLOCK)),
     "mixed": ((BLOCK, BLOCK), (1, None)),
 }
 # How many rows share a scale.
-WEIGHT_ROWS, TRANSPOSED_INPUT_ROWS = BLOCK, BLOCK
+WEIGHT_ROWS = BLOCK
+# In the weight's gradient, a row of the transposed input under this share of its block has its own.
+FAINT = 2**-11
 
 
 def small_integers(shape, device, dtype=E4M3, *, transposed=False, aligned=True):
@@ -31,7 +35,7 @@ def small_integers(shape, device, dtype=E4M3, *, transposed=False, aligned=True)
     return buffer.to(dtype)[inside]
 
 
-def random_scale(x, grain, *, is_b=False):
+def random_scale(x, grain, *, is_b=False, shares=False):
     """With NaN all around, and its values repeated to the operand's shape, in fp64."""
     *batch, rows, k = x.mT.shape if is_b else x.shape
     spans = [span or max(size, 1) for span, size in zip(grain, (rows, k), strict=True)]
@@ -40,6 +44,9 @@ def random_scale(x, grain, *, is_b=False):
     ]
     buffer = torch.full((*batch, shape[0] + 2, shape[1] + 2), NAN, device=x.device)
     scale = buffer[..., 1:-1, 1:-1].uniform_(-3, 3).exp_()
+    if shares:
+        firsts = scale[..., torch.arange(shape[0]) // BLOCK * BLOCK, :]
+        scale.copy_(firsts.where(torch.rand_like(scale) > 0.002, scale))
     full = scale.repeat_interleave(spans[0], -2).repeat_interleave(spans[1], -1)[..., :rows, :k]
     return (scale.mT, full.mT.double()) if is_b else (scale, full.double())
 
@@ -47,21 +54,25 @@ def random_scale(x, grain, *, is_b=False):
 def scaled(a, b, scaling):
     """The keywords for the scales, and the operands that they stand for."""
     of_a, of_b = SCALINGS[scaling]
-    (a_scale, x), (b_scale, y) = random_scale(a, of_a), random_scale(b, of_b, is_b=True)
+    a_scale, x = random_scale(a, of_a)
+    b_scale, y = random_scale(b, of_b, is_b=True, shares=scaling == "shared")
     return {"a_scale": a_scale, "b_scale": b_scale}, a.double() * x, b.double() * y
 
 
-def quantized(x, rows=1):
+def quantized(x, rows=1, faint=None):
     """The e4m3 values and the scales of blocks of `rows` by 128, both padded to whole blocks."""
     padded = F.pad(x.float().cpu(), (0, -x.shape[1] % BLOCK, 0, -x.shape[0] % rows))
     blocks = padded.view(len(padded) // rows, rows, padded.shape[1] // BLOCK, BLOCK)
-    largest = blocks.nan_to_num(0, torch.inf, -torch.inf).abs().amax((1, 3), keepdim=True)
+    own = blocks.nan_to_num(0, torch.inf, -torch.inf).abs().amax(3, keepdim=True)
+    largest = own.amax(1, keepdim=True)
+    if faint:
+        largest = torch.where((own > 0) & (own < largest * faint), own, largest)
     scales = (largest.double() / 448).float().clamp(min=torch.finfo().tiny)
     return (blocks * (1 / scales)).to(E4M3), scales
 
 
-def rounded(x, rows=1):
-    values, scales = quantized(x, rows)
+def rounded(x, rows=1, faint=None):
+    values, scales = quantized(x, rows, faint)
     whole = (values.double() * scales).flatten(2).flatten(0, 1)
     return whole[: x.shape[0], : x.shape[1]].to(x.device)
 
@@ -78,7 +89,7 @@ class Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         (x, weight), grad = ctx.saved_tensors, grad.to(ctx.dtype)
-        of_weight = rounded(grad.T) @ rounded(x.T, TRANSPOSED_INPUT_ROWS).T
+        of_weight = rounded(grad.T) @ rounded(x.T, BLOCK, FAINT).T
         return rounded(grad) @ rounded(weight.T, WEIGHT_ROWS).T, of_weight, None
 
 

@@ -3,19 +3,23 @@
 import pytest
 import torch
 
-from tests.helpers.fp8 import BLOCK, quantized
+from tests.helpers.fp8 import BLOCK, FAINT, quantized
 from tests.helpers.support import INF, NAN, guarded, kernel_names
 from torch_ext._library import ops
 
-ROW, WHOLE_BLOCK = 1, 2
+ROW, WHOLE_BLOCK, SHARED = 1, 2, 3
 
 
 def assert_layout(values, scales, x, grain):
-    wanted, wanted_scales = quantized(x, 1 if grain == ROW else BLOCK)
+    wanted, wanted_scales = quantized(
+        x, 1 if grain == ROW else BLOCK, FAINT if grain == SHARED else None
+    )
     wanted = wanted.flatten(2).flatten(0, 1)[: len(x)]
     exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
     torch.testing.assert_close(values.float().cpu(), wanted.float(), **exactly)
-    torch.testing.assert_close(scales.cpu(), wanted_scales[:, 0, :, 0].T, **exactly)
+    torch.testing.assert_close(
+        scales.cpu(), wanted_scales.flatten(0, 1)[: len(x), :, 0].T, **exactly
+    )
 
 
 def check(x, plain=ROW, transposed=WHOLE_BLOCK, index=None, below=None, rows=None):
@@ -33,6 +37,8 @@ def test_both_layouts(gemm_device, dtype, shape, layout):
     x *= torch.empty(shape[0], 1, device=gemm_device).uniform_(-6, 6).exp()
     check(x)
     check(x, WHOLE_BLOCK, ROW)
+    check(x, SHARED, SHARED)
+    check(x.T, SHARED, SHARED)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -42,13 +48,15 @@ def test_special_values(gemm_device, dtype):
     x[3, 3], x[4, 130], x[130, 5], x[131, 131] = torch.finfo(dtype).max, NAN, INF, -INF
     check(x)
     check(x, WHOLE_BLOCK, ROW)
+    check(x, SHARED, SHARED)
+    check(x.T, SHARED, SHARED)
 
 
 def test_gathered_stacked_batched_and_repeated_rows(gemm_device):
     x, below = (guarded((128, 136), torch.bfloat16, gemm_device) for _ in range(2))
     index = torch.randint(-1, 128, (300,), device=gemm_device, dtype=torch.int32)
     check(x, index=index, rows=x[index] * (index >= 0)[:, None])
-    for grains in (ROW, WHOLE_BLOCK), (WHOLE_BLOCK, ROW):
+    for grains in (ROW, WHOLE_BLOCK), (WHOLE_BLOCK, ROW), (SHARED, SHARED):
         check(x, *grains, below=below, rows=torch.cat([x, below]))
     check(x[:1].expand(200, -1))
     check(x[:1, :1].expand(200, 130))

@@ -150,6 +150,20 @@ def test_each_token_has_scales_of_its_own(device):
 
 
 @each_block
+def test_an_outlier_spoils_only_its_own_column(gemm_device, block):
+    """It is in a token without a gradient, so it has no part in the weights' exact gradients."""
+    tensors = arguments(block, gemm_device, tokens=(128,), width=384, biased=False)
+    tensors["input"][5, 7] = 1e6
+    upstream = torch.randn(128, 200 if block == "linear" else 384)
+    upstream[5] = 0
+    ours = both_passes(in_fp8(block), tensors, upstream)
+    exact = both_passes(partial(FORMULAS[block], None), in_fp64(tensors), upstream)
+    for name in ours.keys() & {"weight", "up", "gate"}:
+        others = [x[name][..., torch.arange(384) != 7] for x in (ours, exact)]
+        assert error_of(*others) < EXACT_BOUND[block], name
+
+
+@each_block
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_zeros_tiny_rows_and_a_huge_value(gemm_device, block, dtype):
     tensors = arguments(block, gemm_device, dtype, biased=False)

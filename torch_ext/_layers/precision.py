@@ -1,5 +1,6 @@
 """Which layers ``convert(precision="fp8")`` moves to FP8, and why the others stay."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +11,14 @@ from torch.nn import Module
 from torch_ext._layers.unmet import warn_once
 from torch_ext._ops.blas import is_dense_floating, is_plain
 from torch_ext._ops.devices import can
+from torch_ext._ops.tracing import is_exporting
 
 #: The attribute of each layer that convert has decided on: None, or why it is not in FP8.
 VERDICT = "_torch_ext_not_fp8"
 OUTPUT_LAYER = "is the output layer"
 ROUTER = "is a router"
 TOO_SMALL = "is too small to gain"
+FEW_ROWS = "got too few rows to gain"
 SPECIAL = "has a type or an option that FP8 does not take"
 UNKNOWN_SIZE = "has partitioned weights of an unknown size"
 # FP8 is emulated in fp32 there, many times slower than 16 bits.
@@ -23,6 +26,8 @@ OFF_HOPPER = "is not on a Hopper GPU"
 # The products take time by inputs * outputs, and quantising by inputs + outputs. This is the least
 # ratio of the two at which FP8 is faster; docs/benchmarks.md has the measurement.
 MIN_WIDTH = 800
+# Each call quantises the weight, which only so many rows repay. They double under each such ratio.
+MIN_ROWS, DOUBLING_WIDTHS = 2048, (1400, 1000)
 DEVICES = "on the CPU or a CUDA GPU of capability 8.0 or later"
 _HEADS = ("lm_head", "head", "output", "classifier", "score")
 
@@ -40,8 +45,24 @@ def warn_not_fp8(module: Module, reason: str) -> None:
     )
 
 
-def takes_fp8(module: Module, weight: Tensor) -> bool:
-    """Whether the module runs in FP8 on plain tensors. What convert chose must also gain by it."""
+def _are_few(rows: Any, weight: Tensor) -> bool:
+    outputs, inputs = weight.shape[-2:]
+    # In few steps, since a traced block needs a graph for each side of one.
+    are_narrow = (outputs * inputs < width * (outputs + inputs) for width in DOUBLING_WIDTHS)
+    least = MIN_ROWS * math.prod([2 if each else 1 for each in are_narrow])
+    if not torch.compiler.is_compiling():
+        return bool(rows < least)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+    # An exported program serves all sizes, and a size that depends on data takes no guard.
+    return (statically_known_true if is_exporting() else guard_or_false)(rows < least)
+
+
+def takes_fp8(module: Module, weight: Tensor, rows: int) -> bool:
+    """Whether the module runs in FP8 on plain tensors. What convert chose must also gain by it.
+
+    ``rows`` is how many meet each matrix. The CPU is there for the values, and gains with none.
+    """
     if not wants_fp8(module):
         return False
     if hasattr(module, VERDICT) and not can(weight.device, "fp8"):
@@ -50,13 +71,15 @@ def takes_fp8(module: Module, weight: Tensor) -> bool:
     if weight.dtype == torch.float64:
         warn_not_fp8(module, SPECIAL)
         return False
-    return True
+    # With split_k, a row's result must not depend on the others.
+    may_choose = hasattr(module, VERDICT) and getattr(module, "split_k", None) is None
+    return not (may_choose and weight.is_cuda and _are_few(rows, weight))
 
 
 def runs_in_fp8(layer: Module, input: Tensor, weight: Tensor) -> bool:
     """For a layer that wants to. One that convert chose falls back, and any other is refused."""
     if is_plain(input) and is_plain(weight) and weight.dtype != torch.float64:
-        return takes_fp8(layer, weight)
+        return takes_fp8(layer, weight, math.prod(input.shape[:-1]))
     if hasattr(layer, VERDICT):
         warn_not_fp8(layer, SPECIAL if can(weight.device, "fp8") else OFF_HOPPER)
         return False

@@ -14,6 +14,11 @@ _SIZE = torch._C.OptionalType(torch._C.IntType.get())
 OUR_TRACES: list[Any] = []
 
 
+def is_exporting() -> bool:
+    """Dynamo runs this, since it traces PyTorch's own as True under ``torch.compile`` too."""
+    return torch.compiler.is_exporting()
+
+
 def is_recording() -> bool:
     """Unlike ``torch.compile``, these check nothing about later calls, and keep no Python."""
     return torch.jit.is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined]

@@ -99,7 +99,7 @@ def call_experts(experts: Any, input: Tensor, ids: Tensor, scores: Tensor) -> Te
         activation=gate.activation,
         up_bias=up_bias,
         down_bias=down_bias,
-        precision="fp8" if takes_fp8(experts, up) else None,
+        precision="fp8" if takes_fp8(experts, up, ids.numel() // max(up.shape[0], 1)) else None,
         limit=gate.limit,
         up_offset=gate.up_offset,
         interleaved=gate.is_interleaved,

@@ -4,14 +4,12 @@
 
 #include "kernels/blocks/gating.h"
 #include "kernels/core/context.h"
+#include "kernels/fp8/recipe.h"
 #include "kernels/gemm/math.h"
 
 namespace torch_ext::fp8 {
 
 using gemm::kScaleBlock;
-
-// A scale is its block's largest magnitude over this, and at least the least normal fp32 number.
-inline constexpr float kLargest = 448;
 
 // An operand of a product, as gemm::Operand indexes it. Its rows are padded to whole blocks, and
 // the padding is written too. The scales of neighbouring rows are neighbours.
@@ -19,6 +17,8 @@ struct Quantized {
   // Absent if it is not wanted.
   MatrixView values;
   gemm::Scales scales;
+  // Each row has a scale, which is that of its block unless the row is faint beside it.
+  bool shares = false;
 };
 
 struct Target {

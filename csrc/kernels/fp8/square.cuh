@@ -69,11 +69,18 @@ class Largest {
 
 // An infinite value gives an infinite scale, and so NaN.
 struct BlockScale {
-  float scale, inverse;
+  float scale, inverse, faint;
 
   TX_DEVICE explicit BlockScale(float largest) {
     scale = fmaxf(__fdiv_rn(largest, kLargest), FLT_MIN);
     inverse = __frcp_rn(scale);
+    faint = largest * kFaint;
+  }
+
+  // For a row of this block with that largest magnitude.
+  TX_DEVICE BlockScale of_row(const Quantized& to, float largest) const {
+    const bool is_own = to.shares ? largest > 0 && largest < faint : !to.scales.by_blocks;
+    return is_own ? BlockScale(largest) : *this;
   }
 };
 
@@ -128,7 +135,7 @@ class Square {
         Largest<T> largest;
 #pragma unroll
         for (int j = 0; j < kRun / kSize; ++j) largest.add(vectors[j]);
-        scale = BlockScale(largest.template over<kLanesPerRow>().of_all());
+        scale = whole.of_row(to, largest.template over<kLanesPerRow>().of_all());
       }
       writer.write(row, scale, make_fragment<kRun>([&](int j) {
                      return widen(vectors[j / kSize])[j % kSize];
@@ -157,7 +164,7 @@ class Square {
       for (int j = 0; j < kCols; ++j) {
         const Run run =
             make_fragment<kRun>([&](int i) { return Largest<T>::value_in(words[i], j); });
-        writer.write(col + j, by_blocks ? whole : BlockScale(largest.at(j)), run);
+        writer.write(col + j, whole.of_row(target.transposed, largest.at(j)), run);
         if (!target.sums) continue;
         float sum = 0;
 #pragma unroll

@@ -43,6 +43,10 @@ struct ConsumerShape {
     return rows * cols <= 64 * 64 && traits_of(math).bytes() == 2;
   }
   constexpr bool fills_registers() const { return rows * cols > 128 * 160; }
+  // The main loop of FP8 has a second set of sums.
+  constexpr bool fills_registers_in_loop(bool is_fp8) const {
+    return is_fp8 ? rows * cols > 64 * 128 : fills_registers();
+  }
   // The gathering warps need more registers than any other producer.
   constexpr bool may_gather() const { return !fills_registers(); }
   // Not where the bias is loaded after the main loop, which all warps must do for the whole tile.

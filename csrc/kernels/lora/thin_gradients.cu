@@ -49,7 +49,7 @@ class ThinReader {
               lane_id() % 4),
         step_(opaque(static_cast<int>(x.stride.row) * kMatrix / 2)),
         left_(rows - lane_id() / 4),
-        last_word_(opaque((rank - 1) / kMatrix * 4)) {}
+        last_word_((rank - 1) / kMatrix * 4) {}
 
   // Its matrices, as they lie.
   TX_DEVICE Fragment<Pair, kGroups> read() {

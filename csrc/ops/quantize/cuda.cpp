@@ -11,7 +11,8 @@ fp8::Target target_of(const Layouts& layouts) {
   const auto operand = [](const Quantized& x) -> fp8::Quantized {
     if (!x.values.defined()) return {};
     return {batch_view(x.values),
-            {batch_view(x.scales).transposed(), x.scales.size(-1) != x.values.size(-2)}};
+            {batch_view(x.scales).transposed(), x.grain == Grain::Block},
+            x.grain == Grain::Shared};
   };
   return {operand(layouts.plain), operand(layouts.transposed), batch_view(layouts.sums)};
 }

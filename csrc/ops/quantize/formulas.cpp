@@ -3,6 +3,7 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/full.h>
 
+#include "kernels/fp8/recipe.h"
 #include "ops/quantize/quantize.h"
 
 namespace torch_ext::ops {
@@ -17,12 +18,16 @@ Tensor in_blocks(const Tensor& x, int64_t dim) {
 }
 
 Quantized quantize_rows(const Tensor& x, Grain grain) {
-  constexpr float kLargest = 448;
   const Tensor blocks = in_blocks(x.to(at::kFloat), -1);
   Tensor largest = blocks.abs().masked_fill(blocks.isnan(), 0).amax(-1);
   if (grain == Grain::Block) largest = in_blocks(largest, -2).amax(-2);
+  if (grain == Grain::Shared) {
+    const Tensor of_block = spread_over_blocks(in_blocks(largest, -2).amax(-2), -2, x.sym_size(-2));
+    largest =
+        largest.where(largest.gt(0).logical_and(largest.lt(of_block.mul(fp8::kFaint))), of_block);
+  }
   // By a tensor, since CUDA would multiply by the inverse of a number.
-  const Tensor scales = largest.div(at::full({}, kLargest, largest.options()))
+  const Tensor scales = largest.div(at::full({}, fp8::kLargest, largest.options()))
                             .clamp_min(std::numeric_limits<float>::min());
   const Tensor inverse = spread_over_blocks(scales.reciprocal(), -2, x.sym_size(-2));
   return {blocks.mul(inverse.unsqueeze(-1)).flatten(-2).to(at::kFloat8_e4m3fn), scales.mT()};
@@ -30,8 +35,7 @@ Quantized quantize_rows(const Tensor& x, Grain grain) {
 
 void fill_operand(const Tensor& x, const Quantized& out) {
   if (!out.values.defined()) return;
-  const Quantized made =
-      quantize_rows(x, out.scales.size(-1) == x.size(-2) ? Grain::Row : Grain::Block);
+  const Quantized made = quantize_rows(x, out.grain);
   out.values.copy_(made.values);
   out.scales.copy_(made.scales);
 }

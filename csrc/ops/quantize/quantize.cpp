@@ -13,7 +13,7 @@ struct Field<Grain> {
   using Flat = int64_t;
 
   static Grain parse(const char* /*op*/, Flat number) {
-    TORCH_CHECK(0 <= number && number <= 2, "_quantize: expected a grain of 0, 1 or 2, got ",
+    TORCH_CHECK(0 <= number && number <= 3, "_quantize: expected a grain from 0 to 3, got ",
                 number);
     return static_cast<Grain>(number);
   }
@@ -35,7 +35,8 @@ Layouts empty_layouts(const Tensor& like, const c10::SymInt& rows, const c10::Sy
     if (grain == Grain::None) return Quantized{};
     return Quantized{
         empty(lines, count_blocks(k) * kScaleBlock, at::kFloat8_e4m3fn),
-        empty(count_blocks(k), grain == Grain::Row ? lines : count_blocks(lines), at::kFloat)};
+        empty(count_blocks(k), grain == Grain::Block ? count_blocks(lines) : lines, at::kFloat),
+        grain};
   };
   TORCH_CHECK(!wanted.sums || wanted.transposed != Grain::None,
               "_quantize: expected the transposed layout beside sums");
@@ -213,10 +214,10 @@ Layouts part_of(const Layouts& whole, int64_t dim, int64_t first, int64_t count)
   };
   const auto part = [&](const Quantized& x, bool cuts_k) -> Quantized {
     if (!x.values.defined()) return {};
-    if (cuts_k) return {x.values.narrow(-1, first, count), blocks(x.scales, -2)};
-    const bool by_row = x.scales.size(-1) == x.values.size(-2);
+    if (cuts_k) return {x.values.narrow(-1, first, count), blocks(x.scales, -2), x.grain};
     return {x.values.narrow(-2, first, count),
-            by_row ? x.scales.narrow(-1, first, count) : blocks(x.scales, -1)};
+            x.grain == Grain::Block ? blocks(x.scales, -1) : x.scales.narrow(-1, first, count),
+            x.grain};
   };
   Tensor sums = whole.sums;
   if (sums.defined()) sums = dim == -1 ? sums.narrow(-1, first, count) : blocks(sums, -2);

@@ -19,13 +19,15 @@ Tensor spread_over_blocks(const Tensor& scale, int64_t dim, const c10::SymInt& s
 // In fp32.
 Tensor dequantize(const Tensor& values, const Tensor& scale);
 
-// What shares a scale: 128 values of one row, or of 128 rows. None leaves a layout out.
-enum class Grain : uint8_t { None, Row, Block };
+// What shares a scale: 128 values of one row, or of 128 rows. None leaves a layout out. Shared is
+// like Block, but a row that is faint beside its block gets a scale of its own. A product is slower
+// only where one does.
+enum class Grain : uint8_t { None, Row, Block, Shared };
 
 // The recipe, which docs/accuracy.md gives reasons for. A layer's input and its result's gradient
 // have Grain::Row but for this.
 inline constexpr Grain kWeightGrain = Grain::Block;
-inline constexpr Grain kTransposedInputGrain = Grain::Block;
+inline constexpr Grain kTransposedInputGrain = Grain::Shared;
 
 inline Grain only_if(bool is_wanted, Grain grain) { return is_wanted ? grain : Grain::None; }
 
@@ -33,6 +35,8 @@ inline Grain only_if(bool is_wanted, Grain grain) { return is_wanted ? grain : G
 struct Quantized {
   Tensor values;  // [..., rows, K], with K padded to blocks
   Tensor scales;  // [..., blocks of K, rows or blocks of them]
+  // Only while it is being written.
+  Grain grain = Grain::None;
 
   // In fp32, without the padding.
   Tensor dequantized(const c10::SymInt& k) const {

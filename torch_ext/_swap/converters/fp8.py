@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from torch_ext._layers import precision
 from torch_ext._layers.unmet import share_warnings, warn_once
+from torch_ext._ops.blas import is_plain
 from torch_ext._ops.devices import can
 from torch_ext._swap import LayerStatus, is_linear, status_of
 from torch_ext._swap.converter import Conversion, Converter, Run
@@ -94,10 +95,19 @@ def _why_not_at_call(run: Run, name: str, module: Module) -> str | None:
     """Some choices fall at each call, as when a weight turns out to be a DTensor."""
     if precision.VERDICT in vars(module) and not can(run.operand_of(module).device, "fp8"):
         return precision.OFF_HOPPER
+    weights = list(module.parameters(recurse=False))
+    if any(x.dtype == torch.float64 for x in weights):
+        return precision.SPECIAL
+    scaled, parts = run.callers["scaled_gemm"], name.split(".")
     ran_unscaled = name in run.callers["gemm"] or name in run.callers["grouped_gemm"]
-    fell_back = ran_unscaled and name not in run.callers["scaled_gemm"]
-    is_wide = any(x.dtype == torch.float64 for x in module.parameters(recurse=False))
-    return precision.SPECIAL if fell_back or is_wide else None
+    fell_back = ran_unscaled and name not in scaled
+    chooses = precision.VERDICT in vars(module) and run.operand_of(module).is_cuda
+    if not (chooses and all(is_plain(x) for x in (*weights, *run.inputs) if x.is_floating_point())):
+        return precision.SPECIAL if fell_back else None
+    # A fused block runs its layers' products itself.
+    owners = {".".join(parts[:end]) for end in range(len(parts) + 1)}
+    has_run = any(owners & callers for callers in run.callers.values())
+    return precision.FEW_ROWS if fell_back or (has_run and not owners & scaled) else None
 
 
 class Fp8Converter(Converter):

@@ -23,10 +23,12 @@ struct Fp8Loop {
                                  Args&&... args) {
     using enum DType;
     const auto with = [&](auto kinds) {
-      if (block.fp8.column_scales == ColumnScales::ForEachKBlock) {
-        multiply_as<true>(kinds, total, block, args...);
+      if (all_scales_come_last(block.fp8)) {
+        multiply_as<Scaling::Last>(kinds, total, block, args...);
+      } else if (block.fp8.column_scales == ColumnScales::ForEachKBlock) {
+        multiply_as<Scaling::ByColumn>(kinds, total, block, args...);
       } else {
-        multiply_as<false>(kinds, total, block, args...);
+        multiply_as<Scaling::ByRun>(kinds, total, block, args...);
       }
     };
     const auto [a, b] = block.fp8.kinds;
@@ -40,6 +42,9 @@ struct Fp8Loop {
   }
 
  private:
+  // How a k block's sums are scaled. The power limit makes each step that is spared count.
+  enum class Scaling : uint8_t { Last, ByRun, ByColumn };
+
   static constexpr int kBands = kRows / kMmaRows;
   // A k block is multiplied in parts of one band by kWidth, whose sums fit beside the total.
   static constexpr int kWidth = kCols <= 192 ? kCols : kCols / 2;
@@ -55,32 +60,74 @@ struct Fp8Loop {
     Fragment<float, kCols / kRun> of_runs;
   };
 
+  // Unrolling gains up to 4%, where the registers allow it. Training has only e4m3.
+  template <Scaling kScaling, class Kinds>
+  static constexpr int kUnrolled =
+      std::is_same_v<Kinds, ptx::Fp8Kinds<DType::Fp8E4M3, DType::Fp8E4M3>> &&
+              (kScaling == Scaling::Last || (kScaling == Scaling::ByRun && kPartsPerBand == 1))
+          ? 4
+          : 1;
+
+  // `of_a` is the thread's first.
+  template <Scaling kScaling>
+  TX_DEVICE static BlockScales read_scales(uint32_t of_a, uint32_t of_b, bool columns_wait) {
+    constexpr int kStep = kScaling == Scaling::ByColumn ? kRun : kRun / kSharedScaleCols;
+    const auto at = [](uint32_t first, int i) {
+      return ptx::load_shared<1>(first + i * sizeof(float))[0];
+    };
+    return {
+        make_fragment<2 * kBands>([&](int i) { return at(of_a, i / 2 * kMmaRows + i % 2 * 8); }),
+        make_fragment<kCols / kRun>([&](int run) {
+          const float own = at(of_b, run * kStep);
+          return columns_wait ? 1 : own;
+        })};
+  }
+
+  // Whether any column's scale is not that of its run. `own` is the lane's four in the first run.
+  TX_DEVICE static bool columns_differ(uint32_t own, const BlockScales& scales) {
+    const auto fours = make_fragment<kCols / kRun>(
+        [&](int run) { return ptx::load_shared<4>(own + run * kRun * sizeof(float)); });
+    bool differ = false;
+#pragma unroll
+    for (int i = 0; i < 4 * kCols / kRun; ++i)
+      differ |= fours[i / 4][i % 4] != scales.of_runs[i / 4];
+    return __any_sync(kAllLanes, differ);
+  }
+
+  TX_DEVICE static uint32_t first_own_scale(uint32_t scales) {
+    return scales + late_lane() % 4 * 4 * sizeof(float);
+  }
+
   // Of the 8 accumulators from `first` on, counted from a band's start.
-  TX_DEVICE static Square own_column_scales(uint32_t scales, int first) {
-    const auto four = ptx::load_shared<4>(scales + (2 * first + lane_id() % 4 * 4) * sizeof(float));
+  TX_DEVICE static Square own_column_scales(uint32_t first_own, int first) {
+    const auto four = ptx::load_shared<4>(first_own + 2 * first * sizeof(float));
     return make_fragment<kSquareSize>([&](int i) { return four[i / 4 * 2 + i % 2]; });
   }
 
-  template <bool kOwnColumns>
+  template <Scaling kScaling>
   TX_DEVICE static void add_part(Accumulators<kRows, kCols>& total, int part, Sums& sums,
                                  const BlockScales& scales, uint32_t b_scales) {
+    constexpr bool kOwnColumns = kScaling == Scaling::ByColumn;
     const int band = part / kPartsPerBand;
     const int start = part % kPartsPerBand * kWidth / 2;
+    const uint32_t first_own = kOwnColumns ? first_own_scale(b_scales) : 0;
     ptx::pin_registers(sums);
 #pragma unroll
     for (int first = 0; first < kWidth / 2; first += kSquareSize) {
-      const Square own = kOwnColumns ? own_column_scales(b_scales, start + first) : Square{};
+      const Square own = kOwnColumns ? own_column_scales(first_own, start + first) : Square{};
 #pragma unroll
       for (int i = 0; i < kSquareSize; ++i) {
         const float of_col = kOwnColumns ? own[i] : scales.of_runs[2 * (start + first) / kRun];
         float& x = total[band][start + first + i];
-        x = fmaf(sums[first + i], scales.of_rows[2 * band + i / 2 % 2] * of_col, x);
+        x = kScaling == Scaling::Last
+                ? x + sums[first + i]
+                : fmaf(sums[first + i], scales.of_rows[2 * band + i / 2 % 2] * of_col, x);
         asm volatile("" : "+f"(x));  // Before the next wgmma takes the sums' registers.
       }
     }
   }
 
-  template <bool kOwnColumns, class Kinds>
+  template <Scaling kScaling, class Kinds>
   TX_DEVICE static void multiply_as(Kinds kinds, Accumulators<kRows, kCols>& total,
                                     const BlockParams& block, Pipeline& pipeline, int first_row,
                                     int k_blocks, const Turn<kLag>& turn) {
@@ -88,43 +135,35 @@ struct Fp8Loop {
     const uint64_t first_a = ptx::wgmma_descriptor(stages + first_row * kBlockKBytes, 0);
     const uint64_t first_b = ptx::wgmma_descriptor(stages + block.b_offset, 0);
     const uint32_t first_a_scales = stages + block.fp8.scales[0].stage_offset +
-                                    (first_row + first_row_of_thread()) * sizeof(float);
-    const bool scales_last = !kOwnColumns && block.fp8.column_scales == ColumnScales::OnceForAllK;
+                                    (first_row + opaque(first_row_of_thread())) * sizeof(float);
+    const bool columns_wait =
+        kScaling != Scaling::ByColumn && block.fp8.column_scales == ColumnScales::OnceForAllK;
     const auto b_scales = [&] {
       return stages + block.fp8.scales[1].stage_offset + pipeline.stage_offset();
     };
     const auto enter_stage = [&] {
       pipeline.wait_until_full();
-      return BlockScales{make_fragment<2 * kBands>([&](int i) {
-                           const int row = i / 2 * kMmaRows + i % 2 * 8;
-                           return ptx::load_shared<1>(first_a_scales + pipeline.stage_offset() +
-                                                      row * sizeof(float))[0];
-                         }),
-                         make_fragment<kCols / kRun>([&](int run) {
-                           if (kOwnColumns) return 1.0F;
-                           return ptx::load_shared<1>(b_scales() + run * kRun / kSharedScaleCols *
-                                                                       sizeof(float))[0];
-                         })};
+      if constexpr (kScaling == Scaling::Last) return BlockScales{};
+      return read_scales<kScaling>(first_a_scales + pipeline.stage_offset(), b_scales(),
+                                   columns_wait);
     };
     const auto release = [&](int stage) {
       __syncwarp();  // One lane speaks for all that have read the stage.
       pipeline.release(stage);
     };
 
+    const uint32_t own_four =
+        kScaling == Scaling::ByColumn ? late_lane() * 4 % kRun * sizeof(float) : 0;
     Sums sums;
     total = {};
     BlockScales next = enter_stage();
-    int k_block = 0;
-#pragma unroll 1
-    do {
-      BlockScales scales = next;
-      scales.of_runs =
-          make_fragment<kCols / kRun>([&](int i) { return scales_last ? 1 : next.of_runs[i]; });
+    const auto multiply_k_block = [&](bool is_last) {
+      const BlockScales scales = next;
       const int stage = pipeline.stage();
       const uint32_t column_scales = b_scales();
+      bool differ = false;
       const uint64_t a = ptx::advance_descriptor(first_a, pipeline.stage_offset());
       const uint64_t b = ptx::advance_descriptor(first_b, pipeline.stage_offset());
-      const bool is_last = ++k_block == k_blocks;
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         ptx::wgmma_fence();
@@ -137,20 +176,50 @@ struct Fp8Loop {
               byte > 0);
         }
         ptx::wgmma_commit();
+        // Anywhere else, the tensor cores would wait for this.
+        if (kScaling == Scaling::ByColumn && part == 0) {
+          differ = columns_differ(column_scales + own_four, scales);
+        }
         if (part == kParts - 1) {
           // While that runs. The last k block enters its own stage again.
           if (!is_last) pipeline.advance();
           next = enter_stage();
         }
         ptx::wgmma_wait<0>();
-        if (part == kParts - 1 && !kOwnColumns && !is_last) release(stage);
-        add_part<kOwnColumns>(total, part, sums, scales, column_scales);
+        const bool releases = part == kParts - 1 && !is_last;
+        if (differ) {
+          add_part<kScaling>(total, part, sums, scales, column_scales);
+          if (releases) release(stage);
+        } else {
+          if (releases) release(stage);
+          add_part<std::min(kScaling, Scaling::ByRun)>(total, part, sums, scales, column_scales);
+        }
       }
-      if (kOwnColumns && !is_last) release(stage);
-    } while (k_block < k_blocks);
+    };
+    int left = k_blocks;
+    if constexpr (constexpr int kCount = kUnrolled<kScaling, Kinds>; kCount > 1) {
+#pragma unroll 1
+      while (left >= kCount) {
+        left -= kCount;
+#pragma unroll
+        for (int i = 1; i <= kCount; ++i) multiply_k_block(i == kCount && left == 0);
+      }
+#pragma unroll 1
+      while (left > 0) multiply_k_block(--left == 0);
+    } else {
+#pragma unroll 1
+      do {
+        multiply_k_block(--left == 0);
+      } while (left > 0);
+    }
     turn.pass();
-    move_to_other_registers(total);
-    if (scales_last) scale_columns(total, b_scales());
+    if constexpr (kScaling == Scaling::Last) {
+      scale_runs(total, read_scales<kScaling>(first_a_scales + pipeline.stage_offset(), b_scales(),
+                                              columns_wait));
+    } else {
+      move_to_other_registers(total);
+    }
+    if (columns_wait) scale_columns(total, b_scales());
     release(pipeline.stage());
     pipeline.advance();
   }
@@ -166,10 +235,19 @@ struct Fp8Loop {
     }
   }
 
+  TX_DEVICE static void scale_runs(Accumulators<kRows, kCols>& total, const BlockScales& scales) {
+#pragma unroll
+    for (int i = 0; i < kBands * kCols / 2; ++i) {
+      const int band = i / (kCols / 2), own = i % (kCols / 2);
+      total[band][own] *= scales.of_rows[2 * band + own / 2 % 2] * scales.of_runs[2 * own / kRun];
+    }
+  }
+
   TX_DEVICE static void scale_columns(Accumulators<kRows, kCols>& total, uint32_t scales) {
+    const uint32_t first_own = first_own_scale(scales);
 #pragma unroll
     for (int first = 0; first < kCols / 2; first += kSquareSize) {
-      const Square own = own_column_scales(scales, first);
+      const Square own = own_column_scales(first_own, first);
 #pragma unroll
       for (int i = 0; i < kBands * kSquareSize; ++i) {
         total[i / kSquareSize][first + i % kSquareSize] *= own[i % kSquareSize];

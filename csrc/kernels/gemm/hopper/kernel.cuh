@@ -168,7 +168,9 @@ TX_DEVICE void consume_tiles(const Params& params, Pipeline& pipeline, int warp)
     L::multiply(accumulators, block, pipeline, first_row, k_blocks, turn);
 
     // Read again, where no registers could hold it meanwhile.
-    if constexpr (L::kShape.fills_registers()) own = ConsumerTile(ring.wait_by_warp(), first_row);
+    if constexpr (L::kShape.fills_registers_in_loop(L::kMath == Math::Fp8)) {
+      own = ConsumerTile(ring.wait_by_warp(), first_row);
+    }
     if constexpr (kMaySumInCluster<L, E, kGrouped>) {
       if (__builtin_expect(block.cluster_slices > 1, 0)) {
         slices.add(accumulators, cols,

@@ -15,11 +15,9 @@ template <class T, int kRows, int kCols, bool kGrouped, bool kPaired>
 class ResultMover {
   static constexpr int kBands = kRows / kMmaRows;
   static constexpr int kBiasPerThread = ceil_div(kCols, kWarpgroupSize);
-  // Whether registers are left to hold the bias during the main loop. That of FP8 has a second set
-  // of sums.
-  static constexpr bool kHoldsBias = std::is_same_v<T, Either16Bits>
-                                         ? kRows * kCols <= 64 * 192
-                                         : !ConsumerShape{kRows, kCols}.fills_registers();
+  // Whether registers are left to hold the bias during the main loop.
+  static constexpr bool kHoldsBias =
+      !ConsumerShape{kRows, kCols}.fills_registers_in_loop(std::is_same_v<T, Either16Bits>);
   using Registers = Accumulators<kRows, kCols>;
   template <class Element>
   using Cursor = StripCursor<Element, kRows, kCols>;

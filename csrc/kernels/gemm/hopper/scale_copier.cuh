@@ -13,6 +13,11 @@ TX_DEVICE unsigned place_of_column_scale(unsigned col) {
   return col / 16 * 16 + col % 8 / 2 * 4 + col / 8 % 2 * 2 + col % 2;
 }
 
+// Those that hold for all of K are only in a tile's last stage.
+TX_DEVICE bool all_scales_come_last(const Fp8Params& params) {
+  return params.scales[0].stride.col == 0 && params.scales[1].stride.col == 0;
+}
+
 // A lane's part of one operand's scales in one tile. Beside wgmma's traffic, a copy that waits for
 // the address register of the one before takes 300 cycles, so all lie at constant offsets from one.
 template <int kRows>
@@ -75,6 +80,7 @@ class ScaleCopier {
     for (int left = k_blocks - 1; left >= 0; --left) {
       const bool waits = params_.column_scales == ColumnScales::OnceForAllK && left > 0;
       stages.fill_by_copies([&](uint32_t stage) {
+        if (left > 0 && all_scales_come_last(params_)) return;
         a.copy(reads, stage);
         if (!waits) b.copy(reads, stage);
       });
