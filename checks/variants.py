@@ -356,8 +356,8 @@ def adapters() -> None:
         x, weight, a, b = (values(*size, dtype=dtype).requires_grad_() for size in sizes)
         tx.linear(x, weight, lora=(a, b, 2.0)).square().sum().backward()
     # Terms of experts.
-    sizes = (70, 72), (70, 2), (3, 128, 72), (3, 72, 64), (3, 8, 72), (3, 128, 8)
-    x, scores, up, down, a, b = (values(*size, dtype=torch.bfloat16) for size in sizes)
+    of_experts = (70, 72), (70, 2), (3, 128, 72), (3, 72, 64), (3, 8, 72), (3, 128, 8)
+    x, scores, up, down, a, b = (values(*size, dtype=torch.bfloat16) for size in of_experts)
     ids = torch.randint(-1, 3, (70, 2), device="cuda")
     adapter = {"lora_a0": a.requires_grad_(), "lora_b0": b}
     ops._lora_moe(x.requires_grad_(), ids, scores, up, down, **adapter).sum().backward()

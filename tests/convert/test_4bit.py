@@ -84,14 +84,12 @@ def test_against_bitsandbytes(load, device, quant_type, nested, setting):
 class Scratch(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.made, self.most_alive = [], 0
+        self.made = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        # A deferred weight has no memory yet.
-        if op is torch.ops.torch_ext._dequantized.default and any(result.stride()):
+        if op is torch.ops.torch_ext._dequantized.default:
             self.made.append(StorageWeakRef(result.untyped_storage()))
-            self.most_alive = max(self.most_alive, sum(not x.expired() for x in self.made))
         return result
 
 
@@ -114,13 +112,39 @@ def test_no_dequantised_weight_is_kept(load, device, checkpoints):
     )
 
 
-def test_an_mlp_has_the_weights_of_one_half_at_a_time(load, device):
+def lone_mlp(load, device):
     mlp = tx.nn.convert(adapted(load())).base_model.model.model.layers[0].mlp
     x = torch.randn(2, 9, 64, device=device).bfloat16().requires_grad_()
-    mlp(x)
-    with Scratch() as scratch:
+    return mlp, x, mlp(x)
+
+
+def test_an_mlp_dequantises_each_weight_just_before_its_half(load, device):
+    mlp, x, _ = lone_mlp(load, device)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         mlp(x).sum().backward()
-    assert (len(scratch.made), scratch.most_alive) == (6, 2)
+    letters = {"dequantize_4bit": "w", "_mlp_hidden_forward": "F", "_mlp_hidden_backward": "B"}
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    assert "".join(letters.get(x.name.rpartition("::")[2], "") for x in events) == "wwFwwBww"
+
+
+def test_a_dispatch_mode_may_copy_the_weights(load, device):
+    class Copying(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            return result.clone() if op is torch.ops.torch_ext._dequantized.default else result
+
+    mlp, x, expected = lone_mlp(load, device)
+    with Copying():
+        assert_same_bits(mlp(x), expected)
+
+
+def test_compiled_autograd(load, device, fresh_compiler):
+    mlp, x, result = lone_mlp(load, device)
+    (expected,) = torch.autograd.grad(result.sum(), x)
+    loss = mlp(x).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert_same_bits(x.grad, expected)
 
 
 def test_a_layer_is_a_few_operators(load, device):

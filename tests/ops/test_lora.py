@@ -315,6 +315,13 @@ def test_any_tensors_of_experts_may_learn(device, trained):
     call.check()
 
 
+def test_experts_may_share_one_weight_beside_adapters_of_their_own(gemm_device):
+    call = LoraMoe((300, 2, 4, 64, 64), torch.bfloat16, gemm_device).adapted(8, 8)
+    for name in "up", "down":
+        call.tensors[name] = call.tensors[name][:1].expand(4, -1, -1)
+    call.check()
+
+
 def test_flops_of_experts(device):
     call = LoraMoe((30, 2, 4, 16, 24), torch.float32, device).adapted(8, 8)
     weights, adapters = 16 * 48 + 24 * 16, 8 * (16 + 48) + 8 * (24 + 16)

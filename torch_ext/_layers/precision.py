@@ -51,7 +51,7 @@ def _are_few(rows: Any, weight: Tensor) -> bool:
     are_narrow = (outputs * inputs < width * (outputs + inputs) for width in DOUBLING_WIDTHS)
     least = MIN_ROWS * math.prod([2 if each else 1 for each in are_narrow])
     if not torch.compiler.is_compiling():
-        return bool(rows < least)
+        return not torch.jit.is_tracing() and bool(rows < least)  # type: ignore[attr-defined]
     from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
     # An exported program serves all sizes, and a size that depends on data takes no guard.

@@ -81,7 +81,8 @@ class Mlp(ProductBlock):
             is_own = layer.is_like_linear and set(weight.users) <= self.nodes
             is_uncast = value(weight).dtype == layer.dtype
             if is_own and is_uncast and weight.target is ops._dequantized.default:
-                weight.update_kwarg("deferred", True)
+                with weight.graph.inserting_before(weight):
+                    weight.update_kwarg("deferred", weight.graph.call_function(_is_unobserved))
 
     def _insert_adapters(self) -> dict[str, Any]:
         *gate, up, down = [layer.adapter for layer in self.layers]
@@ -109,6 +110,11 @@ class Mlp(ProductBlock):
             return "its adapters' masks would be drawn in another order"
         is_mixed = len({layer.precision for layer in self.layers}) > 1
         return "has only some layers in FP8" if is_mixed else None
+
+
+def _is_unobserved() -> bool:
+    """A dispatch mode may copy a result, and a deferred weight has no values yet."""
+    return torch._C._len_torch_dispatch_stack() == 0
 
 
 def _insert_halves(joined: Node) -> list[Node]:

@@ -59,6 +59,8 @@ void finish_step_backward(const Layer& layer, const Tensor& product, const Gatin
 bool Layer::is_left_to_step() const {
   if (is_done) return false;
   if (!experts) return weight.is_cuda();
+  // All segments of an operand move alike from one expert to the next.
+  if (terms && weight.stride(0) == 0) return false;
   return weight.numel() > 0 &&
          can(weight.device(), terms ? Ability::Fuse : Ability::Multiply, weight.scalar_type());
 }

@@ -59,10 +59,9 @@ SavedInputs::SavedInputs(AutogradContext* context) : context_(context) {
 void SavedInputs::save_tensors(AutogradContext* context, variable_list tensors,
                                std::initializer_list<size_t> weights) {
   c10::SmallVector<int64_t, 24> views;
-  std::vector<c10::IValue> recipes;
   for (const size_t i : weights) {
-    if (c10::IValue recipe = recipe_for(tensors[i]); !recipe.isNone()) {
-      recipes.insert(recipes.end(), {static_cast<int64_t>(i), std::move(recipe)});
+    if (save_recipe(tensors[i], i, context->saved_data)) {
+      context->saved_data["recipes"] = true;
       tensors[i].reset();
     }
     // A hook decides for itself what stays, and that of a checkpoint must get the same shapes
@@ -75,19 +74,11 @@ void SavedInputs::save_tensors(AutogradContext* context, variable_list tensors,
     views.append(view.strides().begin(), view.strides().end());
   }
   if (!views.empty()) context->saved_data["views"] = c10::IntArrayRef(views);
-  if (!recipes.empty())
-    context->saved_data["recipes"] = c10::ivalue::Tuple::create(std::move(recipes));
   context->save_for_backward(std::move(tensors));
 }
 
 Tensor SavedInputs::weight(const variable_list& tensors, size_t i) const {
-  const auto found = context_->saved_data.find("recipes");
-  if (tensors[i].defined() || found == context_->saved_data.end()) return tensors[i];
-  const auto& recipes = found->second.toTupleRef().elements();
-  for (size_t at = 0; at < recipes.size(); at += 2) {
-    if (recipes[at].toSymInt() == static_cast<int64_t>(i)) return made_again(recipes[at + 1]);
-  }
-  return {};
+  return tensors[i].defined() ? tensors[i] : made_again(i, context_->saved_data);
 }
 
 variable_list SavedInputs::tensors(bool makes_again) const {

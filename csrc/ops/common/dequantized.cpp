@@ -75,6 +75,18 @@ struct Dequantized {
   }
 };
 
+// The tensors come first.
+constexpr size_t kRecipeTensors = 5, kRecipeArguments = 13;
+
+std::string recipe_key(size_t input, size_t part) {
+  return {'r', static_cast<char>('a' + input), static_cast<char>('0' + part)};
+}
+
+Tensor follow_recipe(torch::jit::Stack arguments) {
+  const c10::NoGradGuard no_grad;
+  return call_boxed("torch_ext::_dequantized", std::move(arguments));
+}
+
 const Scratch* scratch_of(const Tensor& weight) {
   if (!weight.defined() || weight.key_set().has_any(at::kTensorSubclassLike) ||
       !weight.has_storage()) {
@@ -85,27 +97,46 @@ const Scratch* scratch_of(const Tensor& weight) {
 
 }  // namespace
 
-c10::IValue recipe_for(const Tensor& weight) {
+// Compiled autograd follows only the tensors that are entries of their own, and no nested tuple.
+bool save_recipe(const Tensor& weight, size_t input, SavedData& saved) {
   const Scratch* scratch = scratch_of(weight);
-  if (scratch == nullptr) return {};
-  const c10::IValue arguments = c10::ivalue::Tuple::create(scratch->arguments);
-  if (scratch->is_deferred) return c10::ivalue::Tuple::create({arguments});
-  return c10::ivalue::Tuple::create(
-      {arguments, weight.sizes(), weight.strides(), weight.storage_offset()});
+  if (scratch == nullptr) return false;
+  const torch::jit::Stack& arguments = scratch->arguments;
+  for (size_t i = 0; i < kRecipeTensors; ++i) {
+    if (arguments[i].isTensor()) saved[recipe_key(input, i)] = arguments[i];
+  }
+  std::vector<c10::IValue> constants(arguments.begin() + kRecipeTensors, arguments.end());
+  if (!scratch->is_deferred) {
+    constants.emplace_back(weight.storage_offset());
+    constants.insert(constants.end(), weight.sizes().begin(), weight.sizes().end());
+    constants.insert(constants.end(), weight.strides().begin(), weight.strides().end());
+  }
+  saved[recipe_key(input, kRecipeTensors)] = c10::ivalue::Tuple::create(std::move(constants));
+  return true;
+}
+
+Tensor made_again(size_t input, const SavedData& saved) {
+  const auto entry = [&](size_t i) {
+    const auto found = saved.find(recipe_key(input, i));
+    return found != saved.end() ? found->second : c10::IValue();
+  };
+  const c10::IValue constants = entry(kRecipeTensors);
+  if (constants.isNone()) return {};
+  torch::jit::Stack arguments;
+  for (size_t i = 0; i < kRecipeTensors; ++i) arguments.push_back(entry(i));
+  c10::DimVector view;
+  for (const c10::IValue& x : constants.toTupleRef().elements()) {
+    arguments.size() < kRecipeArguments ? arguments.push_back(x) : view.push_back(x.toInt());
+  }
+  Tensor whole = follow_recipe(std::move(arguments));
+  if (view.empty()) return whole;
+  const at::IntArrayRef sides = at::IntArrayRef(view).slice(1);
+  return whole.as_strided(sides.slice(0, sides.size() / 2), sides.slice(sides.size() / 2), view[0]);
 }
 
 Tensor in_memory(const Tensor& weight) {
   const Scratch* scratch = scratch_of(weight);
-  return scratch != nullptr && scratch->is_deferred ? made_again(recipe_for(weight)) : weight;
-}
-
-Tensor made_again(const c10::IValue& recipe) {
-  const auto& parts = recipe.toTupleRef().elements();
-  const c10::NoGradGuard no_grad;
-  Tensor whole = call_boxed("torch_ext::_dequantized", parts[0].toTupleRef().elements().vec());
-  if (parts.size() == 1) return whole;
-  return whole.as_strided_symint(parts[1].toSymIntVector(), parts[2].toSymIntVector(),
-                                 parts[3].toSymInt());
+  return scratch != nullptr && scratch->is_deferred ? follow_recipe(scratch->arguments) : weight;
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {

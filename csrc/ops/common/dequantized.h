@@ -8,9 +8,13 @@
 
 namespace torch_ext::ops {
 
-// None, unless `weight` is a view of what _dequantized gave.
-c10::IValue recipe_for(const Tensor& weight);
-Tensor made_again(const c10::IValue& recipe);
+// An autograd node's.
+using SavedData = ska::flat_hash_map<std::string, c10::IValue>;
+
+// Of one of the node's inputs, if that is a view of what _dequantized gave.
+bool save_recipe(const Tensor& weight, size_t input, SavedData& saved);
+// Undefined if none was saved.
+Tensor made_again(size_t input, const SavedData& saved);
 
 // A `deferred` weight has only its shape and its recipe, until this makes it. Only _lora_mlp may be
 // given one. Any other tensor passes through.
