@@ -71,7 +71,7 @@ def normalised(outputs: list[Tensor], labelled: int, width: int) -> list[Tensor]
 def compare(actual: Tensor, wanted: Tensor, op: Any, rounded_to: torch.dtype) -> None:
     """Both sides round alike, after sums in different orders."""
     bound = 0.0
-    if wanted.is_floating_point():
+    if wanted.is_floating_point() and wanted.numel() > 0:
         is_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         epsilon = 2**-10 if is_tf32 else max(torch.finfo(rounded_to).eps, 2**-16)
         bound = 2 * epsilon * float(wanted.nan_to_num(0, 0, 0).abs().max())

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_ext as tx
 from tests.helpers import models
@@ -12,6 +13,8 @@ from tests.helpers.products import count_products
 from tests.helpers.support import assert_as_accurate
 
 diffusers = pytest.importorskip("diffusers")
+# With cuDNN's attention, PyTorch 2.11 gives wrong gradients even for the stock model.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def flux():
@@ -30,7 +33,7 @@ def test_flux(device, precision, rewrites_of_a_gpu):
     inputs[3].fill_(0.25)
 
     def step(model, autocasts=precision == "autocast"):
-        with torch.autocast(device, torch.bfloat16, enabled=autocasts):
+        with torch.autocast(device, torch.bfloat16, enabled=autocasts), sdpa_kernel(WITHOUT_CUDNN):
             sample = model(*(x.to(model.dtype) for x in inputs)).sample
         sample.float().square().sum().backward()
         grads = {name: x for name, x in models.gradients(model).items() if x is not None}

@@ -20,6 +20,7 @@ import torch_ext as tx
 from tests.helpers import mixtures, models
 from tests.helpers.products import count_products
 from tests.helpers.support import assert_as_accurate
+from torch_ext._layers import precision
 
 
 def whole(tensor):
@@ -267,6 +268,7 @@ def what_takes_no_dtensor(mesh):
 
 def fp8_under_ddp_and_fsdp(mesh):
     """Each rank quantises its own tokens, so the reference takes the shares one by one."""
+    precision.MIN_ROWS = 0
     widths = (1600, 1600, 1610, 1600, 8)
     first, up, down, last = (nn.Linear(*sides) for sides in itertools.pairwise(widths))
     initial = nn.Sequential(first, nn.Sequential(up, nn.GELU(), down), last).to(mesh.device_type)

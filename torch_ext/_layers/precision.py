@@ -1,7 +1,7 @@
 """Which layers ``convert(precision="fp8")`` moves to FP8, and why the others stay."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from torch_ext._ops.tracing import is_exporting
 
 #: The attribute of each layer that convert has decided on: None, or why it is not in FP8.
 VERDICT = "_torch_ext_not_fp8"
+#: That of each layer that it chose: how many rows a call on a GPU needs to run in FP8.
+LEAST_ROWS = "_torch_ext_fp8_least_rows"
 OUTPUT_LAYER = "is the output layer"
 ROUTER = "is a router"
 TOO_SMALL = "is too small to gain"
@@ -45,11 +47,7 @@ def warn_not_fp8(module: Module, reason: str) -> None:
     )
 
 
-def _are_few(rows: Any, weight: Tensor) -> bool:
-    outputs, inputs = weight.shape[-2:]
-    # In few steps, since a traced block needs a graph for each side of one.
-    are_narrow = (outputs * inputs < width * (outputs + inputs) for width in DOUBLING_WIDTHS)
-    least = MIN_ROWS * math.prod([2 if each else 1 for each in are_narrow])
+def _are_few(rows: Any, least: int) -> bool:
     if not torch.compiler.is_compiling():
         return not torch.jit.is_tracing() and bool(rows < least)  # type: ignore[attr-defined]
     from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
@@ -72,8 +70,8 @@ def takes_fp8(module: Module, weight: Tensor, rows: int) -> bool:
         warn_not_fp8(module, SPECIAL)
         return False
     # With split_k, a row's result must not depend on the others.
-    may_choose = hasattr(module, VERDICT) and getattr(module, "split_k", None) is None
-    return not (may_choose and weight.is_cuda and _are_few(rows, weight))
+    least = getattr(module, LEAST_ROWS, 0) if getattr(module, "split_k", None) is None else 0
+    return not (least and weight.is_cuda and _are_few(rows, least))
 
 
 def runs_in_fp8(layer: Module, input: Tensor, weight: Tensor) -> bool:
@@ -144,15 +142,23 @@ def why_not_weight(weight: Tensor, shape: tuple[int, ...]) -> str | None:
     return None if rows * columns >= MIN_WIDTH * max(rows + columns, 1) else TOO_SMALL
 
 
-def decide(module: Module, why_not: str | None) -> None:
+def _least_rows(shape: tuple[int, ...]) -> int:
+    """In few steps, since a traced block needs a graph for each side of one."""
+    rows, columns = shape[-2:]
+    return MIN_ROWS << sum(rows * columns < each * (rows + columns) for each in DOUBLING_WIDTHS)
+
+
+def decide(module: Module, why_not: str | None, shapes: Iterable[tuple[int, ...]] = ()) -> None:
     """A layer that was given a ``precision`` by anyone else keeps it."""
     if VERDICT in vars(module) or getattr(module, "precision", None) is None:
         undecide(module)
         vars(module)[VERDICT] = why_not
         if why_not is None:
             vars(module)["precision"] = "fp8"
+            vars(module)[LEAST_ROWS] = max(map(_least_rows, shapes))
 
 
 def undecide(module: Module) -> None:
+    vars(module).pop(LEAST_ROWS, None)
     if vars(module).pop(VERDICT, "") is None:
         vars(module).pop("precision", None)

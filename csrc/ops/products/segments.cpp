@@ -84,7 +84,7 @@ struct SumOfLayers {
     };
     // Its copy would be as large as itself.
     const auto is_odd = [&](const Tensor& x) {
-      return !is_whole(x.size(1)) && !is_whole(x.stride(0));
+      return !is_whole(x.size(1)) && (!is_whole(x.stride(0)) || x.stride(0) < x.size(1));
     };
     Tensor sum;
     if (!grads[0].is_meta() && std::ranges::any_of(grads, is_odd)) {

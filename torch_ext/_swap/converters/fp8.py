@@ -37,25 +37,26 @@ def _whole_shape(weight: Tensor, flattened: dict[int, tuple[int, ...]]) -> tuple
     return tuple(getattr(weight, "ds_shape", flattened.get(id(weight), weight.shape)))
 
 
-def _why_not_layer(layer: Any, flattened: dict[int, tuple[int, ...]]) -> str | None:
+def _decide_layer(layer: Any, flattened: dict[int, tuple[int, ...]]) -> None:
     weight = layer.weight
     if getattr(layer, "fuse_wgrad_accumulation", False) or is_lazy(weight):
-        return precision.SPECIAL
+        return precision.decide(layer, precision.SPECIAL)
     shape = _whole_shape(weight, flattened)
     if len(shape) != 2:  # What partitioned it lies outside the model that convert was given.
         is_conv1d = hasattr(layer, "nf")
         shape = (layer.nx, layer.nf) if is_conv1d else (layer.out_features, layer.in_features)
-    return precision.why_not_weight(weight, shape)
+    return precision.decide(layer, precision.why_not_weight(weight, shape), [shape])
 
 
-def _why_not_experts(experts: Module, flattened: dict[int, tuple[int, ...]]) -> str | None:
-    up, down = weights_of(experts)[:2]
-    up_shape, down_shape = (_whole_shape(weight, flattened) for weight in (up, down))
-    if len(up_shape) != 3 or len(down_shape) != 3:
-        return precision.UNKNOWN_SIZE
-    if not runs_as_moe(experts, up_shape, up.device):
-        return precision.SPECIAL
-    return precision.why_not_weight(up, up_shape) or precision.why_not_weight(down, down_shape)
+def _decide_experts(experts: Module, flattened: dict[int, tuple[int, ...]]) -> None:
+    weights = weights_of(experts)[:2]
+    shapes = [_whole_shape(weight, flattened) for weight in weights]
+    if any(len(shape) != 3 for shape in shapes):
+        return precision.decide(experts, precision.UNKNOWN_SIZE)
+    if not runs_as_moe(experts, shapes[0], weights[0].device):
+        return precision.decide(experts, precision.SPECIAL)
+    reasons = map(precision.why_not_weight, weights, shapes)
+    return precision.decide(experts, next(filter(None, reasons), None), shapes)
 
 
 def _warn(model: Module, decided: list[Module]) -> None:
@@ -84,10 +85,10 @@ def _choose(model: Module, layers: dict[str, Module], chosen: dict[str, Module])
         elif precision.is_router(model, name):
             precision.decide(layer, precision.ROUTER)
         else:
-            precision.decide(layer, _why_not_layer(layer, flattened))
+            _decide_layer(layer, flattened)
     mixtures = [module for module in model.modules() if PREVIOUS in vars(module)]
     for experts in mixtures:
-        precision.decide(experts, _why_not_experts(experts, flattened))
+        _decide_experts(experts, flattened)
     _warn(model, [*chosen.values(), *mixtures])
 
 
@@ -101,13 +102,17 @@ def _why_not_at_call(run: Run, name: str, module: Module) -> str | None:
     scaled, parts = run.callers["scaled_gemm"], name.split(".")
     ran_unscaled = name in run.callers["gemm"] or name in run.callers["grouped_gemm"]
     fell_back = ran_unscaled and name not in scaled
-    chooses = precision.VERDICT in vars(module) and run.operand_of(module).is_cuda
+    chooses = precision.LEAST_ROWS in vars(module) and run.operand_of(module).is_cuda
     if not (chooses and all(is_plain(x) for x in (*weights, *run.inputs) if x.is_floating_point())):
         return precision.SPECIAL if fell_back else None
-    # A fused block runs its layers' products itself.
     owners = {".".join(parts[:end]) for end in range(len(parts) + 1)}
-    has_run = any(owners & callers for callers in run.callers.values())
-    return precision.FEW_ROWS if fell_back or (has_run and not owners & scaled) else None
+
+    def is_near(callers: set[str]) -> bool:
+        """A fused block's products count as those of the block, or of one of its layers."""
+        return any(each in owners or each.split(".")[:-1] == parts[:-1] for each in callers)
+
+    ran_near = any(map(is_near, run.callers.values())) and not is_near(scaled)
+    return precision.FEW_ROWS if fell_back or ran_near else None
 
 
 class Fp8Converter(Converter):
