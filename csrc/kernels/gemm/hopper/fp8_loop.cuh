@@ -83,14 +83,23 @@ struct Fp8Loop {
         })};
   }
 
-  // Whether any column's scale is not that of its run. `own` is the lane's four in the first run.
-  TX_DEVICE static bool columns_differ(uint32_t own, const BlockScales& scales) {
-    const auto fours = make_fragment<kCols / kRun>(
+  // A lane's part of each run's column scales.
+  using Fours = Fragment<Fragment<float, 4>, kCols / kRun>;
+
+  TX_DEVICE static Fours read_fours(uint32_t own) {
+    return make_fragment<kCols / kRun>(
         [&](int run) { return ptx::load_shared<4>(own + run * kRun * sizeof(float)); });
+  }
+
+  // Whether any column's scale is not that of its run.
+  TX_DEVICE static bool columns_differ(Fours fours, const BlockScales& scales) {
     bool differ = false;
 #pragma unroll
-    for (int i = 0; i < 4 * kCols / kRun; ++i)
-      differ |= fours[i / 4][i % 4] != scales.of_runs[i / 4];
+    for (int run = 0; run < kCols / kRun; ++run) {
+      ptx::pin_registers(fours[run]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) differ |= fours[run][i] != scales.of_runs[run];
+    }
     return __any_sync(kAllLanes, differ);
   }
 
@@ -152,16 +161,17 @@ struct Fp8Loop {
       pipeline.release(stage);
     };
 
-    const uint32_t own_four =
-        kScaling == Scaling::ByColumn ? late_lane() * 4 % kRun * sizeof(float) : 0;
+    constexpr bool kByColumn = kScaling == Scaling::ByColumn;
+    const uint32_t own_four = kByColumn ? late_lane() * 4 % kRun * sizeof(float) : 0;
     Sums sums;
     total = {};
     BlockScales next = enter_stage();
+    Fours fours = kByColumn ? read_fours(b_scales() + own_four) : Fours{};
+    bool differ = kByColumn && columns_differ(fours, next);
     const auto multiply_k_block = [&](bool is_last) {
       const BlockScales scales = next;
       const int stage = pipeline.stage();
       const uint32_t column_scales = b_scales();
-      bool differ = false;
       const uint64_t a = ptx::advance_descriptor(first_a, pipeline.stage_offset());
       const uint64_t b = ptx::advance_descriptor(first_b, pipeline.stage_offset());
 #pragma unroll
@@ -176,14 +186,11 @@ struct Fp8Loop {
               byte > 0);
         }
         ptx::wgmma_commit();
-        // Anywhere else, the tensor cores would wait for this.
-        if (kScaling == Scaling::ByColumn && part == 0) {
-          differ = columns_differ(column_scales + own_four, scales);
-        }
         if (part == kParts - 1) {
           // While that runs. The last k block enters its own stage again.
           if (!is_last) pipeline.advance();
           next = enter_stage();
+          if (kByColumn) fours = read_fours(b_scales() + own_four);
         }
         ptx::wgmma_wait<0>();
         const bool releases = part == kParts - 1 && !is_last;
@@ -195,6 +202,8 @@ struct Fp8Loop {
           add_part<std::min(kScaling, Scaling::ByRun)>(total, part, sums, scales, column_scales);
         }
       }
+      // Beside wgmma's traffic those loads are slow, and the additions have hidden that.
+      if (kByColumn) differ = columns_differ(fours, next);
     };
     int left = k_blocks;
     if constexpr (constexpr int kCount = kUnrolled<kScaling, Kinds>; kCount > 1) {

@@ -202,6 +202,12 @@ Schedule with_counter(Schedule schedule, const Context& context) {
   return schedule;
 }
 
+// For FP8 with a scale for each column and k block. Looking at those costs a wider tile 19%, and
+// this one 6%.
+constexpr bool one_block_wide(Math /*math*/, ConsumerShape shape) {
+  return shape.cols <= kScaleBlock;
+}
+
 // In the order of Math.
 constexpr std::array kLinearLaunches{launch_linear<Math::Fp16>, launch_linear<Math::Bf16>,
                                      launch_linear<Math::Tf32>, launch_linear<Math::Fp32>,
@@ -306,7 +312,7 @@ Shape shape_of(Problem problem, int split_k, const Context& context) {
           math_of(problem),
           is_smooth(output.activation),
           context.leaves_sms(),
-          every_tile,
+          b.scales.differ_by_row() && b.scales.view.stride.col != 0 ? one_block_wide : every_tile,
           context.gigabytes_per_second()};
 }
 
