@@ -84,15 +84,17 @@ struct SumOfLayers {
     };
     // Its copy would be as large as itself.
     const auto is_odd = [&](const Tensor& x) {
-      return !is_whole(x.size(1)) && (!is_whole(x.stride(0)) || x.stride(0) < x.size(1));
+      return !is_whole(x.size(1)) && !is_whole(x.stride(0));
     };
     Tensor sum;
     if (!grads[0].is_meta() && std::ranges::any_of(grads, is_odd)) {
       for (size_t i = 0; i < grads.size(); ++i) {
+        // Rounded once, as in one product, since a compiler may change the strides.
+        const at::ScalarType wide = at::toOpMathType(grads[i].scalar_type());
         sum = run_gemm({.a = grads[i],
                         .b = weights[i],
                         .scaling = {.c = as_optional(sum)},
-                        .out_dtype = dtype});
+                        .out_dtype = i + 1 < grads.size() ? wide : dtype});
       }
       return sum;
     }
