@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_ext as tx
-from checks import variants
+from checks.kernel_coverage import check_coverage
 
 # A fat binary starts with its magic number, version and header size; its length follows.
 FAT_BINARY = struct.pack("<IHH", 0xBA55ED50, 1, 16)
@@ -86,7 +86,7 @@ def run_kernels() -> None:
         sys.exit("the driver did not pick the PTX")
     torch.manual_seed(0)
     with CompareWithCpu():
-        variants.check_coverage(lambda name: not re.search(HOPPER_ONLY, name))
+        check_coverage(lambda name: not re.search(HOPPER_ONLY, name))
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ TOOLS = {
 
 
 def is_clean(name: str) -> bool:
-    command = [*WORKLOAD, "--coverage"]
+    command = [sys.executable, "-m", "checks.kernel_coverage"]
     if name in TOOLS:
         command = [
             "compute-sanitizer",

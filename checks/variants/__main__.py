@@ -1,0 +1,5 @@
+"""The workload of compute-sanitizer."""
+
+from checks.variants import launch_all
+
+launch_all()
