@@ -62,7 +62,7 @@ def check_results(path, name, model, results):
 
 @each("programs.py")
 def test_programs_load_their_state_dicts_and_give_the_same_results(path, device, monkeypatch):
-    # On a GPU, convert now leaves calls with so few rows out of FP8. The changelog has that step.
+    # On a GPU, convert leaves calls with so few rows out of FP8. The changelog has that step.
     monkeypatch.setattr("torch_ext._layers.precision.MIN_ROWS", 0)
     programs = programs_beside(path)
     for name, results in results_beside(path, device).items():

@@ -20,8 +20,8 @@ Tensor spread_over_blocks(const Tensor& scale, int64_t dim, const c10::SymInt& s
 Tensor dequantize(const Tensor& values, const Tensor& scale);
 
 // What shares a scale: 128 values of one row, or of 128 rows. None leaves a layout out. Shared is
-// like Block, but a row that is faint beside its block gets a scale of its own. A product is slower
-// only where one does.
+// like Block, but a row that is faint beside its block gets a scale of its own. Looking for those
+// costs a product a little, and each k block that has one costs more.
 enum class Grain : uint8_t { None, Row, Block, Shared };
 
 // The recipe, which docs/accuracy.md gives reasons for. A layer's input and its result's gradient
