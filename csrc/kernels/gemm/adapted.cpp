@@ -1,6 +1,6 @@
 // The plan for the product without its terms decides. If that adds up each tile from its first k to
 // its last, any such plan gives the same bits, also with zeros at the end. Any other plan must run
-// as it is, and the term is added afterwards.
+// as it is, and the term is a product of its own.
 #include "kernels/gemm/adapted.h"
 
 #include <utility>
@@ -60,6 +60,30 @@ void run_through_sums(Problem layer, const Term& term, const Forced& forced, Con
   reduce::splitk_reduce(layer.size, {sums, 1, 0}, wanted, context);
 }
 
+// Whether cuBLAS takes the same kernel with a c as without.
+bool takes_addend(Problem problem, const Forced& forced, const Context& context) {
+  Output& output = problem.output;
+  problem.a.view.data = problem.b.view.data = output.out.data = nullptr;
+  const int64_t widths =
+      problem.size.col | problem.a.storage_size().col | problem.b.storage_size().col;
+  if (output.c || size_of(problem.a.view.dtype) != 2 || size_of(output.out.dtype) != 2 ||
+      widths * 2 % kVectorBytes != 0 || !output.out.has_whole_vectors(problem.size.col) ||
+      !problem.a.is_aligned() || !problem.b.is_aligned()) {
+    return false;
+  }
+  return choose_route(problem, {.forced = forced}, context).path == Path::Cublas;
+}
+
+// The term is usually far smaller than the product, so the sum then has one rounding that counts.
+void run_term_first(Problem layer, const Term& term, const Forced& forced, Context& context) {
+  layer.output.c = allocate_matrix(layer.size, layer.output.out.dtype, kVectorBytes, context);
+  layer.output.beta = {};
+  add_term(layer, term, {.out = layer.output.c}, forced, context);
+  Forced on_cublas = forced;
+  on_cublas.cublas = true;
+  run(layer, {.forced = on_cublas}, context);
+}
+
 void run_one_after_the_other(Problem layer, const Term& term, const Forced& forced,
                              Context& context) {
   Output& first = layer.output;
@@ -87,6 +111,8 @@ void run_layer(const Problem& layer, const Term& term, const Forced& forced, Con
     run_through_pre_activation(layer, term, forced, context);
   } else if (is_smooth(layer.output.activation)) {
     run_through_sums(layer, term, forced, context);
+  } else if (takes_addend(layer, forced, context)) {
+    run_term_first(layer, term, forced, context);
   } else {
     run_one_after_the_other(layer, term, forced, context);
   }

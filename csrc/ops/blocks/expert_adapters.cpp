@@ -40,7 +40,9 @@ Tensor OwnLayers::adapted(const Tensor& rows, const Tensor& weight, const Option
 }
 
 Tensor OwnLayers::experts_again(const Tensor& hidden) const {
-  return adapted(hidden, down, {}, term_of(1, hidden));
+  Terms term = term_of(1, hidden);
+  for (Tensor& thin : term.inputs) thin = scored(thin, experts.scores).to(thin.scalar_type());
+  return adapted(hidden, down, {}, term);
 }
 
 void OwnLayers::through_first_adapter(const Tensor& grad, const Tensor& input) const {

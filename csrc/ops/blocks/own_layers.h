@@ -55,8 +55,8 @@ class OwnLayers final : public TwoLayers {
                                                    OptionalDtype bias_dtype) const;
   // The gradients of the first layer's adapter, after those of the pre-activations.
   void through_first_adapter(const Tensor& grad, const Tensor& input) const;
-  // The rows of the experts' second layer, without a bias, from hidden values and what the forward
-  // pass kept.
+  // The rows of the experts' second layer, without a bias, from hidden values times their scores,
+  // and what the forward pass kept.
   Tensor experts_again(const Tensor& hidden) const;
 
  private:

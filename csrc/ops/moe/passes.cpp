@@ -1,6 +1,6 @@
 // The kernels of moe and of its private operators: the two layers, between a routing and a sum.
 #include <ATen/ops/arange.h>
-#include <ATen/ops/ones_like.h>
+#include <ATen/ops/frexp.h>
 
 #include "ops/blocks/own_layers.h"
 #include "ops/edges/operators.h"
@@ -21,6 +21,12 @@ Tensor empty_weight_gradient(const Tensor& weight, OptionalDtype dtype, bool by_
 
 Tensor empty_bias_gradient(const Tensor& weight, OptionalDtype dtype) {
   return empty_gradient(weight, weight.sym_sizes().slice(0, 2), dtype);
+}
+
+// What is left of each score beside a power of two, above a half and up to 1.
+Tensor fractions_of(const Tensor& scores) {
+  const Tensor fractions = std::get<0>(at::frexp(scores)).abs_();
+  return fractions.where(fractions.gt(0.5).logical_and_(fractions.lt(1)), 1);
 }
 
 }  // namespace
@@ -92,7 +98,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> MoeDownBackward::run() const {
   };
 
   // A score multiplies the narrower hidden values, and their gradient once that is rounded. fp16
-  // has no range for either, so there it multiplies the result's gradient first, as in PyTorch.
+  // has no range for either, so there its power of two multiplies the result's gradient first,
+  // which adds no rounding.
   const bool scores_first = down.scalar_type() == at::kHalf;
   Tensor rows = by_token;
   Experts experts{.offsets = offsets, .tokens = tokens, .scores = scores};
@@ -100,10 +107,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> MoeDownBackward::run() const {
   if (scores_first) {
     const int64_t count = scores.size(0);
     const Tensor numbers = at::arange(count + 1, tokens.options());
+    experts.scores = fractions_of(scores);
     // A place in no group gets an empty segment, so that not even an inf reaches it.
-    by_place = {tokens, scores, numbers.minimum(offsets[-1])};
+    by_place = {tokens, scores.div(experts.scores), numbers.minimum(offsets[-1])};
     rows = call(EdgeReduce{by_token, by_place, count, "sum"});
-    experts.scores = at::ones_like(scores);
     experts.tokens = numbers.narrow(0, 0, count);
   }
 
@@ -119,7 +126,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> MoeDownBackward::run() const {
   Tensor bias_grad;
   if (wants_weights) {
     if (scores_first) {
-      out.scores = dots_with(layers.experts_again(out.hidden.values), by_place);
+      out.scores =
+          dots_with(layers.experts_again(out.hidden.values), by_place).div_(experts.scores);
     }
     if (given(down_bias)) out.scores.add_(dots_with(*down_bias, edges));
     weights_grad = call(TakeRows{out.scores, places, 0})
