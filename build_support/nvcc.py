@@ -9,7 +9,7 @@ import sys
 
 # Only Hopper launches their kernels. checks/ptx.py runs all others as another GPU would.
 HOPPER_ONLY = re.compile(
-    r"/kernels/(gemm/(linear/(?!finish)\w+|hopper/cut_groups|pack_fp8)|fp8/quantize)\.cu$"
+    r"/kernels/(gemm/(linear/(?!finish)\w+|hopper/cut_groups|pack_fp8)|fp8/\w+)\.cu$"
 )
 # The slowest sources start last, and would leave the other cores idle.
 SLOWEST = re.compile(r"/kernels/reduce/segmented/(reduce|transform)\.cu$")

@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_ext._layers.precision import MIN_WIDTH
-
 BLOCK, FAINT = 128, 2**-11
 Grain = tuple[int | None, int | None]
 
@@ -49,9 +47,7 @@ class RoundedLinear(torch.autograd.Function):
 
 
 def emulate_fp8(model: Any) -> None:
-    """In the layers that `convert` would choose, of a model without biases."""
+    """In every projection, as `convert` chooses for the jobs' Llamas, which have no biases."""
     for layer in model.base_model.modules():
-        if isinstance(layer, torch.nn.Linear) and layer.weight.numel() >= MIN_WIDTH * sum(
-            layer.weight.shape
-        ):
+        if isinstance(layer, torch.nn.Linear):
             vars(layer)["forward"] = partial(RoundedLinear.apply, layer.weight)

@@ -114,6 +114,17 @@ def fp8_blocks() -> None:
                 x, up[0, :136], down[0], gate=gate, up_bias=bias[0, :136], **options
             ).sum().backward()
         tx.linear(x, down[0].T, **options).sum().backward()
+    # Norms that quantise, with a faint column, and the first layer's epilogue.
+    types = itertools.product(FLOATS[:2], [None, torch.float32], [True, False])
+    for (dtype, of_input, is_gated), activation in zip(types, itertools.cycle(ACTIVATIONS)):
+        x, weight = values(150, 136, dtype=of_input or dtype), values(136, dtype=dtype)
+        weight[3] = 1e-4
+        up, gate, down = (values(*s, dtype=dtype) / 8 for s in [(384, 136)] * 2 + [(136, 384)])
+        options = {"activation": activation, "precision": "fp8", "dtype": dtype}
+        options |= {"gate": gate if is_gated else None, "up_bias": up[:, 0].clone()}
+        with forced(Plan(64, 256, cluster_rows=2)):
+            result = ops._normed_mlp(x, up.requires_grad_(), down, norm_weight=weight, **options)
+            result[0].sum().backward()
 
 
 def row_kernels() -> None:

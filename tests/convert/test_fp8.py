@@ -11,7 +11,7 @@ from torch import nn
 
 import torch_ext as tx
 from benchmarks.steps.fp8_recipe import emulate_fp8
-from tests.helpers import mixtures, models
+from tests.helpers import lowering, mixtures, models
 from tests.helpers.fp8 import error_of
 from tests.helpers.products import count_products
 from torch_ext._layers import precision
@@ -88,6 +88,50 @@ def test_a_llama_of_real_width(device, monkeypatch):
         ours(tokens, labels=tokens)
     assert (products.mlps, products.losses, products.count, products.scaled) == (1, 1, 2, 4)
     assert_follows(ours, stock, tokens)
+
+
+WIDE = {"hidden_size": 256, "intermediate_size": 384}
+
+
+@pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.parametrize(
+    ("family", "features"),
+    [
+        (models.causal("Llama", **WIDE), "[norm, one launch, rotation, fp8]"),
+        (
+            models.causal("Qwen3", **WIDE, head_dim=64),
+            "[norm, one launch, norm of heads, rotation, fp8]",
+        ),
+        (models.causal("Gemma2", **WIDE, head_dim=64), "[norm, one launch, rotation, fp8]"),
+        (models.causal("Phi3", **WIDE), "[norm, fp8]"),
+    ],
+)
+def test_a_whole_layer_is_fused(
+    device, fp8_at_any_size, rewrites_of_a_gpu, family, features, autocasts
+):
+    """Each tensor is as close to stock's as the separate layers bring it."""
+    stock, tokens = models.build(family, device), models.tokens(device).repeat(8, 1)
+    stock = stock if autocasts else stock.bfloat16()
+    ours, apart = in_fp8(stock), in_fp8(stock, blocks=False)
+    with lowering.projections() as joined, torch.autocast(device, torch.bfloat16, autocasts):
+        losses = [model(tokens, labels=tokens).loss for model in (ours, apart, stock)]
+    sum(losses).backward()
+    assert set(joined) == {features, "[its norm]"}
+    assert losses[0].item() == pytest.approx(losses[2].item(), rel=0.005)
+    inherent = errors_of(apart, stock)
+    for name, error in errors_of(ours, stock).items():
+        assert 0.002 < error < 1.5 * inherent[name], name
+    report = tx.nn.coverage(ours, tokens)
+    assert (report.unfused, [each.name for each in report.not_fp8]) == ((), ["lm_head"])
+    assert report.flops == tx.nn.coverage(stock, tokens).flops
+
+
+def test_narrow_keys_and_values_follow_their_queries(monkeypatch):
+    monkeypatch.setattr(precision, "MIN_WIDTH", 100)
+    stock, tokens = models.causal("Llama", **WIDE)(), models.tokens("cpu")
+    assert left_out(in_fp8(stock), tokens) == {"lm_head": OUTPUT}
+    alone = left_out(in_fp8(stock, filter=lambda name, _: "q_proj" not in name), tokens)
+    assert alone["model.layers.0.self_attn.k_proj"] == TOO_SMALL
 
 
 @pytest.mark.parametrize("family", [models.llama, models.gpt2, models.phi3, models.gemma2])

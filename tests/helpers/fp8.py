@@ -65,9 +65,12 @@ def quantized(x, rows=1, faint=None):
     blocks = padded.view(len(padded) // rows, rows, padded.shape[1] // BLOCK, BLOCK)
     own = blocks.nan_to_num(0, torch.inf, -torch.inf).abs().amax(3, keepdim=True)
     largest = own.amax(1, keepdim=True)
+    is_faint = (own > 0) & (own < largest * (faint or 0))
     if faint:
-        largest = torch.where((own > 0) & (own < largest * faint), own, largest)
+        largest = torch.where(is_faint, own, largest)
     scales = (largest.double() / 448).float().clamp(min=torch.finfo().tiny)
+    # The signs tell a product which blocks have faint rows.
+    scales = torch.where(is_faint.any(1, keepdim=True), -scales, scales)
     return (blocks * (1 / scales)).to(E4M3), scales
 
 

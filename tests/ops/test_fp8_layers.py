@@ -219,11 +219,33 @@ def saved_by(function, tensors):
 
 
 @pytest.mark.parametrize("block", ["linear", "mlp"])
-def test_the_input_is_kept_in_fp8_and_no_copy_of_a_weight(device, block):
+def test_a_hook_gets_the_input_in_fp8_and_no_copy_of_a_weight(device, block):
     tensors = arguments(block, device, tokens=(256,), width=128, inner=384)
     large = [(x.dtype, x.numel()) for x in saved_by(in_fp8(block), tensors) if x.numel() > 256]
     pre_activations = [(torch.bfloat16, 2 * 256 * 384)] if block == "mlp" else []
     assert large == [(E4M3, 256 * 128), *pre_activations]
+
+
+@pytest.mark.parametrize("block", ["linear", "mlp"])
+@pytest.mark.parametrize(("tokens", "keeps"), [(400, True), (380, False)])
+def test_many_rows_quantise_a_weight_once_for_both_passes(device, block, tokens, keeps):
+    tensors = arguments(block, device, tokens=(tokens,), width=128, inner=384)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        ours = both_passes(in_fp8(block), tensors)
+    shapes = [x.input_shapes[0] for x in profile.events() if x.name == "torch_ext::_quantize"]
+    weights = [384, 128], [128, 384]
+    assert sum(x in weights for x in shapes) == (1 + (block == "mlp")) * (2 - keeps)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        torch.testing.assert_close(both_passes(in_fp8(block), tensors), ours, rtol=0, atol=0)
+
+
+@each_block
+def test_no_copy_of_a_weight_outlives_its_call(device, block):
+    tensors = arguments(block, device, tokens=(2000,))
+    both_passes(in_fp8(block), tensors)
+    for name in tensors.keys() & {"weight", "up", "gate", "down"}:
+        tensors[name].data.neg_()
+    check(block, tensors)
 
 
 def test_a_row_has_the_same_bits_in_any_batch(device):

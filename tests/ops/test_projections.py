@@ -76,7 +76,7 @@ def rotate(x, cos, sin, interleaved):
     return torch.cat([x * cos + turned * sin, others], -1)
 
 
-def formula(input, head_size=0, offset=0.0, head_offset=0.0, **given):
+def formula(input, head_size=0, offset=0.0, head_offset=0.0, linear=F.linear, **given):
     x, results = input, []
     if "eps" in given:
         x = norm(x, given["norm_weight"], given["eps"], offset, "centers" in given)
@@ -84,7 +84,7 @@ def formula(input, head_size=0, offset=0.0, head_offset=0.0, **given):
     for i, name in enumerate("qkv"):
         if given[f"weight{i}"] is None:
             break
-        y = product = F.linear(x, given[f"weight{i}"], given[f"bias{i}"])
+        y = product = linear(x, given[f"weight{i}"], given[f"bias{i}"])
         if head_size:
             y = y.unflatten(-1, (y.shape[-1] // head_size, head_size)).transpose(1, 2)
         if f"{name}_weight" in given:

@@ -11,6 +11,7 @@ import torch
 from torch.export.passes import move_to_device_pass
 from torch.utils._pytree import tree_leaves
 
+import torch_ext as tx
 from tests.helpers.support import ROOT, run_python
 from tests.released import record
 
@@ -60,13 +61,21 @@ def check_results(path, name, model, results):
     return blocks
 
 
+def ask_for_fp8_at_every_size(model):
+    tx.nn.convert(tx.nn.revert(model[0]))[0].precision = "fp8"
+
+
+# The changelog's upgrade steps, by the release and the program that needs one.
+UPGRADES = {("v2", "fp8_layers"): ask_for_fp8_at_every_size}
+
+
 @each("programs.py")
-def test_programs_load_their_state_dicts_and_give_the_same_results(path, device, monkeypatch):
-    # On a GPU, convert leaves calls with so few rows out of FP8. The changelog has that step.
-    monkeypatch.setattr("torch_ext._layers.precision.MIN_ROWS", 0)
+def test_programs_load_their_state_dicts_and_give_the_same_results(path, device):
     programs = programs_beside(path)
     for name, results in results_beside(path, device).items():
         model = (programs["PICKLED"] | programs["EXPORTED"])[name]().to(device)
+        if upgrade := UPGRADES.get((path.parent.name, name)):
+            upgrade(model)
         model.load_state_dict(results["state"])
         check_results(path, name, model, results)
 

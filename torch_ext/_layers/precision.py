@@ -30,6 +30,8 @@ OFF_HOPPER = "is not on a Hopper GPU"
 MIN_WIDTH = 800
 # Each call quantises the weight, which only so many rows repay. They double under each such ratio.
 MIN_ROWS, DOUBLING_WIDTHS = 2048, (1400, 1000)
+#: So many values share a scale.
+SCALE_BLOCK = 128
 DEVICES = "on the CPU or a CUDA GPU of capability 8.0 or later"
 _HEADS = ("lm_head", "head", "output", "classifier", "score")
 

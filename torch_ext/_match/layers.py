@@ -22,7 +22,8 @@ PRODUCT_DTYPE = "torch_ext_product_dtype"
 #: In the meta of a product under an adapter that cannot join it. A fusion would round otherwise
 #: while that is disabled, and DPO compares the two passes.
 STAYS_APART = "torch_ext_stays_apart"
-_OURS = ("_linear", "_fp8_linear", "_gemm_autocast", "_lora_linear")
+_LINEARS = ("_linear", "_fp8_linear", "_lora_linear")
+_OURS = (*_LINEARS, "_gemm_autocast")
 # What those take when they are a plain layer. beta counts only beside c.
 _NOT_OF_A_LAYER = ("c", "alpha_tensor", "out_dtype", "split_k", "activation")
 
@@ -112,11 +113,9 @@ def _with_late_bias(layer: Layer) -> Layer:
 
 
 def is_linear_of_ours(node: Node) -> bool:
-    """Not in FP8. A Conv1D does not count with an adapter, since it does not without one."""
+    """A Conv1D does not count with an adapter, since it does not without one."""
     call = call_of(node)
-    return (
-        call.name in ("_linear", "_lora_linear") and call.arguments["weight"].target is not torch.t
-    )
+    return call.name in _LINEARS and call.arguments["weight"].target is not torch.t
 
 
 def layer_at(product: Node) -> Layer | None:

@@ -12,7 +12,7 @@ from torch_ext._match.layers import keeps_values
 #: Marks a result of the graph whose reader takes any strides.
 IN_ANY_LAYOUT = aten.alias.default
 _TAKERS = (IN_ANY_LAYOUT, ops._norm.default)
-_PRODUCTS = ("attention", "matmul", "linear", "_linear", "_lora_linear")
+_PRODUCTS = ("attention", "matmul", "linear", "_linear", "_fp8_linear", "_lora_linear")
 _MOVES = ("permute", "getitem", "expand", "cast", "repeat_interleave")
 # Unlike a view, they copy if they must.
 _RESHAPES = ("reshape", "flatten", "unflatten", "unsqueeze")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from torch_ext._layers.precision import SCALE_BLOCK
 from torch_ext._library import ops
 from torch_ext._match import graph as graphs
 from torch_ext._match.calls import call_of, constant, value_readers
@@ -65,8 +66,10 @@ class Projections:
         found = [call_of(each.product).arguments[name] for each in self.branches]
         return found + [None] * (_MOST - len(found))
 
-    def _adapters(self) -> dict[str, Any]:
+    def options(self) -> dict[str, Any]:
         layers = [layer_at(each.product) for each in self.branches]
+        if layers[0] and layers[0].precision:
+            return {"precision": layers[0].precision}
         return adapter_arguments([layer.adapter if layer else None for layer in layers])
 
     def is_safe(self) -> bool:
@@ -107,7 +110,7 @@ class Projections:
         layers = (input, *self._operands("weight"), *self._operands("bias"))
         with in_place_of(self.branches[0].product, before=self.place):
             arguments = (*layers, *self._insert_heads(), self.joins, *of_norm)
-            joined = graph.call_function(ops._projections.default, arguments, self._adapters())
+            joined = graph.call_function(ops._projections.default, arguments, self.options())
             joined.meta["example_value"] = [*map(recorded, results)]
             for index, old in enumerate(results):
                 new = graph.call_function(operator.getitem, (joined, index))
@@ -175,6 +178,7 @@ def _join(products: list[Node]) -> None:
             "one launch": found.joins,
             "norm of heads": q.norm,
             "rotation": q.rotation,
+            "fp8": "precision" in found.options(),
         }
         named = ", ".join(name for name, present in features.items() if present)
         logger.info("joined %d projections with [%s]", len(products), named)
@@ -186,7 +190,10 @@ def join_projections(graph: Graph) -> None:
     for node in graph.nodes:
         layer = layer_at(node) if is_linear_of_ours(node) else None
         if layer and value(layer.input).dim() > 1 and graphs.is_on_gpu(layer.input):
-            groups[layer.input, value(layer.matrix).dtype, layer.dtype].append(node)
+            # In FP8, a block of scales must not span two layers.
+            is_alone = layer.precision and (constant(value(node).shape[-1]) or 1) % SCALE_BLOCK
+            kind = value(layer.matrix).dtype, layer.dtype, layer.precision
+            groups[node if is_alone else layer.input, kind].append(node)
     for group in groups.values():
         for start in range(0, len(group), _MOST):
             _join(group[start : start + _MOST])

@@ -22,6 +22,7 @@ from torch_ext._match.gates import IS_PROBE
 from torch_ext._match.graph import aten, is_tensor, recorded, value
 from torch_ext._match.loss import find_asked_losses, find_losses
 from torch_ext._match.mlp import Mlp, find_mlps, is_stored_anyway
+from torch_ext._match.normed_mlp import join_norms_with_mlps
 from torch_ext._match.norms import find_norms
 from torch_ext._match.projections import join_projections
 from torch_ext._match.residuals import fold_residuals
@@ -169,6 +170,8 @@ def fuse_converted(root: GraphModule, *, is_eager: bool) -> list[Verdict]:
             join_projections(module.graph)
             fold_residuals(module.graph)
         protect_saved_tensors(module.graph)
+        if is_eager and not objection:
+            join_norms_with_mlps(module.graph)
         module.recompile()
     return verdicts
 

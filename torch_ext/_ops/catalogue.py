@@ -161,6 +161,8 @@ OPERATORS = (
     *_forms("grouped_gemm", _grouped_gemm),
     *_forms("scaled_gemm", _scaled_gemm),
     Operator(ops._fp8_linear.default, "fp8_linear", _linear, is_composite=True),
+    Operator(ops._shared_scales_gemm.default, "scaled_gemm", _scaled_gemm, is_backward=True),
+    Operator(ops._fp8_hidden_layer.default, "scaled_gemm", _linear),
     Operator(ops._joined_projections.default, "projections", _projections),
     Operator(ops._sum_of_layers.default, "projections", _sum_of_layers, is_backward=True),
     # These may draw a mask, so a selective checkpoint must run them again.
@@ -171,6 +173,7 @@ OPERATORS = (
     Operator(ops._adapted_layer.default, "adapted", _linear),
     Operator(ops._mlp_hidden_forward.default, "adapted", _mlp_hidden_forward),
     Operator(ops.mlp.default, "mlp", _mlp),
+    Operator(ops._normed_mlp.default, "normed_mlp", _mlp, is_composite=True),
     Operator(ops._mlp_forward.default, "mlp", _mlp),
     Operator(ops._mlp_hidden_backward.default, "mlp", _mlp_hidden_backward, is_backward=True),
     Operator(ops._mlp_input_backward.default, "mlp", _mlp_input_backward, is_backward=True),

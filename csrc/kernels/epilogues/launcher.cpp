@@ -25,6 +25,9 @@ gemm::Operand rows_of(gemm::Operand operand, int64_t first, int64_t count) {
   operand.needed_k_major = operand.k_major();
   operand.view.data = operand.view.address({.row = first});
   operand.size.row = count;
+  if (gemm::Scales& scales = operand.scales; scales.by_blocks) {
+    scales.view.data = scales.view.address({.row = first / gemm::kScaleBlock});
+  }
   return operand;
 }
 
@@ -46,7 +49,7 @@ Launcher::Launcher(Product product, const Traits& traits, std::initializer_list<
     : product_(std::move(product)), traits_(traits), context_(context) {
   const auto is_aligned = [&](const MatrixView& x) { return !x || x.has_aligned_rows(cols()); };
   MatrixView& out = product_.problem.output.out;
-  out.dtype = product_.problem.a.view.dtype;
+  if (const DType dtype = product_.problem.a.view.dtype; !is_fp8(dtype)) out.dtype = dtype;
   has_aligned_tiles_ = std::ranges::all_of(tiles, is_aligned) && is_aligned(out);
   if (const auto& factors = product_.factors) {
     const int64_t offsets = factors->first_col[0] | factors->first_col[1];
@@ -90,8 +93,8 @@ std::optional<gemm::Plan> Launcher::plan_fused() const {
                terms] = product_;
   const DType dtype = problem.a.view.dtype;
   const bool has_whole_lines =
-      has_aligned_tiles_ && (problem.output.pads_rows || cols() * size_of(dtype) % kLineBytes == 0);
-  if (is_done || needs_pass || problem.k() == 0 || size_of(dtype) != 2 ||
+      has_aligned_tiles_ && (problem.output.pads_rows || cols() * 2 % kLineBytes == 0);
+  if (is_done || needs_pass || problem.k() == 0 || size_of(dtype) > 2 ||
       !(groups ? traits_.grouped : traits_.dense) || (traits_.rounds && !has_whole_lines) ||
       gemm::path_for(dtype, false, forced, context_) != gemm::Path::Hopper) {
     return std::nullopt;
@@ -101,7 +104,9 @@ std::optional<gemm::Plan> Launcher::plan_fused() const {
   if (planned_rows > 0) shape.m = planned_rows;
   shape.has_tile = traits_.has_tile;
   shape.may_gather = groups.has_value();
-  shape.keeps_operands = shape.long_epilogue = shape.out_by_vector = true;
+  shape.keeps_operands = shape.out_by_vector = true;
+  // FP8's main loop needs both consumers to keep the tensor cores busy.
+  shape.long_epilogue = !is_fp8(dtype);
   // Without inputs, a step costs about as much as a plain store through the staging buffers.
   shape.smooth_activation = traits_.tiles_in > 0;
   shape.c_bytes = 2 * traits_.tiles_in;

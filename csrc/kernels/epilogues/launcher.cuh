@@ -41,4 +41,18 @@ void Launcher::run(const E& epilogue, const MatrixView& room) {
   }
 }
 
+template <class T, class Loop, class E>
+bool Launcher::run_in_fp8(const E& epilogue) {
+  if (!plan_) return false;
+  run_dense([&](const hopper::DenseParams& params) {
+    using Producer = std::conditional_t<E::kTraits.factors == 2, hopper::PairedFp8Producer,
+                                        hopper::TmaProducer<gemm::Math::Fp8>>;
+    const hopper::WithEpilogue<hopper::DenseParams, Params<E>> all{
+        params, {epilogue, placement_of(product_.problem.output.out)}};
+    hopper::launch_gemm<hopper::DenseScheduler, Producer, Loop, Fused<T, E>>(
+        all, params.scheduler.workers.value(), context_);
+  });
+  return true;
+}
+
 }  // namespace torch_ext::epilogues

@@ -52,6 +52,11 @@ class Launcher {
   template <class T, class E>
   void run(const E& epilogue, const MatrixView& room = {});
 
+  // For FP8 operands, whose product is rounded to T, the type of `out`. They have no pass, so this
+  // returns false, having done nothing, where the fused kernel does not serve or would not gain.
+  template <class T, class Loop, class E>
+  bool run_in_fp8(const E& epilogue);
+
  private:
   template <class Params>
   using Launch = std::function<void(const Params&)>;

@@ -3,6 +3,7 @@
 #include "kernels/core/divisor.h"
 #include "kernels/core/launch.cuh"
 #include "kernels/fp8/square.cuh"
+#include "kernels/rows/chunk.cuh"
 
 namespace torch_ext::fp8 {
 namespace {
@@ -13,13 +14,17 @@ struct QuantizeParams {
   Coord size;
   // In the order of a step of the MLP: the product, and then its inputs.
   MatrixView inputs[kMaxMatrices];
-  Target targets[kMaxMatrices];
+  Layouts targets[kMaxMatrices];
   const int32_t* index;
   int64_t input_rows;
   bool by_vector;
   blocks::GatingIn<float> gating;
   const float* scores;
   float* dots;
+  // Of a norm, whose weight and bias follow its input.
+  const float2* statistics;
+  float offset;
+  DType dtype;
   Divisor square_cols, square_rows;
 };
 
@@ -38,11 +43,11 @@ struct Places {
 template <class T, int kThreads>
 class Reader {
  public:
-  TX_DEVICE Reader(const QuantizeParams& params, int input, const Coord& corner)
+  TX_DEVICE Reader(const QuantizeParams& params, int input, const Corner& corner)
       : params_(params),
         first_(static_cast<const T*>(params.inputs[input].data) +
-               Coord{0, corner.inner, 0, corner.col + Places<T, kThreads>::col()}.dot(
-                   params.inputs[input].stride)),
+               corner.matrix * params.inputs[input].stride.inner +
+               (corner.col + Places<T, kThreads>::col()) * params.inputs[input].stride.col),
         row_bytes_(params.inputs[input].stride.row * sizeof(T)),
         first_row_(corner.row),
         row_end_(corner.col + Places<T, kThreads>::col() < params.size.col ? params.size.row : 0) {}
@@ -76,7 +81,7 @@ struct Copy {
   static constexpr int kTargets = 1, kThreads = 256;
 
   template <class T>
-  TX_DEVICE static void fill(const QuantizeParams& params, const Coord& corner,
+  TX_DEVICE static void fill(const QuantizeParams& params, const Corner& corner,
                              Square<T, kThreads>* square) {
     constexpr int kInFlight = std::min(Places<T, kThreads>::kCount, 8);
     const Reader<T, kThreads> reader(params, 0, corner);
@@ -109,18 +114,65 @@ struct Copy {
   }
 };
 
+// The last step of a norm, with the bits of its own kernel.
+template <bool kIsWide>
+struct Normalise {
+  static constexpr int kTargets = 1, kThreads = 256;
+
+  template <class T>
+  TX_DEVICE static void fill(const QuantizeParams& params, const Corner& corner,
+                             Square<T, kThreads>* square) {
+    constexpr rows::Access kNarrow =
+        std::is_same_v<T, __half> ? rows::Access::Half : rows::Access::BFloat16;
+    using Chunk = rows::Chunk<kIsWide ? rows::Access::UpToFloat : kNarrow>;
+    using At = Places<T, kThreads>;
+    constexpr int kInFlight = kIsWide ? 2 : 4;
+    const auto& [input, weight, bias] = params.inputs;
+    const int col = corner.col + At::col();
+    const int row_end = col < params.size.col ? params.size.row : 0;
+    const auto of_cols = [&](const MatrixView& vector, float offset) {
+      WideVector<T> x{};
+      if (vector && row_end > 0)
+        x = load_as<float, rows::kChunk>(vector, {.col = col}, rows::kChunk);
+      return make_fragment<rows::kChunk>([&](int i) { return x[i] + offset; });
+    };
+    const auto factors = of_cols(weight, params.offset), biases = of_cols(bias, 0);
+    Largest<T> largest;
+#pragma unroll 1
+    for (int first = 0; first < At::kCount; first += kInFlight) {
+      const auto row = [&](int i) { return static_cast<int>(corner.row) + At::row(first + i); };
+      const auto chunks = make_fragment<kInFlight>([&](int i) {
+        return Chunk::load(Chunk::from_row(input, {.row = row(i)}), col, row_end - row(i));
+      });
+      const auto statistics = make_fragment<kInFlight>(
+          [&](int i) { return row(i) < row_end ? params.statistics[row(i)] : float2{}; });
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const auto x = chunks[i].values(input);
+        const float mean = statistics[i].x, scale = statistics[i].y;
+        Vector<T> result = narrow<T>(make_fragment<rows::kChunk>(
+            [&](int j) { return fmaf(multiply(x[j] - mean, scale), factors[j], biases[j]); }));
+        if (row(i) >= row_end) result = {};
+        square->put(At::row(first + i), At::col(), result);
+        largest.add(result);
+      }
+    }
+    square->finish(largest);
+  }
+};
+
 // The last target is the hidden values.
 template <bool kIsForward, bool kGated>
 struct HiddenStep {
   static constexpr int kMatrices = (kIsForward ? 1 : 2) + (kGated ? 1 : 0);
   static constexpr int kTargets = kIsForward ? 1 : kMatrices;
-  // Shared memory holds fewer blocks of several squares, which must keep as many loads in flight.
-  static constexpr int kThreads = kTargets > 1 ? 512 : 256;
+  static constexpr int kThreads = 256;
 
   template <class T>
-  TX_DEVICE static void fill(const QuantizeParams& params, const Coord& corner,
+  TX_DEVICE static void fill(const QuantizeParams& params, const Corner& corner,
                              Square<T, kThreads>* squares) {
-    constexpr int kInFlight = 2;
+    // Shared memory holds fewer blocks of several squares, which must keep as many loads in flight.
+    constexpr int kInFlight = kTargets > 1 ? 4 : 2;
     Fragment<Largest<T>, kTargets> largest{};
 #pragma unroll 1
     for (int first = 0; first < Places<T, kThreads>::kCount; first += kInFlight) {
@@ -153,7 +205,7 @@ struct HiddenStep {
   TX_DEVICE static Fragment<Vector<T>, kTargets> apply(const QuantizeParams& params,
                                                        const auto& step,
                                                        const Fragment<Vector<T>, kMatrices>& loaded,
-                                                       int64_t row, int64_t col) {
+                                                       int row, unsigned col) {
     const auto x = make_fragment<kMatrices>([&](int j) { return widen(loaded[j]); });
     const bool is_scored = kGated && params.scores != nullptr && row < params.size.row;
     const float score = is_scored ? params.scores[row] : 1;
@@ -179,10 +231,11 @@ struct HiddenStep {
   }
 };
 
-TX_DEVICE Coord corner_of(const QuantizeParams& params, int block) {
+TX_DEVICE Corner corner_of(const QuantizeParams& params, int block) {
   const int row = block / params.square_cols;
-  return {0, row / params.square_rows, row % params.square_rows * kScaleBlock,
-          block % params.square_cols * kScaleBlock};
+  const auto start_of = [](int square) { return static_cast<unsigned>(square) * kScaleBlock; };
+  return {static_cast<unsigned>(row / params.square_rows), start_of(row % params.square_rows),
+          start_of(block % params.square_cols)};
 }
 
 template <class T, class Step>
@@ -191,12 +244,14 @@ __global__ void __launch_bounds__(Step::kThreads, Step::kTargets * sizeof(T) == 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ uint4 memory[];
   auto* const squares = reinterpret_cast<Square<T, Step::kThreads>*>(memory);
-  const Coord corner = corner_of(params, blockIdx.x);
+  // From the end, which the kernel before this one has left in L2.
+  const Corner corner = corner_of(params, gridDim.x - 1 - blockIdx.x);
   wait_for_previous_kernel();
   Step::fill(params, corner, squares);
   __syncthreads();
 #pragma unroll 1
-  for (int i = 0; i < Step::kTargets; ++i) squares[i].write(params.targets[i], corner, params.size);
+  for (int i = 0; i < Step::kTargets; ++i)
+    squares[i].write(params.targets[i], corner, params.size.row, params.size.col);
 #else
   __trap();
 #endif
@@ -206,7 +261,7 @@ template <class Step>
 void run(QuantizeParams params, const Context& context) {
   params.square_cols = Divisor(static_cast<int>(ceil_div(params.size.col, kScaleBlock)));
   params.square_rows = Divisor(static_cast<int>(ceil_div(params.size.row, kScaleBlock)));
-  visit_floating(params.inputs[0].dtype, [&]<class T>(Type<T>) {
+  visit_floating(params.dtype, [&]<class T>(Type<T>) {
     if constexpr (Float16<T> || (std::is_same_v<T, float> && std::is_same_v<Step, Copy>)) {
       constexpr int kBytes = Step::kTargets * sizeof(Square<T, Step::kThreads>);
       const Coord& size = params.size;
@@ -224,6 +279,7 @@ void run(QuantizeParams params, const Context& context) {
 template <bool kIsForward>
 void run_hidden(QuantizeParams params, const Hidden& hidden, const Context& context) {
   params.size = hidden.size;
+  params.dtype = hidden.up.dtype;
   params.input_rows = hidden.size.row;
   params.gating = hidden.gating;
   params.scores = hidden.scores;
@@ -239,8 +295,24 @@ void quantize(const MatrixView& input, const Coord& size, const int32_t* index, 
     return quantize(input.transposed(), size.transposed(), nullptr, size.col,
                     {target.transposed, target.plain}, context);
   }
-  run<Copy>({size, {input}, {target}, index, input_rows, input.has_whole_vectors(size.col)},
-            context);
+  QuantizeParams params{size,  {input},    {target},
+                        index, input_rows, input.has_whole_vectors(size.col)};
+  params.dtype = input.dtype;
+  run<Copy>(params, context);
+}
+
+void quantize_normalised(const rows::NormForward& norm, DType dtype, const Target& target,
+                         const Context& context) {
+  const MatrixView& input = norm.sum ? norm.sum : norm.input;
+  (input.dtype == dtype
+       ? run<Normalise<false>>
+       : run<Normalise<true>>)({.size = {1, 1, norm.rows, norm.cols},
+                                .inputs = {input, norm.weight, norm.bias},
+                                .targets = {target},
+                                .statistics = norm.statistics,
+                                .offset = norm.weight ? static_cast<float>(norm.offset) : 1,
+                                .dtype = dtype},
+                               context);
 }
 
 void quantize_hidden(const Hidden& hidden, const Context& context) {

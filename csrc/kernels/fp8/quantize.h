@@ -6,6 +6,7 @@
 #include "kernels/core/context.h"
 #include "kernels/fp8/recipe.h"
 #include "kernels/gemm/math.h"
+#include "kernels/rows/norm.h"
 
 namespace torch_ext::fp8 {
 
@@ -16,9 +17,8 @@ using gemm::kScaleBlock;
 struct Quantized {
   // Absent if it is not wanted.
   MatrixView values;
+  // If they share, each row has that of its block, unless it is faint beside it.
   gemm::Scales scales;
-  // Each row has a scale, which is that of its block unless the row is faint beside it.
-  bool shares = false;
 };
 
 struct Target {
@@ -34,6 +34,11 @@ struct Target {
 // it has no such row.
 void quantize(const MatrixView& input, const Coord& size, const int32_t* index, int64_t input_rows,
               const Target& target, const Context& context);
+
+// Of a norm's result in `dtype`, of 16 bits, from the statistics that the norm's kernel has left.
+// The input has that type or fp32, in aligned rows of whole chunks.
+void quantize_normalised(const rows::NormForward& norm, DType dtype, const Target& target,
+                         const Context& context);
 
 // The pointwise step of an MLP, on matrices of 16 bits whose rows are aligned and hold whole
 // blocks.

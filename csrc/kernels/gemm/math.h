@@ -54,6 +54,8 @@ struct Scales {
   MatrixView view;
   // Whether its rows stand for blocks of rows, which only b's may. Else their stride is 0 or 1.
   bool by_blocks = false;
+  // The rows of a block have equal scales, unless those are all negative.
+  bool shares = false;
 
   bool differ_by_row() const { return view.stride.row != 0 && !by_blocks; }
 };

@@ -32,18 +32,24 @@ TX_DEVICE auto factors_of(const Norm& job, const Team<kAccess>& team) {
   return team.read_shared(job.weight, job.weight ? job.offset : 1);
 }
 
-// A function from a place to the values less their mean, and to 0 past the row's end.
+// Or 0, for a norm that does not centre.
 template <bool kPlain, Access kAccess, class Row>
-TX_DEVICE auto centred(const Norm& job, Team<kAccess>& team, const Row& x) {
+TX_DEVICE auto mean_of(const Norm& job, Team<kAccess>& team, const Row& x) {
   Fragment<typename Team<kAccess>::Compute, 1> mean{};
   if (!kPlain && job.centers) {
     team.for_each_chunk([&](const Place& at) { mean[0] = add_values(mean[0], x(at)); });
     // A true division, so that a constant row gives zeros.
     mean[0] = team.totals(mean)[0] / static_cast<typename Team<kAccess>::Compute>(job.cols);
   }
+  return mean[0];
+}
+
+// A function from a place to the values less their mean, and to 0 past the row's end.
+template <class Row, class Compute>
+TX_DEVICE auto centred(const Row& x, Compute mean) {
   return [&x, mean](const Place& at) {
     const auto values = x(at);
-    return make_fragment<kChunk>([&](int i) { return i < at.count ? values[i] - mean[0] : 0; });
+    return make_fragment<kChunk>([&](int i) { return i < at.count ? values[i] - mean : 0; });
   };
 }
 
@@ -73,7 +79,8 @@ __global__ void __launch_bounds__(kMaxTeam, forward_threads_per_sm(kPlain) / kMa
       return Chunk<kAccess>::rounded(kind, job.residual ? add(input(at), residual(at)) : input(at));
     });
     const auto x = [&](const Place& at) { return sums(at).values(kind); };
-    const auto from_mean = centred<kPlain>(job, team, x);
+    const auto mean = mean_of<kPlain>(job, team, x);
+    const auto from_mean = centred(x, mean);
     Fragment<typename Team<kAccess>::Compute, 1> squares{};
     team.for_each_chunk([&](const Place& at) {
       team.write(job.sum, at, x(at));
@@ -81,6 +88,10 @@ __global__ void __launch_bounds__(kMaxTeam, forward_threads_per_sm(kPlain) / kMa
       squares[0] = add_products(squares[0], values, values);
     });
     const auto scale = row_factor(job, team.means(squares)[0]);
+    if (job.statistics != nullptr) {
+      if (team.leads_row()) job.statistics[team.row()] = make_float2(mean, scale);
+      return;
+    }
     team.for_each_chunk([&](const Place& at) {
       const auto values = from_mean(at);
       const auto factor = factors(at);
@@ -168,7 +179,7 @@ __global__ void __launch_bounds__(kMaxTeam, 1)
       const auto factor = factors(at);
       return make_fragment<kChunk>([&](int i) { return multiply(grad[i], factor[i]); });
     };
-    const auto from_mean = centred<kPlain>(job, team, x);
+    const auto from_mean = centred(x, mean_of<kPlain>(job, team, x));
     Fragment<Compute, kPlain ? 2 : 3> sums{};
     team.for_each_chunk([&](const Place& at) {
       const auto values = from_mean(at);

@@ -19,6 +19,8 @@ struct Norm {
 struct NormForward : Norm {
   MatrixView bias, residual;
   MatrixView result, sum;
+  // In place of the result, for a kernel that goes on: each row's mean or 0, and its factor.
+  float2* statistics = nullptr;
 };
 
 // The input is the sum, if there was one. Any gradient but the first may be absent.

@@ -60,6 +60,7 @@ class Team {
   TX_DEVICE int in_block() const { return in_block_; }
   TX_DEVICE int number() const { return blockIdx.x * teams_.per_block + in_block_; }
   TX_DEVICE int64_t row() const { return row_; }
+  TX_DEVICE bool leads_row() const { return lane_ == 0 && row_ < teams_.rows; }
 
   // All teams of a block take every turn, for the barriers' sake. Past the last row, no chunk has
   // any values.

@@ -1,5 +1,7 @@
 // The step between two layers on CUDA: describes the tensors to the kernels.
 #include "kernels/blocks/hidden.h"
+#include "kernels/fp8/hidden_layer.h"
+#include "ops/blocks/fp8_hidden.h"
 #include "ops/blocks/own_layers.h"
 #include "ops/products/grouped_cuda.h"
 
@@ -53,6 +55,34 @@ void step_forward_cuda(const Layer& layer, const Tensor& product, const Gating& 
   }
   CudaContext context = context_for_products(hidden);
   blocks::hidden_forward(std::move(described), gating, matrix_view(hidden), context);
+}
+
+bool hidden_layer_cuda(const HiddenLayer& layer, const Quantized& hidden,
+                       const Tensor& pre_activations) {
+  const auto& [input, weight, bias, dtype, is_gated, gating, keeps] = layer;
+  const auto is_plain = [](const Quantized& x) {
+    return x.values.scalar_type() == at::kFloat8_e4m3fn && x.values.numel() > 0 &&
+           x.scales.is_contiguous();
+  };
+  if (!can(hidden.values.device(), Ability::Fp8) || !is_plain(input) || !is_plain(weight))
+    return false;
+  const int64_t inner = hidden.values.size(1), k = input.values.size(1);
+  const Coord size{1, 1, input.values.size(0), weight.values.size(0)};
+  check_dimensions(size.row, size.col, k);
+  epilogues::Product product{
+      .problem = {size,
+                  {matrix_view(input.values), size, size.row, k},
+                  {matrix_view(weight.values), size, size.col, k},
+                  {.out = matrix_view(pre_activations), .bias = matrix_view(bias)}},
+      .forced = forced_route()};
+  product.problem.output.out.dtype = to_dtype(dtype);
+  product.problem.a.scales = {matrix_view(input.scales).transposed()};
+  product.problem.b.scales = {matrix_view(weight.scales).transposed(), /*by_blocks=*/true};
+  if (is_gated) product.factors = {inner, {inner, 0}};
+  CudaContext context = context_for_products(hidden.values);
+  return fp8::hidden_layer(std::move(product), gating,
+                           {matrix_view(hidden.values), {matrix_view(hidden.scales).transposed()}},
+                           context);
 }
 
 void step_backward_cuda(const Layer& layer, const Tensor& product, const Gating& gating,

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/constant_pad_nd.h>
 
+#include "ops/blocks/fp8_hidden.h"
 #include "ops/products/scaled.h"
 #include "ops/reduce/operators.h"
 #include "ops/splitk/operator.h"
@@ -32,18 +33,27 @@ class Fp8Layers final : public TwoLayers {
   }
 
   std::pair<Tensor, Operand> to_hidden(const Operand& input, const Factors& bias,
-                                       bool /*keeps*/) const override {
+                                       bool keeps) const override {
     const at::ScalarType dtype = experts ? dtype_beside_scores(up.scalar_type()) : up.scalar_type();
+    const Quantized& rows = input.layouts.plain;
+    const OptionalTensor biases = joined_bias(bias.gate, bias.up, 0);
+    if (!experts) {
+      const Layouts weight = quantized_first(layouts_beside(rows));
+      if (kept_weights != nullptr) kept_weights->first = weight.transposed;
+      const auto [values, scales, pre_activations] =
+          call(HiddenLayer{rows, weight.plain, biases, dtype, is_gated(), gating, keeps});
+      return {pre_activations, {.layouts = {{values, scales}}}};
+    }
     const Tensor pre_activations =
-        multiply(input.layouts.plain, quantized_first({kWeightGrain}).plain,
-                 {.bias = joined_bias(bias.gate, bias.up, 0), .out_dtype = dtype});
+        multiply(rows, quantized_first({kWeightGrain}).plain, {.bias = biases, .out_dtype = dtype});
     return {pre_activations,
             {.layouts = {quantize_hidden({pre_activations, is_gated(), gating, experts.scores})}}};
   }
 
   Tensor from_hidden(const Operand& hidden, const GemmArgs& last,
                      const Tensor& like) const override {
-    const Quantized weight = quantize(down, {kWeightGrain}).plain;
+    const auto [weight, transposed, sums] = quantize(down, layouts_beside(hidden.layouts.plain));
+    if (kept_weights != nullptr) kept_weights->down = transposed;
     if (experts) return multiply(hidden.layouts.plain, weight, last);
     const Tensor result = run_scaled_gemm(product_of(hidden.layouts.plain, weight, last, {}, like));
     return like.dim() == 1 ? result.squeeze(0) : result;
@@ -51,9 +61,11 @@ class Fp8Layers final : public TwoLayers {
 
   Gradients through_hidden(Operand& grad, const Tensor& pre_activations,
                            const Request& wanted) const override {
-    const Tensor hidden_grad = multiply(std::exchange(grad.layouts.plain, {}),
-                                        quantize(down, {.transposed = kWeightGrain}).transposed,
-                                        {.out_dtype = pre_activations.scalar_type()});
+    const bool was_kept = kept_weights != nullptr && kept_weights->down;
+    const Tensor hidden_grad = multiply(
+        std::exchange(grad.layouts.plain, {}),
+        was_kept ? kept_weights->down : quantize(down, {.transposed = kWeightGrain}).transposed,
+        {.out_dtype = pre_activations.scalar_type()});
     const auto [grads, hidden, score_grads] = quantize_hidden_backward(
         {pre_activations, is_gated(), gating, experts.scores}, hidden_grad,
         {only_if(wanted.input.has_value(), Grain::Row),
@@ -65,8 +77,11 @@ class Fp8Layers final : public TwoLayers {
   }
 
   Tensor to_input(Operand& grads, at::ScalarType dtype) const override {
-    return multiply(std::exchange(grads.layouts.plain, {}),
-                    quantized_first({.transposed = kWeightGrain}).transposed, {.out_dtype = dtype});
+    const bool was_kept = kept_weights != nullptr && kept_weights->first;
+    return multiply(
+        std::exchange(grads.layouts.plain, {}),
+        was_kept ? kept_weights->first : quantized_first({.transposed = kWeightGrain}).transposed,
+        {.out_dtype = dtype});
   }
 
   Tensor sum_over_rows(const Operand& x, const Operand& y, at::ScalarType dtype) const override {
@@ -86,7 +101,12 @@ class Fp8Layers final : public TwoLayers {
   }
 
   Layouts quantized_first(const Wanted& layouts) const {
-    return gate.defined() ? quantize(gate, layouts, {}, up) : quantize(up, layouts);
+    return gate.defined() ? quantize_joined({gate, up}, -2, layouts) : quantize(up, layouts);
+  }
+
+  // Of a weight in the forward pass.
+  Wanted layouts_beside(const Quantized& rows) const {
+    return weight_layouts(down.sym_sizes(), rows, kept_weights != nullptr);
   }
 
   Tensor multiply(const Quantized& a, const Quantized& b, const GemmArgs& epilogue) const {

@@ -43,9 +43,11 @@ TwoLayers::Forward TwoLayers::first_forward(const Tensor& input, const Factors& 
                                             bool keeps) const {
   // The experts' input has more rows by place than by token, and so is made again.
   const bool keeps_input = keeps && !experts;
-  Forward out{.input = operand_of(as_rows(input),
-                                  {Grain::Row, only_if(keeps_input, kTransposedInputGrain)},
-                                  up.sym_size(-2))};
+  Forward out{.input = quantized_input != nullptr
+                           ? Operand{.layouts = std::exchange(*quantized_input, {})}
+                           : operand_of(as_rows(input),
+                                        {Grain::Row, only_if(keeps_input, kTransposedInputGrain)},
+                                        up.sym_size(-2))};
   std::tie(out.pre_activations, out.hidden) = to_hidden(out.input, bias, keeps);
   out.input = {.layouts = {.transposed = out.input.layouts.transposed}};
   if (!keeps) out.pre_activations.reset();

@@ -33,6 +33,11 @@ struct ExpertAdapter {
 // Of up and of down. Either may be undefined.
 using ExpertAdapters = std::array<ExpertAdapter, 2>;
 
+// In FP8: the transposed weights, where the forward pass has made them for the backward pass.
+struct KeptWeights {
+  Quantized first, down;
+};
+
 // A pass needs only the weights that it multiplies by.
 struct Layers {
   // Experts have both factors in `up`, as factors_of takes them apart.
@@ -45,6 +50,9 @@ struct Layers {
   // In the backward pass: that product, if the caller has made it.
   Tensor hidden_grad;
   ExpertAdapters* expert_adapters = nullptr;
+  // For an MLP in FP8: its input, if the caller has quantised it, and a place for those weights.
+  Layouts* quantized_input = nullptr;
+  KeptWeights* kept_weights = nullptr;
 
   bool is_gated() const { return gate.defined() || experts; }
   c10::SymInt inner_width() const { return down.defined() ? down.sym_size(-1) : up.sym_size(0); }

@@ -1,6 +1,7 @@
 // What operators share that are made of private steps, with an autograd function around them.
 #pragma once
 
+#include <ATen/ops/empty_strided.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "ops/common/arguments.h"
@@ -12,6 +13,11 @@ inline Tensor as_rows(const Tensor& x) {
   if (x.dim() == 2) return x;
   const c10::SymInt rows = c10::multiply_integers(x.sym_sizes().slice(0, x.dim() - 1));
   return x.reshape_symint({rows, x.sym_size(-1)});
+}
+
+// A result for autograd, whose values nothing reads before they are set, or at all.
+inline Tensor without_values(c10::SymIntArrayRef shape, const at::TensorOptions& options) {
+  return at::empty_strided_symint(shape, c10::SymDimVector(shape.size(), 0), options);
 }
 
 // The length of a row that starts on a cache line.

@@ -3,7 +3,6 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_strided.h>
 
 #include "ops/common/layer_checks.h"
 #include "ops/mlp/mlp.h"
@@ -15,7 +14,8 @@ namespace {
 
 struct MlpNode {
   enum Input : uint8_t { kInput, kUp, kDown, kGate, kUpBias, kGateBias, kDownBias, kResidual };
-  // With adapters, their six tensors follow, and then what their passes keep.
+  // With adapters, their six tensors follow, and then what their passes keep. In FP8, any
+  // copies of the weights do.
   static constexpr size_t kAdapters = kResidual + 1, kKept = kAdapters + 2 * kMostAdapters;
   // These are saved in the places of the two addends. Only FP8 has the second.
   static constexpr size_t kPreActivations = kDownBias, kInputScales = kResidual;
@@ -24,11 +24,16 @@ struct MlpNode {
   static Tensor forward(AutogradContext* context, const Op& args, const Op& to) {
     variable_list saved = tensors_of(args);
     MlpAdapters passes = args.adapter_passes();
-    const TwoLayers::Forward pass = run(args, passes);
+    KeptWeights weights;
+    Mlp keeping = args;
+    if (requires_grad(to.input) && args.hidden == nullptr) keeping.kept_weights = &weights;
+    const TwoLayers::Forward pass = run(keeping, passes);
     saved[kPreActivations] = pass.pre_activations;
     if (args.precision == Precision::Fp8) {
       saved[kInput] = pass.input.layouts.transposed.values;
       saved[kInputScales] = pass.input.layouts.transposed.scales;
+      saved.insert(saved.end(), {weights.first.values, weights.first.scales, weights.down.values,
+                                 weights.down.scales});
     } else {
       const variable_list readers{to.up, to.gate.value_or(Tensor()), to.adapters[0].a,
                                   to.adapters[1].a};
@@ -78,9 +83,8 @@ struct MlpNode {
     if (args.hidden != nullptr) {
       const KernelGuard guard;
       auto pass = args.first_half(passes, /*keeps=*/true, *args.hidden);
-      const auto shape = layer_shape(args.input, args.down);
-      pass.result = at::empty_strided_symint(shape, c10::SymDimVector(shape.size(), 0),
-                                             args.input.options().dtype(args.result_dtype()));
+      pass.result = without_values(layer_shape(args.input, args.down),
+                                   args.input.options().dtype(args.result_dtype()));
       return pass;
     }
     if (passes) {
@@ -108,10 +112,16 @@ struct MlpNode {
                    .pre_activations = passes.first.is_wanted(),
                    .hidden = passes.down.wants_input(),
                    .down_by_columns = is_by_columns(args.down)};
-    const Operand input =
-        args.precision == Precision::Fp8
-            ? Operand{.layouts = {.transposed = {args.input, saved[kInputScales]}}}
-            : Operand{args.input};
+    const Operand input = args.precision == Precision::Fp8
+                              ? Operand{.layouts = {.transposed = {args.input, saved[kInputScales],
+                                                                   kTransposedInputGrain}}}
+                              : Operand{args.input};
+    KeptWeights weights;
+    if (args.precision == Precision::Fp8) {
+      const auto kept = at::TensorList(saved).slice(inputs.count());
+      weights = {{kept[0], kept[1]}, {kept[2], kept[3]}};
+      args.kept_weights = &weights;
+    }
     variable_list grads(inputs.count());
     Gradients out = passes.down
                         ? through_adapted_down(args, passes.down, grad, saved, wanted, grads)

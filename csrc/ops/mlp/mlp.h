@@ -22,6 +22,8 @@ struct MlpAdapters {
 
 struct Mlp {
   static constexpr const char* kName = "mlp";
+  static constexpr const char* kPositional = "Tensor input, Tensor up, Tensor down";
+  static std::string keywords();
   Tensor input;  // [..., H]
   Tensor up;     // [I, H]
   Tensor down;   // [N, I]
@@ -34,6 +36,9 @@ struct Mlp {
   PerLayer adapters;
   // The first two are the halves of one. Otherwise the gate's mask is drawn first.
   bool is_joined = false;
+  // No arguments, but as in Layers. Beside the first, `input` needs no values.
+  Layouts* quantized_input = nullptr;
+  KeptWeights* kept_weights = nullptr;
 
   static auto fields(auto& x) {
     return std::tie(x.input, x.up, x.down, x.gate, x.up_bias, x.gate_bias, x.down_bias,

@@ -73,7 +73,9 @@ std::unique_ptr<TwoLayers> Mlp::layers(Terms terms, Tensor hidden_grad) const {
                                    .down = down,
                                    .gating = gating,
                                    .terms = std::move(terms),
-                                   .hidden_grad = std::move(hidden_grad)});
+                                   .hidden_grad = std::move(hidden_grad),
+                                   .quantized_input = quantized_input,
+                                   .kept_weights = kept_weights});
 }
 
 MlpAdapters Mlp::adapter_passes() const {
@@ -132,12 +134,15 @@ std::tuple<Tensor, Tensor> MlpForward::run() const {
   return {pass.result, pass.pre_activations};
 }
 
-TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  const std::string positional = "Tensor input, Tensor up, Tensor down";
-  const std::string keywords = c10::str(
+std::string Mlp::keywords() {
+  return c10::str(
       "Tensor? gate=None, Tensor? up_bias=None, Tensor? gate_bias=None, Tensor? down_bias=None, "
       "str activation='silu', Tensor? residual=None, str? precision=None, ",
       kGatingOptions);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  const std::string positional = Mlp::kPositional, keywords = Mlp::keywords();
   BlockOperator<Mlp>::define(library, positional, keywords);
   BlockOperator<LoraMlp>::define(library, positional,
                                  keywords + ", " + adapters_schema() + ", bool is_joined=False");

@@ -1,5 +1,4 @@
-// One layer in FP8. It keeps its input only as the weight's gradient reads it. The weight is
-// quantised again in the backward pass: a kept copy would undo FSDP's sharding.
+// One layer in FP8. It keeps its input only as the weight's gradient reads it.
 #include "ops/products/gemm_backward.h"
 #include "ops/products/scaled.h"
 #include "ops/quantize/precision.h"
@@ -11,9 +10,9 @@ at::ScalarType result_dtype(const GemmArgs& args) {
   return args.out_dtype.value_or(args.a.scalar_type());
 }
 
-ScaledArgs quantized_layer(const Quantized& input, GemmArgs args) {
+ScaledArgs quantized_layer(const Quantized& input, const Quantized& weight, GemmArgs args) {
   args.out_dtype = result_dtype(args);
-  return product_of(input, quantize(args.b.t(), {kWeightGrain}).plain, args, {}, args.a);
+  return product_of(input, weight, args, {}, args.a);
 }
 
 Tensor layer_formula(GemmArgs args) {
@@ -27,7 +26,8 @@ Tensor layer_formula(GemmArgs args) {
   return run_gemm(args).to(dtype);
 }
 
-// Of the input, saved_[kA] has the values and saved_[kExtra] the scales.
+// Of the input, saved_[kA] has the values and saved_[kExtra] the scales. Any copy of the weight
+// follows.
 class Fp8Backward final : public ProductBackward {
  public:
   using ProductBackward::ProductBackward;
@@ -37,9 +37,13 @@ class Fp8Backward final : public ProductBackward {
     const bool keeps_input = b.requires_grad() || requires_grad(args.scaling.alpha.tensor);
     const Layouts input =
         quantize(as_rows(args.a), {Grain::Row, only_if(keeps_input, kTransposedInputGrain)});
-    variable_list outputs = outputs_of(quantized_layer(input.plain, args), keeps_pre_activation);
+    const Layouts weight = quantize(
+        args.b.t(), weight_layouts(args.b.t().sym_sizes(), input.plain, a.requires_grad()));
+    variable_list outputs =
+        outputs_of(quantized_layer(input.plain, weight.plain, args), keeps_pre_activation);
     args.a = input.transposed.values;
-    return save(context, a, b, args, std::move(outputs), input.transposed.scales);
+    return save(context, a, b, args, std::move(outputs),
+                {input.transposed.scales, weight.transposed.values, weight.transposed.scales});
   }
 
  private:
@@ -59,9 +63,10 @@ class Fp8Backward final : public ProductBackward {
       return options_.by_columns[kB] ? run_scaled_gemm(product_of(outer, input(), epilogue)).t()
                                      : run_scaled_gemm(product_of(input(), outer, epilogue));
     }
-    const Layouts weight = quantize(saved_[kB].t(), {.transposed = kWeightGrain});
+    Quantized weight{saved_[kExtra + 1], saved_[kExtra + 2]};
+    if (!weight) weight = quantize(saved_[kB].t(), {.transposed = kWeightGrain}).transposed;
     return run_scaled_gemm(
-        product_of(std::exchange(layouts.plain, {}), weight.transposed, epilogue, {}, grad));
+        product_of(std::exchange(layouts.plain, {}), weight, epilogue, {}, grad));
   }
 
   Tensor used_part(Input operand) const override {
@@ -78,7 +83,7 @@ class Fp8Backward final : public ProductBackward {
     return *grad_;
   }
 
-  Quantized input() const { return {saved_[kA], saved_[kExtra]}; }
+  Quantized input() const { return {saved_[kA], saved_[kExtra], kTransposedInputGrain}; }
 
   mutable std::optional<Layouts> grad_;
 };
@@ -101,7 +106,9 @@ Tensor fp8_product(const GemmArgs& args, const Uncast& uncast) {
     return layer_formula(args);
   }
   if (!tracks_gradient(args)) {
-    return run_scaled_gemm(quantized_layer(quantize(as_rows(args.a), {Grain::Row}).plain, args));
+    const Quantized input = quantize(as_rows(args.a), {Grain::Row}).plain;
+    return run_scaled_gemm(
+        quantized_layer(input, quantize(args.b.t(), {kWeightGrain}).plain, args));
   }
   return ProductFunction<GemmArgs, Fp8Backward>::record(args, uncast)[0];
 }

@@ -25,17 +25,20 @@ bool is_packed(const Tensor& grad, const c10::SymInt& k, at::ScalarType dtype) {
 
 variable_list ProductBackward::save(AutogradContext* context, const Tensor& a, const Tensor& b,
                                     const GemmArgs& args, variable_list outputs,
-                                    const Tensor& extra) {
+                                    at::TensorList extra) {
   const auto& [c, alpha, beta] = args.scaling;
   SavedInputs::save(context, {a, b, c, args.bias, alpha.tensor, beta.tensor});
   const Tensor none;
-  SavedInputs::save_tensors(context,
-                            {b.requires_grad() || requires_grad(alpha.tensor) ? args.a : none,
-                             a.requires_grad() || requires_grad(alpha.tensor) ? args.b : none,
-                             requires_grad(beta.tensor) ? c.value_or(none) : none, none,
-                             alpha.tensor.value_or(none), beta.tensor.value_or(none),
-                             args.activation != Activation::None ? outputs.back() : none, extra},
-                            {kB});
+  variable_list saved{b.requires_grad() || requires_grad(alpha.tensor) ? args.a : none,
+                      a.requires_grad() || requires_grad(alpha.tensor) ? args.b : none,
+                      requires_grad(beta.tensor) ? c.value_or(none) : none,
+                      none,
+                      alpha.tensor.value_or(none),
+                      beta.tensor.value_or(none),
+                      args.activation != Activation::None ? outputs.back() : none};
+  saved.insert(saved.end(), extra.begin(), extra.end());
+  saved.resize(std::max(saved.size(), kExtra + 1));
+  SavedInputs::save_tensors(context, std::move(saved), {kB});
   save_numbers(context, args.scaling);
   const Options options{
       args.activation, args.b.scalar_type(), {is_by_columns(a), is_by_columns(b)}};

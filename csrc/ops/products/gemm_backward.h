@@ -37,9 +37,9 @@ class ProductBackward {
     return {result, pre_activation};
   }
 
-  // Passes the outputs on. `extra` is the subclass's.
+  // Passes the outputs on. `extra` are the subclass's, from kExtra on.
   static variable_list save(AutogradContext* context, const Tensor& a, const Tensor& b,
-                            const GemmArgs& args, variable_list outputs, const Tensor& extra = {});
+                            const GemmArgs& args, variable_list outputs, at::TensorList extra = {});
 
   virtual Tensor gradient_of(Input operand, const Tensor& grad, const Factor& alpha,
                              at::ScalarType dtype) const = 0;

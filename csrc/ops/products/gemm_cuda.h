@@ -33,7 +33,8 @@ inline void add_scales(gemm::Problem& problem, const GemmArgs& args, MatrixView 
   of_b.stride.row = broadcast_stride(args.b_scale, -1);
   of_b.stride.col = broadcast_stride(args.b_scale, -2);
   problem.a.scales = {of_a};
-  problem.b.scales = {of_b, args.b_scale.size(-1) != args.b.size(-1) && args.b_scale.size(-1) > 1};
+  problem.b.scales = {of_b, args.b_scale.size(-1) != args.b.size(-1) && args.b_scale.size(-1) > 1,
+                      args.b_shares};
 }
 
 // The backend, which takes checked arguments.

@@ -21,6 +21,8 @@ struct GemmArgs {
   // For the CUDA backend, beside FP8 operands. They have the operands' ranks, and suit
   // gemm::Scales.
   Tensor a_scale, b_scale;
+  // b has Grain::Shared.
+  bool b_shares = false;
   // For gemm's backends, in place of the pre-activation: it gets a @ b, in the type of the sums.
   Tensor product;
 

@@ -159,6 +159,7 @@ ScaledArgs product_of(const Quantized& a, const Quantized& b, GemmArgs product,
   };
   product.a = shaped(a.values);
   product.b = b.values.mT();
+  product.b_shares = b.grain == Grain::Shared;
   return {std::move(product), shaped(a.scales.mT()), b.scales, as_optional(offsets), true};
 }
 
@@ -181,13 +182,26 @@ void emulate_scaled_gemm(const ScaledArgs& args, const Tensor& out) {
   args.product.pre_activation.copy_(pre_activation);
 }
 
+Tensor SharedScalesProduct::run() const {
+  ScaledArgs args = *this;
+  args.product.b_shares = true;
+  Tensor out = ScaledOperator<ScaledArgs>::allocate_result(args);
+  if (out.is_meta() || out.numel() == 0) return out;
+  if constexpr (kHasCuda) {
+    if (out.is_cuda()) scaled_gemm_cuda(args, out);
+  }
+  if (!out.is_cuda()) emulate_scaled_gemm(args, out);
+  return out;
+}
+
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   using enum c10::DispatchKey;
-  define_product<ScaledArgs>(
-      library,
+  const std::string arguments =
       "Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? alpha_tensor, Tensor? beta_tensor, "
       "float alpha, float beta, ScalarType? out_dtype, int? split_k, str? activation, "
-      "Tensor? a_scale, Tensor? b_scale, Tensor? offsets, bool on_blocks");
+      "Tensor? a_scale, Tensor? b_scale, Tensor? offsets, bool on_blocks";
+  define_product<ScaledArgs>(library, arguments);
+  define_step<SharedScalesProduct>(library, "(" + arguments + ") -> Tensor");
   implement_product<ScaledArgs, emulate_scaled_gemm>(library, CPU);
   implement_packed<ScaledArgs, scaled_autograd>(library, Autograd);
   implement_packed<ScaledArgs, scaled_formula>(library, FuncTorchDynamicLayerFrontMode);

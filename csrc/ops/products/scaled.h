@@ -33,8 +33,17 @@ struct ScaledArgs {
   void check_memory(const Tensor& out) const;
 };
 
-// Through the dispatcher, so with autograd.
-inline Tensor run_scaled_gemm(const ScaledArgs& args) { return call(args); }
+// The same for a weight's gradient, whose caller vouches for b_shares. It has no autograd.
+struct SharedScalesProduct : ScaledArgs {
+  static constexpr const char* kName = "_shared_scales_gemm";
+
+  Tensor run() const;
+};
+
+// Through the dispatcher.
+inline Tensor run_scaled_gemm(const ScaledArgs& args) {
+  return args.product.b_shares ? call(SharedScalesProduct{args}) : call(args);
+}
 
 // The arguments of a @ b.T, with the epilogue of `product`. The rows of `a` take the shape of the
 // leading dimensions of `like`, if that is defined. `offsets` are multiples of a block.
@@ -46,6 +55,8 @@ std::pair<Tensor, Tensor> full_rank_scales(const ScaledArgs& args);
 
 // A backend for any device: the fp32 product of the dequantised operands.
 void emulate_scaled_gemm(const ScaledArgs& args, const Tensor& out);
+
+void scaled_gemm_cuda(const ScaledArgs& args, const Tensor& out);
 
 // linear with precision="fp8", of an input [..., M, K] and a transposed weight. With autograd.
 Tensor fp8_product(const GemmArgs& args, const Uncast& uncast);

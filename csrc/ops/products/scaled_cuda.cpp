@@ -16,6 +16,8 @@ Tensor with_adjacent_rows(const Tensor& scale) {
   return scale.movedim(-1, 0).contiguous().movedim(0, -1);
 }
 
+}  // namespace
+
 void scaled_gemm_cuda(const ScaledArgs& args, const Tensor& out) {
   GemmArgs product = args.product;
   if (!can(out.device(), Ability::Fp8) || product.a.numel() == 0 || product.b.numel() == 0) {
@@ -34,8 +36,6 @@ void scaled_gemm_cuda(const ScaledArgs& args, const Tensor& out) {
   CudaContext context = context_for_products(out);
   gemm::run_grouped(problem, groups, forced_route(), context);
 }
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   implement_product<ScaledArgs, scaled_gemm_cuda>(library, c10::DispatchKey::CUDA);

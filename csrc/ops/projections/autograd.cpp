@@ -4,7 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "ops/common/layer_checks.h"
-#include "ops/products/gemm_operator.h"
+#include "ops/products/scaled.h"
 #include "ops/projections/projections.h"
 #include "ops/splitk/operator.h"
 
@@ -13,12 +13,14 @@ namespace {
 
 // The gradients of the layers' products, as matrices. That of an unused result is undefined.
 struct LayerGradients {
+  Columns columns;
   variable_list each;
   // If they lie side by side.
   Tensor joined;
 
-  // Calls find(a gradient of products, type) for each wanted one of the inputs from `first` on, or
-  // once for all of them. Its result has a row for each column of those products.
+  // Calls find(a gradient of products, its first column, type) for each wanted one of the inputs
+  // from `first` on, or once for all of them. Its result has a row for each column of those
+  // products.
   void for_parameters(size_t first, const SavedInputs& inputs, variable_list& grads,
                       const auto& find) const {
     const auto dtype = [&](size_t i) {
@@ -26,19 +28,18 @@ struct LayerGradients {
     };
     bool is_alike = joined.defined() && dtype(0);
     for (size_t i = 1; i < each.size(); ++i) is_alike &= dtype(i) == dtype(0);
-    const Tensor all = is_alike ? find(joined, inputs.dtype(first)) : Tensor();
-    int64_t start = 0;
+    const Tensor all = is_alike ? find(joined, 0, inputs.dtype(first)) : Tensor();
     for (size_t i = 0; i < each.size(); ++i) {
       if (!dtype(i)) continue;
-      const int64_t width = each[i].size(1);
-      grads[first + i] = is_alike ? all.narrow(0, std::exchange(start, start + width), width)
-                                  : find(each[i], inputs.dtype(first + i));
+      grads[first + i] = is_alike ? all.narrow(0, columns.starts[i], columns.widths[i])
+                                  : find(each[i], columns.starts[i], inputs.dtype(first + i));
     }
   }
 };
 
 struct ProjectionsNode {
-  // The tensors of the operator, two more that are saved, and what any adapters keep.
+  // The tensors of the operator, two more that are saved, and what any adapters keep. In FP8,
+  // the values and scales of the transposed input and weights take the place of that.
   static constexpr size_t kInput = 0, kWeights = 1, kBiases = 4, kHeadWeights = 7, kNormWeight = 11,
                           kNormBias = 12, kAdapters = 13, kJoined = 19, kNormalised = 20,
                           kKept = 21;
@@ -46,18 +47,20 @@ struct ProjectionsNode {
   static variable_list forward(AutogradContext* context, const Projections& args,
                                const Projections& to) {
     Adapters adapted = args.adapter_pass();
-    const Projections::Forward pass = args.forward(adapted);
     const auto learns = [](const Tensor& x) { return requires_grad(x); };
     const bool passes_on =
         learns(to.layers.input) || learns(to.norm_weight) || learns(to.norm_bias);
+    const bool weights_learn = std::ranges::any_of(to.layers.weights, learns) ||
+                               std::ranges::any_of(to.adapters, learns, &Adapter::a);
+    const bool in_fp8 = args.precision == Precision::Fp8;
+    const Projections::Forward pass = args.forward(adapted, weights_learn, passes_on);
     variable_list saved = tensors_of(args);
     saved.push_back(pass.joined);
     if (args.second.copies) saved[kInput] = pass.results.back();
-    const bool weights_learn = std::ranges::any_of(to.layers.weights, learns) ||
-                               std::ranges::any_of(to.adapters, learns, &Adapter::a);
-    if (!args.eps && !weights_learn) saved[kInput].reset();
+    if (!args.eps && (in_fp8 || !weights_learn)) saved[kInput].reset();
     // A checkpoint has just made it again, and holds it only for one layer.
-    const bool keeps = args.eps && weights_learn && at::SavedTensorDefaultHooks::get_hooks();
+    const bool keeps =
+        !in_fp8 && args.eps && weights_learn && at::SavedTensorDefaultHooks::get_hooks();
     saved.push_back(keeps ? pass.input : Tensor());
     for (size_t i = 0; i < kMostProjections; ++i) {
       if (!passes_on) saved[kWeights + i].reset();
@@ -66,6 +69,10 @@ struct ProjectionsNode {
     if (adapted) {
       adapted.keep(saved, kAdapters);
       save_adapters(context, args.adapters);
+    }
+    if (in_fp8) {
+      saved.insert(saved.end(), {pass.kept_input.values, pass.kept_input.scales,
+                                 pass.kept_weights.values, pass.kept_weights.scales});
     }
     variable_list frozen;
     for (size_t i = 0; !passes_on && i < args.layers.count(); ++i) {
@@ -81,7 +88,7 @@ struct ProjectionsNode {
     // One entry, since each costs the host. Compiled autograd takes the numbers as constants.
     context->saved_data["options"] = c10::ivalue::Tuple::create(
         {heads.size, heads.eps, heads.offset, heads.interleaved, args.eps, args.offset,
-         args.centers, args.layers.weights[0].scalar_type()});
+         args.centers, args.layers.weights[0].scalar_type(), in_fp8});
     context->set_materialize_grads(false);
     return pass.results;
   }
@@ -107,18 +114,19 @@ struct ProjectionsNode {
         static_cast<at::ScalarType>(options[7].toSymInt().guard_int(__FILE__, __LINE__));
 
     Adapters adapted(args.adapters);
-    if (saved.size() > kKept) {
+    Quantized kept_input, kept_weights;
+    if (options[8].toBool()) {
+      args.precision = Precision::Fp8;
+      kept_input = {saved[kKept], saved[kKept + 1], kTransposedInputGrain};
+      kept_weights = {saved[kKept + 2], saved[kKept + 3]};
+    } else if (saved.size() > kKept) {
       load_adapters(context, args.adapters);
       adapted = {args.adapters, at::TensorList(saved).slice(kKept), inputs, kAdapters};
     }
 
-    const Backward pass{args,
-                        adapted,
-                        inputs,
-                        upstream,
-                        saved[kJoined],
-                        saved[kNormalised],
-                        given->options().dtype(dtype)};
+    const Backward pass{args,       adapted,        inputs,
+                        upstream,   saved[kJoined], saved[kNormalised],
+                        kept_input, kept_weights,   given->options().dtype(dtype)};
     const auto is_tracked = [](const Tensor& x) { return x.defined() && needs_formula(x); };
     if (std::ranges::any_of(upstream, is_tracked)) return pass.by_formula();
     const BackwardGuard guard(*given);
@@ -133,6 +141,7 @@ struct ProjectionsNode {
     const SavedInputs& inputs;
     const variable_list& upstream;
     const Tensor &joined, &normalised;
+    const Quantized &kept_input, &kept_weights;
     // Of the products.
     at::TensorOptions options;
 
@@ -157,24 +166,16 @@ struct ProjectionsNode {
       const bool passes_on =
           std::ranges::any_of(wanted, [&](size_t i) { return inputs.needs_grad(i); });
 
-      layers.for_parameters(kBiases, inputs, grads, [](const Tensor& grad, at::ScalarType dtype) {
-        return scaled_sum_to(grad, {}, {grad.sym_size(1)}, dtype);
-      });
-      Tensor input;
-      layers.for_parameters(kWeights, inputs, grads, [&](const Tensor& grad, at::ScalarType dtype) {
-        if (!input.defined()) input = as_rows(input_of_layers());
-        return run_gemm({.a = grad.t(), .b = input, .out_dtype = dtype});
-      });
-      adapted.through_b(layers.each, passes_on, grads);
-      if (adapted.wants_input())
-        adapted.through_a(input.defined() ? input : input_of_layers(), grads);
-      input.reset();
-
+      layers.for_parameters(kBiases, inputs, grads,
+                            [](const Tensor& grad, int64_t /*first*/, at::ScalarType dtype) {
+                              return scaled_sum_to(grad, {}, {grad.sym_size(1)}, dtype);
+                            });
+      OptionalDtype of_input = args.eps ? options.dtype().toScalarType() : inputs.dtype(kInput);
+      if (!passes_on) of_input.reset();
+      Tensor rows = args.precision == Precision::Fp8 ? through_fp8_layers(layers, of_input, grads)
+                                                     : through_layers(layers, of_input, grads);
       if (!passes_on) return grads;
-      const auto dtype = args.eps ? options.dtype().toScalarType() : inputs.dtype(kInput);
-      const variable_list weights(args.layers.weights.begin(), args.layers.weights.end());
-      grads[kInput] =
-          adapted.input_gradient(layers.each, weights, dtype).view_symint(inputs.shape(kInput));
+      grads[kInput] = std::exchange(rows, {}).view_symint(inputs.shape(kInput));
       if (!args.eps) return grads;
       NormBackward norm{std::exchange(grads[kInput], {}), args.layers.input, args.norm_weight,
                         of_skip};
@@ -189,6 +190,42 @@ struct ProjectionsNode {
       return grads;
     }
 
+    // These two set the gradients of the parameters, and return that of the layers' input.
+    Tensor through_layers(const LayerGradients& layers, OptionalDtype of_input,
+                          variable_list& grads) const {
+      Tensor input;
+      layers.for_parameters(kWeights, inputs, grads,
+                            [&](const Tensor& grad, int64_t /*first*/, at::ScalarType dtype) {
+                              if (!input.defined()) input = as_rows(input_of_layers());
+                              return run_gemm({.a = grad.t(), .b = input, .out_dtype = dtype});
+                            });
+      adapted.through_b(layers.each, of_input.has_value(), grads);
+      if (adapted.wants_input())
+        adapted.through_a(input.defined() ? input : input_of_layers(), grads);
+      input.reset();
+      if (!of_input) return {};
+      const variable_list weights(args.layers.weights.begin(), args.layers.weights.end());
+      return adapted.input_gradient(layers.each, weights, *of_input);
+    }
+
+    Tensor through_fp8_layers(const LayerGradients& layers, OptionalDtype of_input,
+                              variable_list& grads) const {
+      const c10::SymIntArrayRef shape = inputs.shape(kInput);
+      const c10::SymInt rows = c10::multiply_integers(shape.slice(0, shape.size() - 1));
+      variable_list parts = layers.joined.defined() ? variable_list{layers.joined} : layers.each;
+      for (size_t i = 0; i < parts.size(); ++i) {
+        if (!parts[i].defined())
+          parts[i] = at::zeros_symint({rows, layers.columns.widths[i]}, options);
+      }
+      Fp8Gradients products(parts, bool{kept_input}, of_input.has_value());
+      layers.for_parameters(kWeights, inputs, grads,
+                            [&](const Tensor& grad, int64_t first, at::ScalarType dtype) {
+                              return products.of_weights(kept_input, first, grad.size(1), dtype);
+                            });
+      return of_input ? products.of_input(kept_weights, args.layers.given_weights(), *of_input)
+                      : Tensor();
+    }
+
     Tensor input_of_layers() const {
       if (normalised.defined()) return normalised;
       return args.eps ? call(args.norm(options.dtype().toScalarType()))[0] : args.layers.input;
@@ -198,7 +235,7 @@ struct ProjectionsNode {
     LayerGradients through_heads(variable_list& grads) const {
       const Heads& heads = args.layers.heads;
       const Columns dense = columns(/*is_padded=*/false);
-      LayerGradients layers{{upstream.begin(), upstream.begin() + std::ssize(dense.widths)}};
+      LayerGradients layers{dense, {upstream.begin(), upstream.begin() + std::ssize(dense.widths)}};
       if (!heads.changes()) {
         for (Tensor& x : layers.each) {
           if (x.defined()) x = as_rows(heads.size > 0 ? x.transpose(1, 2).flatten(2) : x);
@@ -238,6 +275,9 @@ struct ProjectionsNode {
     // before a norm of the heads are those that were kept.
     variable_list by_formula() const {
       variable_list leading = tensors_of(args);
+      if (kept_input && !args.eps) {
+        leading[kInput] = restored_input(kept_input, inputs, options.dtype().toScalarType());
+      }
       for (size_t i = kInput; i < kHeadWeights; ++i) {
         if (leading[i].defined() || !inputs.is_given(i)) continue;
         leading[i] = inputs.zeros_for(i, options.dtype(inputs.dtype(i)));

@@ -3,6 +3,7 @@
 
 #include "ops/blocks/block.h"
 #include "ops/common/layer_checks.h"
+#include "ops/products/scaled.h"
 #include "ops/products/segments.h"
 #include "ops/projections/projections.h"
 
@@ -46,8 +47,7 @@ void check_layers(const JoinedProjections& args) {
     TORCH_CHECK(size == 0 || weight.size(0) % size == 0, kOp, ": expected whole heads of ", size,
                 ", got a weight of shape ", weight.sym_sizes());
   }
-  args.terms.check(kOp, args.input,
-                   variable_list(args.weights.begin(), args.weights.begin() + args.count()));
+  args.terms.check(kOp, args.input, args.given_weights());
 }
 
 // q and k after their norm.
@@ -62,6 +62,34 @@ variable_list through_norm(const Projections& args) {
   return args.norm(args.layers.weights[0].scalar_type()).call_without_needless_copy();
 }
 
+// Gives `step` its operands in FP8, and returns the norm's outputs.
+variable_list quantize_operands(const Projections& args, const Wanted& of_input, bool passes_on,
+                                JoinedProjections& step, Projections::Forward& pass) {
+  check_quantizable(Projections::kName, {"weight", step.weights[0]});
+  const auto [outputs, input] =
+      args.eps ? quantize_norm(args.norm(step.weights[0].scalar_type()), of_input)
+               : QuantizedNorm{{step.input}, quantize(as_rows(step.input), of_input)};
+  const c10::SymDimVector shape{step.columns().total(), step.input.sym_size(-1)};
+  const Layouts weights =
+      quantize_joined(step.given_weights(), -2, weight_layouts(shape, input.plain, passes_on));
+  std::tie(step.input_values, step.input_scales) = std::tie(input.plain.values, input.plain.scales);
+  std::tie(step.weight_values, step.weight_scales) =
+      std::tie(weights.plain.values, weights.plain.scales);
+  std::tie(pass.kept_input, pass.kept_weights) = std::tie(input.transposed, weights.transposed);
+  return outputs;
+}
+
+// One layer by itself, of a step that has those operands.
+Tensor quantized_layer(const JoinedProjections& step, size_t index) {
+  Layouts weight{{step.weight_values, step.weight_scales, kWeightGrain}};
+  const Columns all = step.columns();
+  if (all.count() > 1) weight = part_of(weight, -2, all.starts[index], all.widths[index]);
+  const GemmArgs epilogue{.bias = as_optional(step.biases.at(index)),
+                          .out_dtype = step.input.scalar_type()};
+  return run_scaled_gemm(
+      product_of({step.input_values, step.input_scales}, weight.plain, epilogue, {}, step.input));
+}
+
 variable_list project_to(const Projections& args, const Projections& to) {
   TORCH_CHECK(args.joins || (args.layers.heads.size == 0 && !args.layers.heads.changes()),
               "_projections: expected joins beside heads");
@@ -71,6 +99,8 @@ variable_list project_to(const Projections& args, const Projections& to) {
   for (size_t i = args.layers.count(); i < kMostAdapters; ++i) {
     TORCH_CHECK(!args.adapters.at(i), "_projections: expected a weight beside each adapter");
   }
+  TORCH_CHECK(args.precision == Precision::Own || !args.adapter_pass(),
+              "_projections: expected no precision beside adapters, got 'fp8'");
   const Heads& heads = args.layers.heads;
   if (has_tangent(args) || tracks_gradient(heads.cos) || tracks_gradient(heads.sin)) {
     return args.unfused();
@@ -140,8 +170,14 @@ variable_list JoinedProjections::run() const {
   }
   if (input.is_meta() || joined[0].numel() == 0) return joined;
 
-  const variable_list given(weights.begin(), weights.begin() + all.count());
-  multiply_segments({as_rows(input), given, joined_bias(*this, all), terms}, as_rows(joined[0]));
+  const OptionalTensor bias = joined_bias(*this, all);
+  if (input_values.defined()) {
+    call_flat(
+        product_of({input_values, input_scales}, {weight_values, weight_scales}, {.bias = bias}),
+        ScaledOperator<ScaledArgs>::call_out, as_rows(joined[0]));
+  } else {
+    multiply_segments({as_rows(input), given_weights(), bias, terms}, as_rows(joined[0]));
+  }
   if (!heads.changes()) return joined;
   variable_list after = before;
   for (size_t i = 0; heads.normalises() && i < Heads::kChanged; ++i) {
@@ -162,9 +198,10 @@ variable_list JoinedProjections::results_in(const variable_list& joined) const {
   return results;
 }
 
-Tensor JoinedProjections::layer(const Tensor& x, size_t index, const Adapter& adapter) const {
-  return adapter.added_to(
-      run_gemm({.a = x, .b = weights.at(index).t(), .bias = as_optional(biases.at(index))}), x);
+Tensor JoinedProjections::layer(const Tensor& x, size_t index, const Adapter& adapter,
+                                Precision precision) const {
+  const GemmArgs args{.a = x, .b = weights.at(index).t(), .bias = as_optional(biases.at(index))};
+  return precision == Precision::Fp8 ? fp8_product(args, {}) : adapter.added_to(run_gemm(args), x);
 }
 
 Tensor JoinedProjections::cut_into_heads(const Tensor& result, size_t index) const {
@@ -202,17 +239,25 @@ Norm Projections::norm(at::ScalarType dtype) const {
           second,       dtype};
 }
 
-Projections::Forward Projections::forward(Adapters& adapted) const {
+Projections::Forward Projections::forward(Adapters& adapted, bool weights_learn,
+                                          bool passes_on) const {
   JoinedProjections step = layers;
-  const variable_list normalised = through_norm(*this);
+  Forward pass;
+  const bool in_fp8 = precision == Precision::Fp8;
+  const Wanted of_input{Grain::Row, only_if(weights_learn, kTransposedInputGrain)};
+  const variable_list normalised =
+      in_fp8 ? quantize_operands(*this, of_input, passes_on, step, pass) : through_norm(*this);
   step.input = normalised[0];
   adapted.forward(step.input);
   step.terms = adapted.terms();
-  Forward pass{.input = step.input};
+  pass.input = step.input;
   if (joins) {
     const variable_list joined = call(step);
     pass.results = step.results_in(joined);
     if (step.heads.normalises()) pass.joined = joined[0];
+  } else if (in_fp8) {
+    check_layers(step);
+    for (size_t i = 0; i < step.count(); ++i) pass.results.push_back(quantized_layer(step, i));
   } else {
     for (size_t i = 0; i < step.count(); ++i) {
       pass.results.push_back(!adapters.at(i)
@@ -231,7 +276,8 @@ variable_list Projections::unfused() const {
   const variable_list normalised = through_norm(*this);
   variable_list results;
   for (size_t i = 0; i < layers.count(); ++i) {
-    results.push_back(layers.cut_into_heads(layers.layer(normalised[0], i, adapters.at(i)), i));
+    results.push_back(
+        layers.cut_into_heads(layers.layer(normalised[0], i, adapters.at(i), precision), i));
   }
   if (second.is_given()) results.push_back(normalised[1]);
   return results;
@@ -243,8 +289,10 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       "Tensor input, Tensor? weight0, Tensor? weight1, Tensor? weight2, Tensor? bias0, "
       "Tensor? bias1, Tensor? bias2, ",
       kHeadsSchema);
-  define_step<JoinedProjections>(library,
-                                 c10::str("(", layers, ", ", Terms::kSchema, ") -> Tensor[]"));
+  define_step<JoinedProjections>(
+      library, c10::str("(", layers, ", ", Terms::kSchema,
+                        ", Tensor? input_values=None, Tensor? input_scales=None, Tensor? "
+                        "weight_values=None, Tensor? weight_scales=None) -> Tensor[]"));
   define_step<HeadsBackward>(
       library, c10::str("(Tensor q_grad, Tensor k_grad, Tensor? v_grad, Tensor? q_input, "
                         "Tensor? k_input, ScalarType? weight_dtype, ",
@@ -253,7 +301,7 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
                        ", bool joins=False, Tensor? norm_weight=None, Tensor? norm_bias=None, "
                        "float? eps=None, float offset=0., bool centers=False, bool skips=False, "
                        "bool copies=False, ",
-                       adapters_schema(), ") -> Tensor[]")
+                       adapters_schema(), ", str? precision=None) -> Tensor[]")
                   .c_str());
   implement_packed<Projections, project>(library, CompositeImplicitAutograd);
   implement_packed<Projections, project_with_autocast>(library, AutocastCUDA);

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "ops/products/adapters.h"
+#include "ops/quantize/precision.h"
+#include "ops/quantize/quantize.h"
 #include "ops/rows/heads.h"
 #include "ops/rows/norm.h"
 
@@ -31,21 +33,29 @@ struct JoinedProjections {
   PerProjection weights, biases;
   Heads heads;
   Terms terms;
+  // In FP8 it multiplies these, and `input` needs no values.
+  TensorOrNone input_values, input_scales, weight_values, weight_scales;
 
   static auto without_terms(auto& x) {
     return std::tuple_cat(std::tie(x.input, x.weights[0], x.weights[1], x.weights[2], x.biases[0],
                                    x.biases[1], x.biases[2]),
                           Heads::fields(x.heads));
   }
-  static auto fields(auto& x) { return std::tuple_cat(without_terms(x), Terms::fields(x.terms)); }
+  static auto fields(auto& x) {
+    return std::tuple_cat(
+        without_terms(x), Terms::fields(x.terms),
+        std::tie(x.input_values, x.input_scales, x.weight_values, x.weight_scales));
+  }
 
   size_t count() const;
+  variable_list given_weights() const { return {weights.begin(), weights.begin() + count()}; }
   Columns columns() const;
   variable_list run() const;
   // Each layer's, as views of what run() gave.
   variable_list results_in(const variable_list& joined) const;
   // Layer `index` by itself, in differentiable operators, from the normalised input.
-  Tensor layer(const Tensor& x, size_t index, const Adapter& adapter) const;
+  Tensor layer(const Tensor& x, size_t index, const Adapter& adapter,
+               Precision precision = Precision::Own) const;
   Tensor cut_into_heads(const Tensor& result, size_t index) const;
 };
 
@@ -80,12 +90,14 @@ struct Projections {
   bool centers = false;
   Second second;
   PerLayer adapters;
+  // In FP8 there are no adapters, and several layers have whole blocks of outputs.
+  Precision precision = Precision::Own;
 
   static auto fields(auto& x) {
     return std::tuple_cat(JoinedProjections::without_terms(x.layers),
                           std::tie(x.joins, x.norm_weight, x.norm_bias, x.eps, x.offset, x.centers,
                                    x.second.skips, x.second.copies),
-                          adapter_fields(x.adapters));
+                          adapter_fields(x.adapters), std::tie(x.precision));
   }
 
   // It rounds to the type of the products.
@@ -97,11 +109,29 @@ struct Projections {
     Tensor input;
     // With a norm of the heads: all products before it.
     Tensor joined;
+    // In FP8: the transposed input and weights, as far as they are kept.
+    Quantized kept_input, kept_weights;
   };
   Adapters adapter_pass() const { return Adapters({adapters.data(), layers.count()}); }
-  Forward forward(Adapters& adapted) const;
+  Forward forward(Adapters& adapted, bool weights_learn = false, bool passes_on = false) const;
   variable_list unfused() const;
   variable_list differentiate(const Projections& to) const;
+};
+
+// The two backward products of all layers in FP8, which quantise their gradients once.
+class Fp8Gradients {
+ public:
+  // `parts` are the gradients of all layers, as one matrix or as one for each.
+  Fp8Gradients(at::TensorList parts, bool for_weights, bool for_input);
+
+  // Of the weights that gave `count` of the columns, from `first` on.
+  Tensor of_weights(const Quantized& input, int64_t first, int64_t count,
+                    at::ScalarType dtype) const;
+  // It quantises the weights, unless they were kept.
+  Tensor of_input(Quantized kept, at::TensorList weights, at::ScalarType dtype);
+
+ private:
+  Layouts layouts_;
 };
 
 }  // namespace torch_ext::ops

@@ -11,8 +11,7 @@ fp8::Target target_of(const Layouts& layouts) {
   const auto operand = [](const Quantized& x) -> fp8::Quantized {
     if (!x.values.defined()) return {};
     return {batch_view(x.values),
-            {batch_view(x.scales).transposed(), x.grain == Grain::Block},
-            x.grain == Grain::Shared};
+            {batch_view(x.scales).transposed(), x.grain == Grain::Block, x.grain == Grain::Shared}};
   };
   return {operand(layouts.plain), operand(layouts.transposed), batch_view(layouts.sums)};
 }
@@ -51,6 +50,36 @@ bool quantize_cuda(const Tensor& x, const Tensor& index, const Layouts& out) {
   check_dimensions(size.row, size.col, 1);
   fp8::quantize(batch_view(x), size, index.defined() ? index.const_data_ptr<int32_t>() : nullptr,
                 x.size(-2), target_of(out), CudaContext(x));
+  return true;
+}
+
+bool quantize_norm_cuda(const Norm& norm, const Tensor& sum, const Layouts& out) {
+  const at::ScalarType of_sum = norm.check().dtype, dtype = norm.dtype.value_or(of_sum);
+  const int64_t cols = norm.input.size(-1);
+  const auto has_chunks = [&](const Tensor& x) {
+    return !x.defined() || (x.is_contiguous() && is_aligned(x.const_data_ptr(), kVectorBytes));
+  };
+  if (c10::elementSize(dtype) != 2 || (of_sum != dtype && of_sum != at::kFloat) || cols % 8 != 0 ||
+      !has_chunks(norm.input) || !has_chunks(norm.residual) ||
+      !suits_quantize_kernel(as_rows(norm.input))) {
+    return false;
+  }
+  const auto matrix = [](const Tensor& x) {
+    return x.defined() ? matrix_view(as_rows(x)) : MatrixView();
+  };
+  const int64_t rows = norm.input.numel() / cols;
+  check_dimensions(rows, cols, 1);
+  CudaContext context(norm.input);
+  const auto& [eps, offset, centers] = norm.options;
+  const rows::NormForward job{
+      {rows, cols, matrix(norm.input), matrix_view(norm.weight), eps, offset, centers},
+      matrix_view(norm.bias),
+      matrix(norm.residual),
+      {},
+      matrix(sum),
+      context.allocate_array<float2>(rows)};
+  rows::norm_forward(job, context);
+  fp8::quantize_normalised(job, to_dtype(dtype), target_of(out), context);
   return true;
 }
 

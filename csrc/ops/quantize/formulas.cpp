@@ -21,14 +21,19 @@ Quantized quantize_rows(const Tensor& x, Grain grain) {
   const Tensor blocks = in_blocks(x.to(at::kFloat), -1);
   Tensor largest = blocks.abs().masked_fill(blocks.isnan(), 0).amax(-1);
   if (grain == Grain::Block) largest = in_blocks(largest, -2).amax(-2);
+  const auto over_block = [&](const Tensor& of_rows) {
+    return spread_over_blocks(in_blocks(of_rows, -2).amax(-2), -2, x.sym_size(-2));
+  };
+  Tensor is_faint;
   if (grain == Grain::Shared) {
-    const Tensor of_block = spread_over_blocks(in_blocks(largest, -2).amax(-2), -2, x.sym_size(-2));
-    largest =
-        largest.where(largest.gt(0).logical_and(largest.lt(of_block.mul(fp8::kFaint))), of_block);
+    const Tensor of_block = over_block(largest);
+    is_faint = largest.gt(0).logical_and(largest.lt(of_block.mul(fp8::kFaint)));
+    largest = largest.where(is_faint, of_block);
   }
   // By a tensor, since CUDA would multiply by the inverse of a number.
-  const Tensor scales = largest.div(at::full({}, fp8::kLargest, largest.options()))
-                            .clamp_min(std::numeric_limits<float>::min());
+  Tensor scales = largest.div(at::full({}, fp8::kLargest, largest.options()))
+                      .clamp_min(std::numeric_limits<float>::min());
+  if (is_faint.defined()) scales = scales.neg().where(over_block(is_faint), scales);
   const Tensor inverse = spread_over_blocks(scales.reciprocal(), -2, x.sym_size(-2));
   return {blocks.mul(inverse.unsqueeze(-1)).flatten(-2).to(at::kFloat8_e4m3fn), scales.mT()};
 }

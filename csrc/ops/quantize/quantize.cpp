@@ -1,6 +1,7 @@
 // Schemas, checks and results of the operators that quantise.
 #include "ops/quantize/quantize.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/empty.h>
 
 #include "ops/common/layer_checks.h"
@@ -8,21 +9,6 @@
 
 namespace torch_ext::ops {
 
-template <>
-struct Field<Grain> {
-  using Flat = int64_t;
-
-  static Grain parse(const char* /*op*/, Flat number) {
-    TORCH_CHECK(0 <= number && number <= 3, "_quantize: expected a grain from 0 to 3, got ",
-                number);
-    return static_cast<Grain>(number);
-  }
-  static Flat flatten(Grain grain) { return static_cast<Flat>(grain); }
-};
-
-namespace {
-
-// For a matrix of `like`'s batch.
 Layouts empty_layouts(const Tensor& like, const c10::SymInt& rows, const c10::SymInt& cols,
                       const Wanted& wanted) {
   const auto empty = [&](const c10::SymInt& height, const c10::SymInt& width,
@@ -43,6 +29,8 @@ Layouts empty_layouts(const Tensor& like, const c10::SymInt& rows, const c10::Sy
   return {operand(rows, cols, wanted.plain), operand(cols, rows, wanted.transposed),
           wanted.sums ? empty(count_blocks(rows), cols, at::kFloat) : Tensor()};
 }
+
+namespace {
 
 void fill_layouts(const Tensor& x, const Tensor& index, const Layouts& out) {
   if ((index.defined() ? index.numel() * x.size(1) : x.numel()) == 0) return;
@@ -71,22 +59,38 @@ void fill_hidden_backward(const HiddenStep& step, const Tensor& grad, const Hidd
 struct QuantizeMatrix {
   static constexpr const char* kName = "_quantize";
   Tensor x;
-  OptionalTensor index, below;
+  TensorOrNone index, second;
   Wanted wanted;
+  TensorOrNone third;
+  bool joins_cols = false;
 
   static auto fields(auto& x) {
-    return std::tie(x.x, x.index, x.below, x.wanted.plain, x.wanted.transposed, x.wanted.sums);
+    return std::tie(x.x, x.index, x.second, x.wanted.plain, x.wanted.transposed, x.wanted.sums,
+                    x.third, x.joins_cols);
+  }
+
+  int64_t dim() const { return joins_cols ? -1 : -2; }
+
+  variable_list parts() const {
+    variable_list all{x, second, third};
+    std::erase_if(all, [](const Tensor& part) { return !part.defined(); });
+    return all;
   }
 
   std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> run() const {
     check();
-    const c10::SymInt rows = given(index) ? index->sym_size(0) : x.sym_size(-2);
-    const Layouts out = empty_layouts(x, given(below) ? rows * 2 : rows, x.sym_size(-1), wanted);
-    if (!x.is_meta() && given(below)) {
-      fill_layouts(x, {}, part_of(out, -2, 0, x.size(0)));
-      fill_layouts(*below, {}, part_of(out, -2, x.size(0), x.size(0)));
+    const variable_list all = parts();
+    c10::SymInt rows = index.defined() ? index.sym_size(0) : x.sym_size(-2), cols = x.sym_size(-1);
+    for (size_t i = 1; i < all.size(); ++i) (joins_cols ? cols : rows) += all[i].sym_size(dim());
+    const Layouts out = empty_layouts(x, rows, cols, wanted);
+    if (!x.is_meta() && all.size() > 1) {
+      int64_t first = 0;
+      for (const Tensor& part : all) {
+        fill_layouts(part, {}, part_of(out, dim(), first, part.size(dim())));
+        first += part.size(dim());
+      }
     } else if (!x.is_meta()) {
-      fill_layouts(x, given(index) ? index->contiguous() : Tensor(), out);
+      fill_layouts(x, index.defined() ? index.contiguous() : Tensor(), out);
     }
     return {out.plain.values, out.plain.scales, out.transposed.values, out.transposed.scales,
             out.sums};
@@ -94,21 +98,30 @@ struct QuantizeMatrix {
 
   void check() const {
     check_quantizable(kName, {"x", x});
-    TORCH_CHECK(x.dim() == 2 || (x.dim() == 3 && !given(index) && !given(below)), kName,
+    const variable_list all = parts();
+    TORCH_CHECK(x.dim() == 2 || (x.dim() == 3 && !index.defined() && all.size() == 1), kName,
                 ": expected x to be a matrix, or a batch without index and below, got shape ",
                 x.sym_sizes());
-    if (given(index)) {
-      check_same_device(kName, {"index", *index}, {"x", x});
-      TORCH_CHECK(index->dim() == 1 && index->scalar_type() == at::kInt && !given(below), kName,
+    if (index.defined()) {
+      check_same_device(kName, {"index", index}, {"x", x});
+      TORCH_CHECK(index.dim() == 1 && index.scalar_type() == at::kInt && all.size() == 1, kName,
                   ": expected index to be a vector of int32, without below");
     }
-    if (given(below)) {
-      check_operands(kName, {"x", x}, {"below", *below});
-      TORCH_CHECK(expect_same_shape(x.sym_sizes(), below->sym_sizes()) &&
-                      expect_equal(x.sym_size(0) % kScaleBlock, 0),
-                  kName, ": expected x of whole blocks of rows, and below of its shape, got ",
-                  x.sym_sizes(), " and ", below->sym_sizes());
+    if (all.size() == 1) return;
+    for (const Tensor& part : all) {
+      check_operands(kName, {"x", x}, {"below", part});
+      TORCH_CHECK(part.dim() == 2 && expect_equal(part.sym_size(dim()) % kScaleBlock, 0) &&
+                      expect_equal(part.sym_size(-3 - dim()), x.sym_size(-3 - dim())),
+                  kName, ": expected parts of whole blocks that fit together, got ", x.sym_sizes(),
+                  " and ", part.sym_sizes());
     }
+  }
+
+  Layouts layouts() const {
+    const auto [values, scales, transposed_values, transposed_scales, sums] = call(*this);
+    return {{values, scales, wanted.plain},
+            {transposed_values, transposed_scales, wanted.transposed},
+            sums};
   }
 };
 
@@ -187,10 +200,21 @@ struct QuantizeHiddenBackward : HiddenStep {
 
 }  // namespace
 
-Layouts quantize(const Tensor& x, const Wanted& wanted, const Tensor& index, const Tensor& below) {
-  const auto [values, scales, transposed_values, transposed_scales, sums] =
-      call(QuantizeMatrix{x, as_optional(index), as_optional(below), wanted});
-  return {{values, scales}, {transposed_values, transposed_scales}, sums};
+Layouts quantize(const Tensor& x, const Wanted& wanted, const Tensor& index) {
+  return QuantizeMatrix{.x = x, .index = index, .wanted = wanted}.layouts();
+}
+
+Layouts quantize_joined(at::TensorList parts, int64_t dim, const Wanted& wanted) {
+  const auto part = [&](size_t i) { return i < parts.size() ? parts[i] : Tensor(); };
+  return QuantizeMatrix{parts[0], {}, part(1), wanted, part(2), dim == -1}.layouts();
+}
+
+Wanted weight_layouts(c10::SymIntArrayRef shape, const Quantized& input, bool passes_on) {
+  const c10::SymInt activations = input.values.sym_size(0) * (shape[0] + shape[1]) * 2;
+  const bool is_small = TORCH_STATICALLY_KNOWN_TRUE((shape[0] * shape[1] * 8).sym_le(activations));
+  // A checkpoint or an offloading hook says that memory is short.
+  const bool keeps = passes_on && is_small && !at::SavedTensorDefaultHooks::get_hooks();
+  return {kWeightGrain, only_if(keeps, kWeightGrain)};
 }
 
 Quantized quantize_hidden(const HiddenStep& step) {
@@ -205,6 +229,7 @@ HiddenGradients quantize_hidden_backward(const HiddenStep& step, const Tensor& g
   std::tie(plain.values, plain.scales, transposed.values, transposed.scales, sums,
            out.hidden.transposed.values, out.hidden.transposed.scales, out.score_grads) =
       call(QuantizeHiddenBackward{step, grad, wanted, of_hidden});
+  out.hidden.transposed.grain = of_hidden;
   return out;
 }
 
@@ -213,7 +238,7 @@ Layouts part_of(const Layouts& whole, int64_t dim, int64_t first, int64_t count)
     return x.narrow(along, first / kScaleBlock, count / kScaleBlock);
   };
   const auto part = [&](const Quantized& x, bool cuts_k) -> Quantized {
-    if (!x.values.defined()) return {};
+    if (!x) return {};
     if (cuts_k) return {x.values.narrow(-1, first, count), blocks(x.scales, -2), x.grain};
     return {x.values.narrow(-2, first, count),
             x.grain == Grain::Block ? blocks(x.scales, -1) : x.scales.narrow(-1, first, count),
@@ -227,8 +252,8 @@ Layouts part_of(const Layouts& whole, int64_t dim, int64_t first, int64_t count)
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   define_step<QuantizeMatrix>(
       library,
-      "(Tensor x, Tensor? index, Tensor? below, int plain, int transposed, bool sums) -> "
-      "(Tensor, Tensor, Tensor, Tensor, Tensor)");
+      "(Tensor x, Tensor? index, Tensor? below, int plain, int transposed, bool sums, "
+      "Tensor? third=None, bool joins_cols=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
   const std::string step =
       "Tensor pre_activations, bool is_gated, str activation, Tensor? scores, ";
   define_step<QuantizeHidden>(library, "(" + step + kGatingOptions + ") -> (Tensor, Tensor)");

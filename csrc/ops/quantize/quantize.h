@@ -4,6 +4,7 @@
 #include "kernels/gemm/math.h"
 #include "ops/common/arguments.h"
 #include "ops/common/gating.h"
+#include "ops/rows/norm.h"
 
 namespace torch_ext::ops {
 
@@ -20,9 +21,21 @@ Tensor spread_over_blocks(const Tensor& scale, int64_t dim, const c10::SymInt& s
 Tensor dequantize(const Tensor& values, const Tensor& scale);
 
 // What shares a scale: 128 values of one row, or of 128 rows. None leaves a layout out. Shared is
-// like Block, but a row that is faint beside its block gets a scale of its own. Looking for those
-// costs a product a little, and each k block that has one costs more.
+// like Block, but a row that is faint beside its block gets a scale of its own. All scales and
+// values of such a block have the opposite sign, so that a product need not compare them.
 enum class Grain : uint8_t { None, Row, Block, Shared };
+
+template <>
+struct Field<Grain> {
+  using Flat = int64_t;
+
+  static Grain parse(const char* /*op*/, Flat number) {
+    TORCH_CHECK(0 <= number && number <= 3, "_quantize: expected a grain from 0 to 3, got ",
+                number);
+    return static_cast<Grain>(number);
+  }
+  static Flat flatten(Grain grain) { return static_cast<Flat>(grain); }
+};
 
 // The recipe, which docs/accuracy.md gives reasons for. A layer's input and its result's gradient
 // have Grain::Row but for this.
@@ -35,8 +48,10 @@ inline Grain only_if(bool is_wanted, Grain grain) { return is_wanted ? grain : G
 struct Quantized {
   Tensor values;  // [..., rows, K], with K padded to blocks
   Tensor scales;  // [..., blocks of K, rows or blocks of them]
-  // Only while it is being written.
+  // A reader needs it only if it is Shared, and then only for its speed.
   Grain grain = Grain::None;
+
+  explicit operator bool() const { return values.defined(); }
 
   // In fp32, without the padding.
   Tensor dequantized(const c10::SymInt& k) const {
@@ -58,10 +73,25 @@ struct Layouts {
   Tensor sums;
 };
 
-// Of the rows of `x` at `index`, if that is defined, with zeros for -1. The rows of `below` follow,
-// if that is defined; `x` then ends on a block.
-Layouts quantize(const Tensor& x, const Wanted& wanted, const Tensor& index = {},
-                 const Tensor& below = {});
+// Of the rows of `x` at `index`, if that is defined, with zeros for -1.
+Layouts quantize(const Tensor& x, const Wanted& wanted, const Tensor& index = {});
+
+// Of up to three matrices that are joined along `dim`, -2 or -1. Several have whole blocks there.
+Layouts quantize_joined(at::TensorList parts, int64_t dim, const Wanted& wanted);
+
+// Those that a forward pass makes of a weight of `shape`. It adds the one for the input's gradient
+// where keeping that takes at most an eighth of what the layer's input and result do in 16 bits.
+// The copy thus lives no longer than the activations, and is bounded as they are, also under FSDP.
+Wanted weight_layouts(c10::SymIntArrayRef shape, const Quantized& input, bool passes_on);
+
+// Of a norm's result, which never reaches memory in its own type. The outputs are the norm's, with
+// its autograd, but the first has only the shape and the type.
+struct QuantizedNorm {
+  variable_list outputs;
+  Layouts layouts;
+};
+
+QuantizedNorm quantize_norm(const Norm& norm, const Wanted& wanted);
 
 // The pointwise step of an MLP whose inner width is whole blocks.
 struct HiddenStep {
@@ -90,9 +120,14 @@ HiddenGradients quantize_hidden_backward(const HiddenStep& step, const Tensor& g
 // through.
 Tensor rounded_to_fp8(const Tensor& x, Grain grain);
 
+// For a matrix of `like`'s batch.
+Layouts empty_layouts(const Tensor& like, const c10::SymInt& rows, const c10::SymInt& cols,
+                      const Wanted& wanted);
+
 // These never see empty results, and write those that are defined. Each for CUDA returns false,
 // having done nothing, if it does not serve the call. The formulas give the same bits.
 bool quantize_cuda(const Tensor& x, const Tensor& index, const Layouts& out);
+bool quantize_norm_cuda(const Norm& norm, const Tensor& sum, const Layouts& out);
 bool quantize_hidden_cuda(const HiddenStep& step, const Layouts& out);
 bool quantize_hidden_backward_cuda(const HiddenStep& step, const Tensor& grad,
                                    const HiddenGradients& out);

@@ -36,7 +36,7 @@ variable_list contiguous(variable_list tensors) {
 
 struct NormNode {
   static variable_list forward(AutogradContext* context, const Norm& args, const Norm& /*to*/) {
-    variable_list outputs = args.call_without_needless_copy();
+    variable_list outputs = args.made != nullptr ? *args.made : args.call_without_needless_copy();
     const bool is_new = args.residual.defined() || args.second.copies;
     context->save_for_backward({is_new ? outputs[1] : args.input, args.weight});
     context->saved_data["eps"] = args.options.eps;
@@ -161,11 +161,16 @@ variable_list Norm::run() const {
   return outputs;
 }
 
-variable_list Norm::call_without_needless_copy() const {
-  if (!second.skips || second.copies || residual.defined()) return call(*this);
+Norm Norm::without_needless_copy() const {
   Norm alone = *this;
-  alone.second = {};
-  return {call(alone)[0], input};
+  if (!second.copies) alone.second = {};
+  return alone;
+}
+
+variable_list Norm::call_without_needless_copy() const {
+  variable_list outputs = call(without_needless_copy());
+  if (gives_pair() && outputs.size() == 1) outputs.push_back(input);
+  return outputs;
 }
 
 variable_list Norm::differentiate(const Norm& to) const {
@@ -211,9 +216,7 @@ variable_list NormBackward::run() const {
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string options = "float eps, float offset, bool centers";
-  define_operator(library,
-                  "_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, " + options +
-                      ", bool skips=False, bool copies=False, ScalarType? dtype=None) -> Tensor[]");
+  define_operator(library, c10::str("_norm(", Norm::kSchema, ") -> Tensor[]"));
   implement_with_formula<Norm>(library);
   define_step<NormBackward>(
       library, "(Tensor grad, Tensor input, Tensor? weight, Tensor? sum_grad, " + options +

@@ -24,12 +24,17 @@ struct Second {
 // Gives the result and, with a residual, the sum.
 struct Norm {
   static constexpr const char* kName = "_norm";
+  static constexpr const char* kSchema =
+      "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, float eps, float offset, "
+      "bool centers, bool skips=False, bool copies=False, ScalarType? dtype=None";
   Tensor input;
   TensorOrNone weight, bias, residual;
   NormOptions options;
   Second second;
   // Of the result, if it is not that of what is normalised.
   OptionalDtype dtype;
+  // No argument: if set, the autograd node takes these outputs, which its caller has made.
+  const variable_list* made = nullptr;
 
   static auto fields(auto& x) {
     return std::tie(x.input, x.weight, x.bias, x.residual, x.options.eps, x.options.offset,
@@ -43,6 +48,7 @@ struct Norm {
   variable_list unfused() const;
   variable_list differentiate(const Norm& to) const;
   // For a caller that may give an input as its result, which the operator may not.
+  Norm without_needless_copy() const;
   variable_list call_without_needless_copy() const;
 };
 

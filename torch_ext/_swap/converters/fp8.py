@@ -1,5 +1,6 @@
 """Carries out ``convert(precision="fp8")``, on weights that may be partitioned among ranks."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,13 @@ from torch_ext._swap.report import Finding, InFp8, NotFp8
 from torch_ext._swap.sorted_experts import weights_of
 from torch_ext._swap.structure import has_sides_of_mlp, is_block
 
+_ATTENTIONS = [
+    ("q_proj", "k_proj", "v_proj"),
+    ("to_q", "to_k", "to_v"),
+    ("wq", "wk", "wv"),
+    ("query", "key", "value"),
+]
+
 
 def _flattened_shapes(model: Module) -> dict[int, tuple[int, ...]]:
     """By the parameter's id, of those that FSDP1 shows as pieces of one flat parameter."""
@@ -37,15 +45,33 @@ def _whole_shape(weight: Tensor, flattened: dict[int, tuple[int, ...]]) -> tuple
     return tuple(getattr(weight, "ds_shape", flattened.get(id(weight), weight.shape)))
 
 
-def _decide_layer(layer: Any, flattened: dict[int, tuple[int, ...]]) -> None:
-    weight = layer.weight
-    if getattr(layer, "fuse_wgrad_accumulation", False) or is_lazy(weight):
-        return precision.decide(layer, precision.SPECIAL)
-    shape = _whole_shape(weight, flattened)
+def _shape_of(layer: Any, flattened: dict[int, tuple[int, ...]]) -> tuple[int, ...]:
+    shape = _whole_shape(layer.weight, flattened)
     if len(shape) != 2:  # What partitioned it lies outside the model that convert was given.
         is_conv1d = hasattr(layer, "nf")
         shape = (layer.nx, layer.nf) if is_conv1d else (layer.out_features, layer.in_features)
-    return precision.decide(layer, precision.why_not_weight(weight, shape), [shape])
+    return shape
+
+
+def _decide_layer(layer: Any, sized_as: Any, flattened: dict[int, tuple[int, ...]]) -> None:
+    if getattr(layer, "fuse_wgrad_accumulation", False) or is_lazy(layer.weight):
+        return precision.decide(layer, precision.SPECIAL)
+    shape = _shape_of(sized_as, flattened)
+    return precision.decide(layer, precision.why_not_weight(layer.weight, shape), [shape])
+
+
+def _queries_of(
+    model: Module, chosen: dict[str, Module], flattened: dict[int, tuple[int, ...]]
+) -> dict[int, Module]:
+    """By the id of each narrower key or value layer that can share one product with its query's."""
+    queries, ids = {}, set(map(id, chosen.values()))
+    for module, names in itertools.product(model.modules(), _ATTENTIONS):
+        layers: list[Any] = [module._modules.get(name) for name in names]
+        if all(id(x) in ids and not hasattr(x, "nf") and not is_lazy(x.weight) for x in layers):
+            (most, inputs), *_ = shapes = [_shape_of(x, flattened) for x in layers]
+            if all(k == inputs and n <= most and n % precision.SCALE_BLOCK == 0 for n, k in shapes):
+                queries |= dict.fromkeys(map(id, layers), layers[0])
+    return queries
 
 
 def _decide_experts(experts: Module, flattened: dict[int, tuple[int, ...]]) -> None:
@@ -79,13 +105,14 @@ def _choose(model: Module, layers: dict[str, Module], chosen: dict[str, Module])
     in_blocks = {id(inner) for mlp in mlps for inner in mlp.modules()}
     outputs = {id(layer) for layer in precision.output_layers(model, layers, in_blocks)}
     flattened = _flattened_shapes(model)
+    queries = _queries_of(model, chosen, flattened)
     for name, layer in chosen.items():
         if id(layer) in outputs:
             precision.decide(layer, precision.OUTPUT_LAYER)
         elif precision.is_router(model, name):
             precision.decide(layer, precision.ROUTER)
         else:
-            _decide_layer(layer, flattened)
+            _decide_layer(layer, queries.get(id(layer), layer), flattened)
     mixtures = [module for module in model.modules() if PREVIOUS in vars(module)]
     for experts in mixtures:
         _decide_experts(experts, flattened)

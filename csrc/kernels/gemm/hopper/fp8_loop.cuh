@@ -20,15 +20,23 @@ struct Fp8Loop {
 
   template <class... Args>
   TX_DEVICE static void multiply(Accumulators<kRows, kCols>& total, const BlockParams& block,
-                                 Args&&... args) {
+                                 Pipeline& pipeline, Args&&... args) {
     using enum DType;
+    bool by_column = block.fp8.column_scales == ColumnScales::ForEachKBlock;
+    if (block.fp8.shares) {
+      pipeline.wait_until_full();
+      const uint32_t of_b =
+          pipeline.stages_address() + pipeline.stage_offset() + block.fp8.scales[1].stage_offset;
+      by_column =
+          __any_sync(kAllLanes, ptx::load_shared<1>(of_b + kSharedMark * sizeof(float))[0] != 0);
+    }
     const auto with = [&](auto kinds) {
       if (all_scales_come_last(block.fp8)) {
-        multiply_as<Scaling::Last>(kinds, total, block, args...);
-      } else if (block.fp8.column_scales == ColumnScales::ForEachKBlock) {
-        multiply_as<Scaling::ByColumn>(kinds, total, block, args...);
+        multiply_as<Scaling::Last>(kinds, total, block, pipeline, args...);
+      } else if (by_column) {
+        multiply_as<Scaling::ByColumn>(kinds, total, block, pipeline, args...);
       } else {
-        multiply_as<Scaling::ByRun>(kinds, total, block, args...);
+        multiply_as<Scaling::ByRun>(kinds, total, block, pipeline, args...);
       }
     };
     const auto [a, b] = block.fp8.kinds;
@@ -41,7 +49,7 @@ struct Fp8Loop {
     }
   }
 
- private:
+ protected:
   // How a k block's sums are scaled. The power limit makes each step that is spared count.
   enum class Scaling : uint8_t { Last, ByRun, ByColumn };
 
@@ -65,7 +73,7 @@ struct Fp8Loop {
   static constexpr int kUnrolled =
       std::is_same_v<Kinds, ptx::Fp8Kinds<DType::Fp8E4M3, DType::Fp8E4M3>> &&
               (kScaling == Scaling::Last || (kScaling == Scaling::ByRun && kPartsPerBand == 1))
-          ? 4
+          ? (kScaling == Scaling::ByRun && kWidth > kScaleBlock ? 2 : 4)
           : 1;
 
   // `of_a` is the thread's first.
@@ -83,24 +91,12 @@ struct Fp8Loop {
         })};
   }
 
-  // A lane's part of each run's column scales.
-  using Fours = Fragment<Fragment<float, 4>, kCols / kRun>;
-
-  TX_DEVICE static Fours read_fours(uint32_t own) {
-    return make_fragment<kCols / kRun>(
-        [&](int run) { return ptx::load_shared<4>(own + run * kRun * sizeof(float)); });
-  }
-
-  // Whether any column's scale is not that of its run.
-  TX_DEVICE static bool columns_differ(Fours fours, const BlockScales& scales) {
-    bool differ = false;
+  // Whether a column's scale may not be that of its run. All lanes have the same answer.
+  TX_DEVICE static bool columns_differ(const Fp8Params& params, const BlockScales& scales) {
+    int signs = params.shares ? 0 : -1;
 #pragma unroll
-    for (int run = 0; run < kCols / kRun; ++run) {
-      ptx::pin_registers(fours[run]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) differ |= fours[run][i] != scales.of_runs[run];
-    }
-    return __any_sync(kAllLanes, differ);
+    for (int run = 0; run < kCols / kRun; ++run) signs |= __float_as_int(scales.of_runs[run]);
+    return __any_sync(kAllLanes, signs < 0);
   }
 
   TX_DEVICE static uint32_t first_own_scale(uint32_t scales) {
@@ -161,15 +157,12 @@ struct Fp8Loop {
       pipeline.release(stage);
     };
 
-    constexpr bool kByColumn = kScaling == Scaling::ByColumn;
-    const uint32_t own_four = kByColumn ? late_lane() * 4 % kRun * sizeof(float) : 0;
     Sums sums;
     total = {};
     BlockScales next = enter_stage();
-    Fours fours = kByColumn ? read_fours(b_scales() + own_four) : Fours{};
-    bool differ = kByColumn && columns_differ(fours, next);
     const auto multiply_k_block = [&](bool is_last) {
       const BlockScales scales = next;
+      const bool differ = kScaling == Scaling::ByColumn && columns_differ(block.fp8, scales);
       const int stage = pipeline.stage();
       const uint32_t column_scales = b_scales();
       const uint64_t a = ptx::advance_descriptor(first_a, pipeline.stage_offset());
@@ -190,7 +183,6 @@ struct Fp8Loop {
           // While that runs. The last k block enters its own stage again.
           if (!is_last) pipeline.advance();
           next = enter_stage();
-          if (kByColumn) fours = read_fours(b_scales() + own_four);
         }
         ptx::wgmma_wait<0>();
         const bool releases = part == kParts - 1 && !is_last;
@@ -202,8 +194,6 @@ struct Fp8Loop {
           add_part<std::min(kScaling, Scaling::ByRun)>(total, part, sums, scales, column_scales);
         }
       }
-      // Beside wgmma's traffic those loads are slow, and the additions have hidden that.
-      if (kByColumn) differ = columns_differ(fours, next);
     };
     int left = k_blocks;
     if constexpr (constexpr int kCount = kUnrolled<kScaling, Kinds>; kCount > 1) {
@@ -262,6 +252,17 @@ struct Fp8Loop {
         total[i / kSquareSize][first + i % kSquareSize] *= own[i % kSquareSize];
       }
     }
+  }
+};
+
+// Only for e4m3, with a scale for each block of b. It spares the build the other loops.
+template <int kRows, int kCols>
+struct BlockFp8Loop : Fp8Loop<kRows, kCols> {
+  template <class... Args>
+  TX_DEVICE static void multiply(Args&&... args) {
+    using Loop = Fp8Loop<kRows, kCols>;
+    Loop::template multiply_as<Loop::Scaling::ByRun>(
+        ptx::Fp8Kinds<DType::Fp8E4M3, DType::Fp8E4M3>{}, args...);
   }
 };
 

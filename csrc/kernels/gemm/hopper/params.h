@@ -56,6 +56,10 @@ static_assert(kMaxBytes <= 227 * 1024);
 // Which of a tile's columns have a scale of their own.
 enum class ColumnScales : uint8_t { None, OnceForAllK, ForEachKBlock };
 
+// A place among b's scales in a stage. It is past those of the runs, and one of the first 8
+// columns'.
+inline constexpr int kSharedMark = 8;
+
 // One operand's scales, as the last producer warp copies them for each k block.
 struct ScaleJob {
   const float* data;
@@ -65,12 +69,17 @@ struct ScaleJob {
   // The stage gets those of every `row_step`th row of the tile's side.
   int tile_rows, row_step;
   int stage_offset;
+  // Of a paired operand: from the scales of a tile's first half to those of its second.
+  int pair_offset;
 };
 
 struct Fp8Params {
-  ScaleJob scales[2];
+  // Of a and b. The last is b's with one scale for each run, for tiles whose columns all share.
+  ScaleJob scales[3];
   DType kinds[2];
   ColumnScales column_scales;
+  // As b's Scales have it. A tile whose columns all share has a 0 in its stages' kSharedMark.
+  bool shares;
 };
 
 // How many values lie between a 16-byte boundary and the rows of a phase.

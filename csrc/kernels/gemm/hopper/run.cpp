@@ -113,13 +113,20 @@ LoadJob describe_shifted(const Operand& operand, Math math, int first_phase,
           .bytes = kPhasesPerJob * phase_bytes(operand.k_major(), math)};
 }
 
-ScaleJob describe_scales(const Scales& scales, int tile_rows, int row_step, int stage_offset) {
-  return {static_cast<const float*>(scales.view.data),
-          scales.view.stride,
-          scales.by_blocks ? std::countr_zero(unsigned{kScaleBlock}) : 0,
-          tile_rows,
-          row_step,
-          stage_offset};
+ScaleJob describe_scales(const Operand& operand, int tile_rows, int row_step, int stage_offset) {
+  const auto data_of = [](const Operand& x) {
+    return static_cast<const float*>(x.scales.view.data);
+  };
+  // A paired operand has a block of each segment in a tile.
+  const unsigned rows_per_block = operand.is_paired ? 2 * kScaleBlock : kScaleBlock;
+  return {
+      data_of(operand),
+      operand.scales.view.stride,
+      operand.scales.by_blocks ? std::countr_zero(rows_per_block) : 0,
+      tile_rows,
+      row_step,
+      stage_offset,
+      operand.is_paired ? static_cast<int>(data_of(operand.segments[1]) - data_of(operand)) : 0};
 }
 
 // The scales follow both operands in a stage.
@@ -128,12 +135,17 @@ Fp8Params describe_fp8(const Problem& problem, const Plan& plan) {
   const int rows = plan.tile_rows();
   const int offset = (rows + plan.tile_cols()) * kBlockKBytes;
   const int step = of_b.differ_by_row() ? 1 : kSharedScaleCols;
-  return {{describe_scales(problem.a.scales, rows, 1, offset),
-           describe_scales(of_b, plan.tile_cols(), step, offset + rows * int{sizeof(float)})},
+  const auto of_cols = [&](int row_step) {
+    return describe_scales(problem.b, plan.tile_cols(), row_step,
+                           offset + rows * int{sizeof(float)});
+  };
+  const ColumnScales own =
+      of_b.view.stride.col == 0 ? ColumnScales::OnceForAllK : ColumnScales::ForEachKBlock;
+  const ColumnScales columns = of_b.differ_by_row() ? own : ColumnScales::None;
+  return {{describe_scales(problem.a, rows, 1, offset), of_cols(step), of_cols(kSharedScaleCols)},
           {problem.a.view.dtype, problem.b.view.dtype},
-          !of_b.differ_by_row()       ? ColumnScales::None
-          : of_b.view.stride.col == 0 ? ColumnScales::OnceForAllK
-                                      : ColumnScales::ForEachKBlock};
+          columns,
+          of_b.shares && columns == ColumnScales::ForEachKBlock && problem.size.col % 8 == 0};
 }
 
 void deal_out_loads(const Problem& problem, const Plan& plan, DenseParams& params,
@@ -200,12 +212,6 @@ Schedule with_counter(Schedule schedule, const Context& context) {
   // Without one, each worker's own claim reaches to the end.
   if (schedule.counter == nullptr) schedule.set_claim_length(schedule.items);
   return schedule;
-}
-
-// For FP8 with a scale for each column and k block. Looking at those costs a wider tile 19%, and
-// this one 6%.
-constexpr bool one_block_wide(Math /*math*/, ConsumerShape shape) {
-  return shape.cols <= kScaleBlock;
 }
 
 // In the order of Math.
@@ -312,7 +318,7 @@ Shape shape_of(Problem problem, int split_k, const Context& context) {
           math_of(problem),
           is_smooth(output.activation),
           context.leaves_sms(),
-          b.scales.differ_by_row() && b.scales.view.stride.col != 0 ? one_block_wide : every_tile,
+          every_tile,
           context.gigabytes_per_second()};
 }
 

@@ -30,7 +30,8 @@ class TileScales {
     rows_left_ = min(end - at.row, job.tile_rows) - row;
     if (job.row_step > 1) rows_left_ = min(rows_left_, 1);
     first_ = job.data +
-             Coord{at.outer, at.inner, (at.row + row) >> job.row_shift, at.col}.dot(job.stride);
+             Coord{at.outer, at.inner, (at.row + row) >> job.row_shift, at.col}.dot(job.stride) +
+             (row >= kScaleBlock ? job.pair_offset : 0);
   }
 
   TX_DEVICE void copy(bool reads, uint32_t stage) const {
@@ -43,6 +44,11 @@ class TileScales {
     };
     if (!reads) return copy_each(0, false);
     job_.stride.row == 0 ? copy_each(0, true) : copy_each(1, true);
+  }
+
+  // To the lane's own place.
+  TX_DEVICE void copy_zero(bool condition, uint32_t stage) const {
+    ptx::copy_word_if(condition, stage + offset_, job_.data, false);
   }
 
   TX_DEVICE void move(int k_blocks) { first_ = advance(first_, k_blocks * job_.stride.col); }
@@ -67,14 +73,18 @@ class ScaleCopier {
     const int k_blocks = from_lane_0(tile.k_blocks);
     const int k_first = from_lane_0(tile.k_first) / (kGrouped ? kScaleBlock : 1);
     const int left_at_wrap = kGrouped ? 0 : k_first - from_lane_0(tile.k_begin);
-    const bool are_own = params_.column_scales != ColumnScales::None;
     // Outside a group the operands read as zeros, which a NaN among the scales must not undo.
     const bool reads = !kGrouped || outer >= 0;
+    const TileOrigin of_b{outer, inner, from_lane_0(tile.origin.col), k_first};
+    const int col_end = from_lane_0(tile.col_end);
+    const bool all_share =
+        params_.shares &&
+        !(reads && has_faint({outer, inner, of_b.row, k_first - left_at_wrap}, col_end, k_blocks));
+    const bool are_own = params_.column_scales != ColumnScales::None && !all_share;
     TileScales<kConsumers * kRows> a(params_.scales[0],
                                      {outer, inner, from_lane_0(tile.origin.row), k_first},
                                      from_lane_0(tile.row_end), lane_id());
-    TileScales<kCols> b(params_.scales[1], {outer, inner, from_lane_0(tile.origin.col), k_first},
-                        from_lane_0(tile.col_end),
+    TileScales<kCols> b(params_.scales[all_share ? 2 : 1], of_b, col_end,
                         are_own ? place_of_column_scale(lane_id()) : lane_id());
 #pragma unroll 1
     for (int left = k_blocks - 1; left >= 0; --left) {
@@ -83,6 +93,7 @@ class ScaleCopier {
         if (left > 0 && all_scales_come_last(params_)) return;
         a.copy(reads, stage);
         if (!waits) b.copy(reads, stage);
+        if (all_share) b.copy_zero(lane_id() == kSharedMark, stage);
       });
       const int step = left == left_at_wrap ? 1 - k_blocks : 1;
       a.move(step);
@@ -91,6 +102,23 @@ class ScaleCopier {
   }
 
  private:
+  // Whether any of b's scales is negative, in so many k blocks from `at` on. Nearly all tiles have
+  // none, and then take the loop for scales by blocks, which is 7% faster.
+  TX_DEVICE bool has_faint(const TileOrigin& at, int col_end, int k_blocks) const {
+    constexpr int kStep = kCols % kScaleBlock == 0 ? kScaleBlock : kSharedScaleCols;
+    const ScaleJob& job = params_.scales[1];
+    const float* first = job.data + Coord{at.outer, at.inner, at.row, at.col}.dot(job.stride);
+    int signs = 0;
+#pragma unroll 2
+    for (int k = lane_id(); k < k_blocks; k += kWarpSize) {
+#pragma unroll
+      for (int col = 0; col < kCols; col += kStep) {
+        if (at.row + col < col_end) signs |= __float_as_int(first[k * job.stride.col + col]);
+      }
+    }
+    return __any_sync(kAllLanes, signs < 0);
+  }
+
   const Fp8Params& params_;
 };
 

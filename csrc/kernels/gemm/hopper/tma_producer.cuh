@@ -156,4 +156,13 @@ class TmaProducer {
   }
 };
 
+// Of FP8 kernels, only those of a gated layer pay for segments.
+struct PairedFp8Producer : TmaProducer<Math::Fp8> {
+  using TmaProducer::TmaProducer;
+
+  TX_DEVICE static bool has_segments(const TmaParams& params, int warp) {
+    return params.jobs[warp].maps > 1;
+  }
+};
+
 }  // namespace torch_ext::gemm::hopper
