@@ -51,6 +51,16 @@ def make_calls() -> list[Call]:
         y = tx.linear(tx.mlp(x, weight, weight.T, precision="fp8"), weight, precision="fp8")
         return torch.autograd.grad(y, weight, y)[0]
 
+    def through_normed_fp8() -> Tensor:
+        weight, options = (w / 32).requires_grad_(), {"eps": 1e-5, "precision": "fp8"}
+        (y,) = torch.ops.torch_ext._normed_mlp(x, weight, weight.T, gate=weight, **options)
+        return torch.autograd.grad(y, weight, y)[0]
+
+    def through_rows_and_adapter() -> Tensor:
+        a, b, scale = inputs = [(t / 32).requires_grad_() for t in (w[:16], w[:, :16], w[0])]
+        y = tx.linear(tx.rotary(tx.rms_norm(x, scale), x[0], x[1]), w, lora=(a, b, 0.5))
+        return torch.cat([t.flatten() for t in torch.autograd.grad(y, inputs, y)])
+
     group_bounds = torch.randint(1536, (9,), device="cuda").sort().values
 
     def through_groups() -> Tensor:
@@ -81,6 +91,8 @@ def make_calls() -> list[Call]:
     return [
         through_blocks,
         through_fp8,
+        through_normed_fp8,
+        through_rows_and_adapter,
         through_groups,
         through_experts,
         lambda: through_edges("mean", is_new=False),

@@ -11,7 +11,7 @@ from torch_ext._ops.products import gemm, grouped_gemm, linear, splitk_reduce
 from torch_ext._ops.reductions import reduce, segment_expand, segment_reduce, segment_softmax
 from torch_ext._ops.rows import layer_norm, rms_norm, rotary
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "MATMUL_OPS",

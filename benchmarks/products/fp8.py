@@ -2,7 +2,8 @@
 
 import importlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -18,6 +19,7 @@ from benchmarks.harness.passes import (
     random,
 )
 from benchmarks.harness.timing import OURS, Candidate, Case, Families, Inputs, relative_error
+from torch_ext._layers.precision import MIN_WIDTH, least_rows
 
 BLOCK = 128
 # (M, N, K)
@@ -25,6 +27,9 @@ PRODUCTS = [(8192, 8192, 2048), (8192, 4096, 14336), (4096, 4096, 4096), (64, 14
 SCALINGS = ["tensor", "row", "block"]
 # (tokens, inputs, outputs)
 LAYERS = [(8192, 2048, 2048), (8192, 2048, 8192), (8192, 4096, 14336)]
+
+# (inputs, outputs): two that convert leaves out, and the narrowest ones of each of its limits.
+CHOICES = [(1024, 1024), (1536, 1536), (1664, 1664), (1024, 4096), (2816, 2816), (2048, 8192)]
 
 
 def product_inputs(size: tuple[int, int, int], scaling: str) -> Inputs:
@@ -78,7 +83,7 @@ def torchao_layer() -> Callable[[Tensor, Tensor], Tensor]:
     )
 
 
-def layer_case(size: tuple[int, int, int]) -> Case:
+def layer_case(size: tuple[int, int, int], races_peers: bool = True) -> Case:
     tokens, inputs, outputs = size
     tensors = random(tokens, inputs), random(outputs, inputs, scale=inputs**-0.5)
     upstream = random(tokens, outputs)
@@ -90,8 +95,10 @@ def layer_case(size: tuple[int, int, int]) -> Case:
         exact = both_passes(F.linear, [x.double() for x in tensors], upstream.double())
         return float(torch.tensor(list(map(relative_error, outcome, exact))).max())
 
-    candidates = {OURS: passes(partial(tx.linear, precision="fp8")), "bf16": passes(F.linear)}
-    candidates |= optional_peers(torchao=("torchao", lambda: passes(torchao_layer())))
+    candidates = {OURS: passes(partial(tx.linear, precision="fp8"))}
+    candidates["bf16"] = passes(F.linear if races_peers else tx.linear)
+    if races_peers:
+        candidates |= optional_peers(torchao=("torchao", lambda: passes(torchao_layer())))
     return Case(
         name=f"{tokens}x{inputs}x{outputs}",
         make_inputs=tuple,
@@ -106,7 +113,16 @@ def layer_case(size: tuple[int, int, int]) -> Case:
     )
 
 
+def choice_cases() -> Iterator[Case]:
+    """With the least rows at which convert would take FP8, and with half as many."""
+    for shape, divisor in itertools.product(CHOICES, (2, 1)):
+        case = layer_case((least_rows(shape) // divisor, *shape), races_peers=False)
+        is_wide = shape[0] * shape[1] >= MIN_WIDTH * sum(shape)
+        yield replace(case, name=case.name + (" chosen" if is_wide and divisor == 1 else ""))
+
+
 FAMILIES: Families = {
     "fp8": lambda: itertools.starmap(product_case, itertools.product(PRODUCTS, SCALINGS)),
     "fp8_layer": partial(map, layer_case, LAYERS),
+    "fp8_choice": choice_cases,
 }

@@ -62,9 +62,10 @@ DESCRIPTIONS = {
 }
 OWN_TABLES = ["loss", "mlp", "grouped", "moe", "gather", "graphs", "fp8", "fp8_layer"]
 OWN_TABLES += ["loss-elsewhere", "mlp-elsewhere", "moe-elsewhere", "norm", "rotary"]
-OWN_TABLES += ["logprobs", "ignored", "lora"]
+OWN_TABLES += ["logprobs", "ignored", "lora", "fp8_choice"]
 # Families that have a mean for each last word of their cases' names.
 PARTS = {
+    "fp8_choice": ["chosen"],
     "logprobs": ["training", "forward"],
     "gather": ["forward", "training"],
     "grouped": ["forward", "dgrad", "wgrad"],

@@ -57,19 +57,19 @@ def step_chart(jobs: dict[str, tuple[str, list[float | None]]], setting: str) ->
     bottom = top + PITCH * len(jobs)
 
     def x(ratio: float) -> int:
-        return round(440 + 140 * math.log2(min(max(ratio, 0.25), 2)))
+        return round(450 + 88 * math.log2(min(max(ratio, 0.25), 3)))
 
     def dot(centre: int, y: int, colour: str) -> str:
         return f'<circle cx="{centre}" cy="{y}" r="5" fill="{colour}" stroke="#234"/>'
 
     series = {"stock PyTorch": GREY, "our one line": BLUE}
-    shapes = [*grid(x, (0.25, 0.5, 0.75, 1, 1.5, 2), top, bottom), text(600, 40, "Fastest peer")]
+    shapes = [*grid(x, (0.25, 0.5, 0.75, 1, 1.5, 2, 3), top, bottom), text(610, 40, "Fastest peer")]
     for i, (name, colour) in enumerate(series.items()):
-        shapes += [dot(166 + 130 * i, 40, colour), text(176 + 130 * i, 40, name)]
+        shapes += [dot(280 + 130 * i, 40, colour), text(290 + 130 * i, 40, name)]
     for i, (job, (peer, ratios)) in enumerate(jobs.items()):
         y = top + PITCH * i
-        shapes += [text(8, y, job), text(600, y, peer)]
-        shapes.append(f'<path d="M{x(0.25)} {y}H{x(2)}" stroke="#eee"/>')
+        shapes += [text(8, y, job), text(610, y, peer)]
+        shapes.append(f'<path d="M{x(0.25)} {y}H{x(3)}" stroke="#eee"/>')
         # Staggered, so that equal ratios do not hide each other.
         for shift, colour, ratio in zip((-2, 2), series.values(), ratios, strict=True):
             shapes += [dot(x(ratio), y + shift, colour)] if ratio else []

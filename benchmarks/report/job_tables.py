@@ -8,15 +8,27 @@ from benchmarks.steps.jobs.contenders import CONTENDERS, ONE_LINE, PYTORCH, RECI
 from benchmarks.steps.jobs.standings import Standing
 
 Standings = dict[str, Standing]
-# The README's jobs, as it names them. It adds the one on which we do worst.
-HEADLINES = {
+# As the README and its chart name the jobs.
+TITLES = {
     "llama-1b": "Llama 1B",
     "qwen3-0.6b": "Qwen3 0.6B",
+    "llama-8b": "Llama 8B, 8 layers",
+    "qwen3-moe": "Qwen3-MoE, 4 layers",
+    "checkpointed": "Llama 1B with checkpointing",
     "short": "Qwen3 0.6B on 512 tokens",
     "lora-1b": "Llama 1B with LoRA",
+    "lora-8b": "Llama 8B with LoRA",
+    "chat": "Qwen3 1.7B with LoRA on chats",
+    "qlora-8b": "Llama 8B with QLoRA",
+    "lora-moe": "Qwen3-MoE with LoRA on experts",
+    "lora-moe-attention": "Qwen3-MoE with LoRA on attention",
+    "other-gpus": "Llama 1B, path of other GPUs",
+    "other-gpus-moe": "Qwen3-MoE, path of other GPUs",
     "llama-1b-fp8": "Llama 1B in FP8",
-    "qwen3-moe": "Qwen3-MoE, 4 layers",
+    "llama-8b-fp8": "Llama 8B in FP8",
 }
+# The README's table adds the job on which we do worst.
+HEADLINES = ["llama-1b", "qwen3-0.6b", "short", "lora-1b", "llama-1b-fp8", "qwen3-moe"]
 
 
 def cell(standing: Standing, contender: str | None) -> str:
@@ -76,8 +88,8 @@ def weakest_job(standings: Standings) -> str:
 
 
 def headline_table(standings: Standings, setting: str) -> str:
-    titles, weakest = dict(HEADLINES), weakest_job(standings)
-    titles.setdefault(weakest, f"Our worst job, `{weakest}`")
+    titles, weakest = {job: TITLES[job] for job in HEADLINES}, weakest_job(standings)
+    titles.setdefault(weakest, f"Our worst job: {TITLES[weakest]}")
     rows = []
     for job, title in titles.items():
         standing = standings[job]
@@ -99,7 +111,7 @@ def headline_table(standings: Standings, setting: str) -> str:
 def chart_rows(standings: Standings) -> dict[str, tuple[str, list[float | None]]]:
     """For each job, its fastest peer and the ratios of PyTorch and the one line."""
     return {
-        job: (
+        TITLES[job]: (
             label(standing.fastest(ours=False)),
             [ratio(standing, name) for name in (PYTORCH, ONE_LINE)],
         )

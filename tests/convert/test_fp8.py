@@ -55,7 +55,7 @@ def test_a_step_of_real_size_against_bf16(hopper):
     config = transformers.LlamaConfig(**sizes, num_key_value_heads=8, vocab_size=4096)
     with torch.device(hopper):
         stock = transformers.LlamaForCausalLM(config).bfloat16()
-        tokens = torch.randint(4096, (2, 2048))
+        tokens = torch.randint(4096, (4, 2048))
     ours, recipe = in_fp8(stock, fuse_loss=True), copy.deepcopy(stock)
     emulate_fp8(recipe)
     losses = [model(tokens, labels=tokens).loss for model in (ours, recipe, stock)]
@@ -130,8 +130,28 @@ def test_narrow_keys_and_values_follow_their_queries(monkeypatch):
     monkeypatch.setattr(precision, "MIN_WIDTH", 100)
     stock, tokens = models.causal("Llama", **WIDE)(), models.tokens("cpu")
     assert left_out(in_fp8(stock), tokens) == {"lm_head": OUTPUT}
-    alone = left_out(in_fp8(stock, filter=lambda name, _: "q_proj" not in name), tokens)
-    assert alone["model.layers.0.self_attn.k_proj"] == TOO_SMALL
+    for options in {"filter": lambda name, _: "q_proj" not in name}, {"blocks": False}:
+        alone = left_out(in_fp8(stock, **options), tokens)
+        assert alone["model.layers.0.self_attn.k_proj"] == TOO_SMALL
+
+
+def test_a_layer_of_odd_width_is_not_joined_with_the_next(
+    device, fp8_at_any_size, rewrites_of_a_gpu
+):
+    class Factorised(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.u, self.v = nn.LayerNorm(128), nn.Linear(128, 72), nn.Linear(72, 128)
+            self.mlp = models.causal("Llama", hidden_size=128)().model.layers[0].mlp
+
+        def forward(self, x):
+            x = x + self.v(self.u(x))
+            return x + self.mlp(self.norm(x))
+
+    stock, x = Factorised().to(device), torch.randn(2, 9, 128, device=device, requires_grad=True)
+    with lowering.projections() as joined:
+        assert error_of(in_fp8(stock)(x), stock(x).double()) < 0.05
+    assert joined == ["[its norm]"]
 
 
 @pytest.mark.parametrize("family", [models.llama, models.gpt2, models.phi3, models.gemma2])

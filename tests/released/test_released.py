@@ -16,8 +16,11 @@ from tests.helpers.support import ROOT, run_python
 from tests.released import record
 
 RELEASES = ROOT / "tests/released"
-# They take no tensor or serve only gemm_plan and the tests, so no traced program can hold one.
-PLANNER_OPERATORS = (
+# No stored program can hold one. They take no tensor, or serve only gemm_plan, the tests or the
+# graphs that convert runs.
+NEVER_STORED = (
+    *("_choose_light_plan", "_device_can", "_segmented_gemm", "_take_plan_log"),
+    *("_projections", "_heads_backward", "_normed_mlp", "_quantize_norm"),
     "_block_consumer_shapes",
     "_estimate_gemm_times",
     "_estimate_light_times",
@@ -108,7 +111,7 @@ def test_exported_programs(path, device):
 
 def test_every_name_that_a_pickle_may_hold_is_in_one():
     found = set()
-    for path in RELEASES.glob("v2/*.pickled.pt"):
+    for path in RELEASES.glob("v*/*.pickled.pt"):
         found |= set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
     assert {name.removeprefix("torch_ext.") for name in found if "torch_ext" in name} == {
         *("nn.Linear", "_conv1d.Conv1D", "_embedding_bag.EmbeddingBag"),
@@ -182,6 +185,6 @@ def test_operator_schemas(path):
         (s.name, s.overload_name): s for s in map(torch._C.parse_schema, record.operator_schemas())
     }
     for old in map(torch._C.parse_schema, path.read_text().splitlines()):
-        if not old.name.endswith(PLANNER_OPERATORS):
+        if not old.name.endswith(NEVER_STORED):
             new = today[old.name, old.overload_name]
             assert new.is_backward_compatible_with(old), f"{new} was {old}"

@@ -29,7 +29,7 @@ OFF_HOPPER = "is not on a Hopper GPU"
 # ratio of the two at which FP8 is faster; docs/benchmarks.md has the measurement.
 MIN_WIDTH = 800
 # Each call quantises the weight, which only so many rows repay. They double under each such ratio.
-MIN_ROWS, DOUBLING_WIDTHS = 2048, (1400, 1000)
+MIN_ROWS, DOUBLING_WIDTHS = 2048, (1600, 1400)
 #: So many values share a scale.
 SCALE_BLOCK = 128
 DEVICES = "on the CPU or a CUDA GPU of capability 8.0 or later"
@@ -144,7 +144,7 @@ def why_not_weight(weight: Tensor, shape: tuple[int, ...]) -> str | None:
     return None if rows * columns >= MIN_WIDTH * max(rows + columns, 1) else TOO_SMALL
 
 
-def _least_rows(shape: tuple[int, ...]) -> int:
+def least_rows(shape: tuple[int, ...]) -> int:
     """In few steps, since a traced block needs a graph for each side of one."""
     rows, columns = shape[-2:]
     return MIN_ROWS << sum(rows * columns < each * (rows + columns) for each in DOUBLING_WIDTHS)
@@ -157,7 +157,7 @@ def decide(module: Module, why_not: str | None, shapes: Iterable[tuple[int, ...]
         vars(module)[VERDICT] = why_not
         if why_not is None:
             vars(module)["precision"] = "fp8"
-            vars(module)[LEAST_ROWS] = max(map(_least_rows, shapes))
+            vars(module)[LEAST_ROWS] = max(map(least_rows, shapes))
 
 
 def undecide(module: Module) -> None:

@@ -193,7 +193,7 @@ def join_projections(graph: Graph) -> None:
             # In FP8, a block of scales must not span two layers.
             is_alone = layer.precision and (constant(value(node).shape[-1]) or 1) % SCALE_BLOCK
             kind = value(layer.matrix).dtype, layer.dtype, layer.precision
-            groups[node if is_alone else layer.input, kind].append(node)
+            groups[layer.input, kind, node if is_alone else None].append(node)
     for group in groups.values():
         for start in range(0, len(group), _MOST):
             _join(group[start : start + _MOST])

@@ -64,7 +64,8 @@ def _queries_of(
     model: Module, chosen: dict[str, Module], flattened: dict[int, tuple[int, ...]]
 ) -> dict[int, Module]:
     """By the id of each narrower key or value layer that can share one product with its query's."""
-    queries, ids = {}, set(map(id, chosen.values()))
+    queries: dict[int, Module] = {}
+    ids = set(map(id, chosen.values()))
     for module, names in itertools.product(model.modules(), _ATTENTIONS):
         layers: list[Any] = [module._modules.get(name) for name in names]
         if all(id(x) in ids and not hasattr(x, "nf") and not is_lazy(x.weight) for x in layers):
@@ -99,13 +100,15 @@ def _warn(model: Module, decided: list[Module]) -> None:
             precision.warn_not_fp8(model, reason)
 
 
-def _choose(model: Module, layers: dict[str, Module], chosen: dict[str, Module]) -> None:
+def _choose(
+    model: Module, layers: dict[str, Module], chosen: dict[str, Module], joins: bool
+) -> None:
     """Decides on the converted experts, and on those of the linear ``layers`` that are chosen."""
     mlps = [module for module in model.modules() if is_block(module) and has_sides_of_mlp(module)]
     in_blocks = {id(inner) for mlp in mlps for inner in mlp.modules()}
     outputs = {id(layer) for layer in precision.output_layers(model, layers, in_blocks)}
     flattened = _flattened_shapes(model)
-    queries = _queries_of(model, chosen, flattened)
+    queries = _queries_of(model, chosen, flattened) if joins else {}
     for name, layer in chosen.items():
         if id(layer) in outputs:
             precision.decide(layer, precision.OUTPUT_LAYER)
@@ -152,7 +155,7 @@ class Fp8Converter(Converter):
     def apply(self, conversion: Conversion, module: Module) -> None:
         layers = {name: layer for name, layer in module.named_modules() if is_linear(layer)}
         chosen = {name: layer for name, layer in layers.items() if id(layer) in conversion.matched}
-        _choose(module, layers, chosen)
+        _choose(module, layers, chosen, joins=conversion.blocks)
 
     def undo(self, model: Module, module: Module) -> None:
         precision.undecide(module)
