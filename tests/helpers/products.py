@@ -13,6 +13,8 @@ LORA_MLP, NORMED_MLP = "torch_ext::_lora_mlp", "torch_ext::_normed_mlp"
 PRODUCTS, GROUPED, SCALED = (
     {op.name() for op in ops} for ops in (GEMM_OPS, GROUPED_OPS, SCALED_OPS)
 )
+# The gradient of a weight.
+SCALED.add("torch_ext::_shared_scales_gemm")
 
 
 def is_inside(event, names):
