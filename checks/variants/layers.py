@@ -110,9 +110,12 @@ def fp8_blocks() -> None:
         options: dict[str, Any] = {"activation": activation, "precision": "fp8"}
         tx.moe(x, ids, weights, up, down, up_bias=bias, **options).sum().backward()
         for gate in up[1, :136], None:
-            tx.mlp(
-                x, up[0, :136], down[0], gate=gate, up_bias=bias[0, :136], **options
-            ).sum().backward()
+            # No epilogue has this tile, so the step is a pass.
+            with forced(Plan(64, 64)):
+                result = tx.mlp(
+                    x, up[0, :136], down[0], gate=gate, up_bias=bias[0, :136], **options
+                )
+            result.sum().backward()
         tx.linear(x, down[0].T, **options).sum().backward()
     # Norms that quantise, with a faint column, and the first layer's epilogue.
     types = itertools.product(FLOATS[:2], [None, torch.float32], [True, False])
