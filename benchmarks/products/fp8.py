@@ -19,7 +19,7 @@ from benchmarks.harness.passes import (
     random,
 )
 from benchmarks.harness.timing import OURS, Candidate, Case, Families, Inputs, relative_error
-from torch_ext._layers.precision import MIN_WIDTH, least_rows
+from torch_ext._layers.precision import is_wide, least_rows
 
 BLOCK = 128
 # (M, N, K)
@@ -117,8 +117,8 @@ def choice_cases() -> Iterator[Case]:
     """With the least rows at which convert would take FP8, and with half as many."""
     for shape, divisor in itertools.product(CHOICES, (2, 1)):
         case = layer_case((least_rows(shape) // divisor, *shape), races_peers=False)
-        is_wide = shape[0] * shape[1] >= MIN_WIDTH * sum(shape)
-        yield replace(case, name=case.name + (" chosen" if is_wide and divisor == 1 else ""))
+        is_chosen = is_wide(shape) and divisor == 1
+        yield replace(case, name=case.name + (" chosen" if is_chosen else ""))
 
 
 FAMILIES: Families = {

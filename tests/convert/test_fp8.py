@@ -135,6 +135,32 @@ def test_narrow_keys_and_values_follow_their_queries(monkeypatch):
         assert alone["model.layers.0.self_attn.k_proj"] == TOO_SMALL
 
 
+@pytest.mark.parametrize("way", ["hooked", "compiled", "exported"])
+def test_narrow_keys_and_values_keep_their_type_where_nothing_joins_them(
+    device, monkeypatch, rewrites_of_a_gpu, fresh_compiler, way
+):
+    """Each would quantise the input for itself, which is slower than 16 bits."""
+    monkeypatch.setattr(precision, "MIN_WIDTH", 100)
+    monkeypatch.setattr(precision, "MIN_ROWS", 0)
+    ours, tokens = (
+        in_fp8(models.build(models.causal("Llama", **WIDE), device)),
+        models.tokens(device),
+    )
+    assert left_out(ours, tokens) == {"lm_head": OUTPUT}
+    if way == "hooked":
+        for layer in ours.model.layers:
+            layer.self_attn.k_proj.register_forward_hook(lambda *_: None)
+    elif way == "compiled":
+        ours.compile(backend="aot_eager", fullgraph=True)
+    else:
+        ours = torch.export.export(ours, (tokens,), {"use_cache": False}).module()
+    ours(tokens, use_cache=False)  # A first call compiles.
+    with count_products() as products:
+        ours(tokens, use_cache=False)
+    # q, o and the MLP's two of each layer, and k, v and the output layer.
+    assert (products.scaled, products.count) == (2 * 4, 2 * 2 + 1)
+
+
 def test_a_layer_of_odd_width_is_not_joined_with_the_next(
     device, fp8_at_any_size, rewrites_of_a_gpu
 ):

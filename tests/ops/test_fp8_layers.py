@@ -219,11 +219,12 @@ def saved_by(function, tensors):
 
 
 @pytest.mark.parametrize("block", ["linear", "mlp"])
-def test_a_hook_gets_the_input_in_fp8_and_no_copy_of_a_weight(device, block):
-    tensors = arguments(block, device, tokens=(256,), width=128, inner=384)
-    large = [(x.dtype, x.numel()) for x in saved_by(in_fp8(block), tensors) if x.numel() > 256]
-    pre_activations = [(torch.bfloat16, 2 * 256 * 384)] if block == "mlp" else []
-    assert large == [(E4M3, 256 * 128), *pre_activations]
+@pytest.mark.parametrize("tokens", [256, 512], ids=["few", "enough to keep a copy otherwise"])
+def test_a_hook_gets_the_input_in_fp8_and_no_copy_of_a_weight(device, block, tokens):
+    tensors = arguments(block, device, tokens=(tokens,), width=128, inner=384)
+    large = [(x.dtype, x.numel()) for x in saved_by(in_fp8(block), tensors) if x.numel() > tokens]
+    pre_activations = [(torch.bfloat16, 2 * tokens * 384)] if block == "mlp" else []
+    assert large == [(E4M3, tokens * 128), *pre_activations]
 
 
 @pytest.mark.parametrize("block", ["linear", "mlp"])

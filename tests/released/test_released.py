@@ -16,11 +16,9 @@ from tests.helpers.support import ROOT, run_python
 from tests.released import record
 
 RELEASES = ROOT / "tests/released"
-# No stored program can hold one. They take no tensor, or serve only gemm_plan, the tests or the
-# graphs that convert runs.
-NEVER_STORED = (
+# They take no tensor or serve only gemm_plan and the tests, so no traced program can hold one.
+PLANNER_OPERATORS = (
     *("_choose_light_plan", "_device_can", "_segmented_gemm", "_take_plan_log"),
-    *("_projections", "_heads_backward", "_normed_mlp", "_quantize_norm"),
     "_block_consumer_shapes",
     "_estimate_gemm_times",
     "_estimate_light_times",
@@ -185,6 +183,6 @@ def test_operator_schemas(path):
         (s.name, s.overload_name): s for s in map(torch._C.parse_schema, record.operator_schemas())
     }
     for old in map(torch._C.parse_schema, path.read_text().splitlines()):
-        if not old.name.endswith(NEVER_STORED):
+        if not old.name.endswith(PLANNER_OPERATORS):
             new = today[old.name, old.overload_name]
             assert new.is_backward_compatible_with(old), f"{new} was {old}"

@@ -11,12 +11,15 @@ from torch.nn import Module
 from torch_ext._layers.unmet import warn_once
 from torch_ext._ops.blas import is_dense_floating, is_plain
 from torch_ext._ops.devices import can
-from torch_ext._ops.tracing import is_exporting
+from torch_ext._ops.tracing import is_exporting, is_for_converts_graph
 
 #: The attribute of each layer that convert has decided on: None, or why it is not in FP8.
 VERDICT = "_torch_ext_not_fp8"
 #: That of each layer that it chose: how many rows a call on a GPU needs to run in FP8.
 LEAST_ROWS = "_torch_ext_fp8_least_rows"
+#: That of a key or value layer that was sized as its query's: the same where the three are not one
+#: product, or NEVER.
+ROWS_ALONE, NEVER = "_torch_ext_fp8_rows_alone", -1
 OUTPUT_LAYER = "is the output layer"
 ROUTER = "is a router"
 TOO_SMALL = "is too small to gain"
@@ -71,8 +74,13 @@ def takes_fp8(module: Module, weight: Tensor, rows: int) -> bool:
     if weight.dtype == torch.float64:
         warn_not_fp8(module, SPECIAL)
         return False
+    least = getattr(module, LEAST_ROWS, 0)
+    if not (torch.compiler.is_dynamo_compiling() and is_for_converts_graph()):
+        least = getattr(module, ROWS_ALONE, least)
+    if least == NEVER:
+        return False
     # With split_k, a row's result must not depend on the others.
-    least = getattr(module, LEAST_ROWS, 0) if getattr(module, "split_k", None) is None else 0
+    least = least if getattr(module, "split_k", None) is None else 0
     return not (least and weight.is_cuda and _are_few(rows, least))
 
 
@@ -140,8 +148,12 @@ def why_not_weight(weight: Tensor, shape: tuple[int, ...]) -> str | None:
     """A sharded one counts as plain, since FSDP gathers it. Its device counts only at the call."""
     if not is_dense_floating(weight) or weight.dtype == torch.float64:
         return SPECIAL
+    return None if is_wide(shape) else TOO_SMALL
+
+
+def is_wide(shape: tuple[int, ...]) -> bool:
     rows, columns = shape[-2:]
-    return None if rows * columns >= MIN_WIDTH * max(rows + columns, 1) else TOO_SMALL
+    return rows * columns >= MIN_WIDTH * max(rows + columns, 1)
 
 
 def least_rows(shape: tuple[int, ...]) -> int:
@@ -160,7 +172,14 @@ def decide(module: Module, why_not: str | None, shapes: Iterable[tuple[int, ...]
             vars(module)[LEAST_ROWS] = max(map(least_rows, shapes))
 
 
+def decide_alone(layer: Module, shape: tuple[int, ...]) -> None:
+    """For one that was decided on by another's shape."""
+    if LEAST_ROWS in vars(layer):
+        vars(layer)[ROWS_ALONE] = least_rows(shape) if is_wide(shape) else NEVER
+
+
 def undecide(module: Module) -> None:
+    vars(module).pop(ROWS_ALONE, None)
     vars(module).pop(LEAST_ROWS, None)
     if vars(module).pop(VERDICT, "") is None:
         vars(module).pop("precision", None)

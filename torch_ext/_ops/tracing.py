@@ -19,6 +19,11 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+def is_for_converts_graph() -> bool:
+    """Dynamo runs this too. Only that graph joins layers, and not an exported one."""
+    return bool(OUR_TRACES) and not torch.compiler.is_exporting()
+
+
 def is_recording() -> bool:
     """Unlike ``torch.compile``, these check nothing about later calls, and keep no Python."""
     return torch.jit.is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined]

@@ -57,7 +57,10 @@ def _decide_layer(layer: Any, sized_as: Any, flattened: dict[int, tuple[int, ...
     if getattr(layer, "fuse_wgrad_accumulation", False) or is_lazy(layer.weight):
         return precision.decide(layer, precision.SPECIAL)
     shape = _shape_of(sized_as, flattened)
-    return precision.decide(layer, precision.why_not_weight(layer.weight, shape), [shape])
+    precision.decide(layer, precision.why_not_weight(layer.weight, shape), [shape])
+    if sized_as is not layer:
+        precision.decide_alone(layer, _shape_of(layer, flattened))
+    return None
 
 
 def _queries_of(
@@ -100,15 +103,13 @@ def _warn(model: Module, decided: list[Module]) -> None:
             precision.warn_not_fp8(model, reason)
 
 
-def _choose(
-    model: Module, layers: dict[str, Module], chosen: dict[str, Module], joins: bool
-) -> None:
+def _choose(model: Module, layers: dict[str, Module], chosen: dict[str, Module]) -> None:
     """Decides on the converted experts, and on those of the linear ``layers`` that are chosen."""
     mlps = [module for module in model.modules() if is_block(module) and has_sides_of_mlp(module)]
     in_blocks = {id(inner) for mlp in mlps for inner in mlp.modules()}
     outputs = {id(layer) for layer in precision.output_layers(model, layers, in_blocks)}
     flattened = _flattened_shapes(model)
-    queries = _queries_of(model, chosen, flattened) if joins else {}
+    queries = _queries_of(model, chosen, flattened)
     for name, layer in chosen.items():
         if id(layer) in outputs:
             precision.decide(layer, precision.OUTPUT_LAYER)
@@ -132,6 +133,8 @@ def _why_not_at_call(run: Run, name: str, module: Module) -> str | None:
     scaled, parts = run.callers["scaled_gemm"], name.split(".")
     ran_unscaled = name in run.callers["gemm"] or name in run.callers["grouped_gemm"]
     fell_back = ran_unscaled and name not in scaled
+    if fell_back and vars(module).get(precision.ROWS_ALONE) == precision.NEVER:
+        return precision.TOO_SMALL
     chooses = precision.LEAST_ROWS in vars(module) and run.operand_of(module).is_cuda
     if not (chooses and all(is_plain(x) for x in (*weights, *run.inputs) if x.is_floating_point())):
         return precision.SPECIAL if fell_back else None
@@ -155,7 +158,7 @@ class Fp8Converter(Converter):
     def apply(self, conversion: Conversion, module: Module) -> None:
         layers = {name: layer for name, layer in module.named_modules() if is_linear(layer)}
         chosen = {name: layer for name, layer in layers.items() if id(layer) in conversion.matched}
-        _choose(module, layers, chosen, joins=conversion.blocks)
+        _choose(module, layers, chosen)
 
     def undo(self, model: Module, module: Module) -> None:
         precision.undecide(module)
